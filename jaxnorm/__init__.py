@@ -1,0 +1,31 @@
+"""Fused normalization and GEMM-epilogue kernels for JAX."""
+
+from jaxnorm.backends.base import BackendError
+from jaxnorm.backends.cache import cache_info
+from jaxnorm.backends.choice import use_backend
+from jaxnorm.ops.norm.api import (
+    fused_add_layer_norm,
+    fused_add_rms_norm,
+    gemma_fused_add_rms_norm,
+    gemma_rms_norm,
+    layer_norm,
+    rms_norm,
+)
+from jaxnorm.ops.quantized import Quantized
+from jaxnorm.spec.fp8 import Fp8
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendError",
+    "Fp8",
+    "Quantized",
+    "cache_info",
+    "fused_add_layer_norm",
+    "fused_add_rms_norm",
+    "gemma_fused_add_rms_norm",
+    "gemma_rms_norm",
+    "layer_norm",
+    "rms_norm",
+    "use_backend",
+]

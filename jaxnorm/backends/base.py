@@ -1,0 +1,48 @@
+"""What a kernel back end offers."""
+
+from typing import Protocol
+
+import jax
+
+from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, ForwardOutputs, NormSpec, Rows
+
+Type = jax.ShapeDtypeStruct
+
+
+class BackendError(RuntimeError):
+    """A back end that was asked for by name cannot serve the call."""
+
+
+class Backend(Protocol):
+    """`forward` and `backward` are traced while lowering, on operands arranged as `Rows` describes.
+
+    Each fills exactly the outputs that `results` gives a type for. Neither sees an empty array, a
+    normalised axis other than the last, or any JAX transform.
+    """
+
+    def unavailable(self) -> str | None:
+        """Why this back end can serve nothing on this machine, with the remedy."""
+
+    def why_not(
+        self,
+        spec: NormSpec,
+        rows: Rows,
+        inputs: ForwardInputs[Type] | BackwardInputs[Type],
+        results: ForwardOutputs[Type] | BackwardOutputs[Type],
+    ) -> str | None:
+        """Why no kernel serves this pass."""
+
+    def forward(
+        self, spec: NormSpec, rows: Rows, inputs: ForwardInputs[jax.Array], results: ForwardOutputs[Type]
+    ) -> ForwardOutputs[jax.Array]:
+        """With a scale layout other than "row", the scales are `(sequences, groups, rows a sequence)`."""
+
+    def backward(
+        self,
+        spec: NormSpec,
+        rows: Rows,
+        inputs: BackwardInputs[jax.Array],
+        results: BackwardOutputs[Type],
+        rounded_to: jax.typing.DTypeLike | None,
+    ) -> BackwardOutputs[jax.Array]:
+        """`rounded_to` is the dtype that `round_before_weight` rounded the normalised value to."""

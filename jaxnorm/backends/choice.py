@@ -1,0 +1,91 @@
+"""Which back end serves a call, and why."""
+
+import functools
+import importlib
+import os
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+import jax
+
+from jaxnorm.backends.base import Backend, BackendError
+
+
+class Registration(NamedTuple):
+    path: str  # "module:attribute", imported on first use
+    platforms: tuple[str, ...]
+    automatic: bool = True  # whether "auto" may take it
+
+
+KERNEL_BACKENDS = {
+    "cuda": Registration("jaxnorm.backends.cuda.backend:BACKEND", ("cuda",)),
+    "ascend": Registration("jaxnorm.backends.ascend.backend:BACKEND", ("npu", "ascend")),
+}
+
+_ambient = jax.make_user_context(default_value=None)  # part of jit's cache key, unlike a plain variable
+
+
+class Choice(NamedTuple):
+    name: str  # "reference", or a key of KERNEL_BACKENDS
+    reason: str
+
+
+def use_backend(name: str) -> AbstractContextManager[None]:
+    """Within this context, calls without `backend=` take `name`. It overrides `JAXNORM_BACKEND`.
+
+    Example:
+        with jaxnorm.use_backend("reference"):
+            y, tangent = jax.jvp(model, (x,), (dx,))
+    """
+    return _ambient(_checked(name, "use_backend"))
+
+
+def requested_backend(argument: str | None) -> str:
+    """The name that a call asks for: its argument, else the context's, else the environment's."""
+    if argument is not None:
+        return _checked(argument, "backend")
+    return _ambient.value or _checked(os.environ.get("JAXNORM_BACKEND") or "auto", "JAXNORM_BACKEND")
+
+
+def load(name: str) -> Backend:
+    module, attribute = KERNEL_BACKENDS[name].path.split(":")
+    return getattr(importlib.import_module(module), attribute)
+
+
+def choose(requested: str, platform: str, why_not: Callable[[str], str | None]) -> Choice:
+    """Settles a request on a platform. `why_not(name)` says why an available back end declines the call."""
+    if requested == "auto":
+        names = [name for name, b in KERNEL_BACKENDS.items() if b.automatic and platform in b.platforms]
+        if not names:
+            return Choice("reference", f"there is no kernel for the {platform} platform")
+        name = names[0]
+    else:
+        name, platforms = requested, KERNEL_BACKENDS[requested].platforms
+        if platform not in platforms:
+            raise BackendError(
+                f"backend={name!r} runs on the {' or '.join(platforms)} platform, but this computation is "
+                f"for {platform}. Move its arrays there, or use backend='auto'."
+            )
+    unavailable = load(name).unavailable()
+    reason = unavailable or why_not(name)
+    if reason is None:
+        return Choice(name, "a kernel serves this call")
+    if requested != "auto":
+        raise BackendError(f"backend={name!r} cannot serve this call: {reason}.")
+    if unavailable:
+        _warn_once(f"jaxnorm runs its slower jax.numpy reference on {platform}: {unavailable}.")
+    return Choice("reference", reason)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
+
+
+def _checked(name: str, source: str) -> str:
+    names = ("auto", "reference", *KERNEL_BACKENDS)
+    if name not in names:
+        raise ValueError(f"{source} must be one of {names}, got {name!r}.")
+    return name

@@ -1,0 +1,102 @@
+"""Compiles a kernel and calls it from XLA. All use of CuTeDSL's non-public parts is in this module."""
+
+import ctypes
+import functools
+import hashlib
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import cuda.bindings.driver as cuda
+import cutlass
+import cutlass.cute as cute
+import cutlass.jax
+import jax
+from cutlass.jax.types import DEFAULT_CUTLASS_DEVICE_MEMSPACE, JaxArray, JaxTracedArray, jax_to_cutlass_dtype
+
+import jaxnorm.spec
+from jaxnorm.backends import cache
+from jaxnorm.backends.custom_call import custom_call
+
+# Exported functions name this target, so it and its two attributes never change.
+TARGET = "jaxnorm_cuda"
+
+_ALIGNMENT = 16  # what XLA guarantees for any buffer
+_SYMBOL = "cutlass_call"  # the entry point that CuTeDSL's handler looks up
+
+
+class Kernel(Protocol):
+    """A frozen dataclass. Its repr and the source of its folder are its cache key."""
+
+    def __call__(self, stream: cuda.CUstream, operands: Any, results: Any) -> None:
+        """A `@cute.jit` launcher. It gets pytrees of row-major tensors, with every extent dynamic."""
+
+
+def launch(
+    kernel: Kernel,
+    arch: str,
+    operands: Any,
+    results: Any,
+    *,
+    batch_rank: int = 0,
+    in_place: Mapping[int, int] | None = None,
+) -> Any:
+    """Runs `kernel` on a pytree of arrays, to fill a pytree of `ShapeDtypeStruct`s. See `custom_call`."""
+    register()
+    module = build(kernel, arch, operands, results)
+    result_types, result_tree = jax.tree.flatten(results)
+    attributes = {"module": module, "key": hashlib.sha256(module).digest()}
+    flat = custom_call(
+        TARGET, jax.tree.leaves(operands), result_types, attributes, batch_rank=batch_rank, in_place=in_place
+    )
+    return result_tree.unflatten(flat)
+
+
+def build(kernel: Kernel, arch: str, operands: Any, results: Any) -> bytes:
+    """The object file of `kernel`, for buffers of these dtypes and ranks. It needs no GPU."""
+    buffers, tree = jax.tree.flatten((operands, results))
+    signature = tree.unflatten(f"{b.dtype}[{b.ndim}]" for b in buffers)
+    folders = (Path(inspect.getfile(module)).parent for module in (type(kernel), build, jaxnorm.spec))
+    key = (
+        f"{kernel!r} {signature} {arch} CuTeDSL {cutlass.__version__} source {cache.source_digest(*folders)}"
+    )
+
+    def compile_kernel() -> bytes:
+        compiled = cute.compile(
+            _entry,
+            cuda.CUstream(0),
+            *map(_placeholder, buffers),
+            body=lambda stream, tensors: kernel(stream, *tree.unflatten(tensors)),
+            options=f"--gpu-arch {arch}",
+        )
+        return compiled.dump_to_object(_SYMBOL)
+
+    return cache.cached(key, compile_kernel)
+
+
+@functools.cache
+def register() -> None:
+    """Registers CuTeDSL's FFI handlers under our own name, so that only our calls become partitionable."""
+    path = cutlass.jax.find_cute_dsl_runtime_library()
+    if path is None:
+        raise RuntimeError("CuTeDSL's runtime library is missing; reinstall nvidia-cutlass-dsl.")
+    cutlass.jax.ffi.register_ffi(2)  # for the type of the handlers' state
+    library = ctypes.CDLL(path)
+    handlers = {
+        stage: jax.ffi.pycapsule(getattr(library, f"CuteDSLRT_NvJaxCutlassCall{stage.title()}_v2"))
+        for stage in ("instantiate", "prepare", "execute")
+    }
+    jax.ffi.register_ffi_target(TARGET, handlers, platform="CUDA")
+    jax.ffi.register_ffi_target_as_batch_partitionable(TARGET)
+
+
+def _placeholder(buffer: Any) -> JaxTracedArray:
+    shape = (1,) * buffer.ndim  # CuTeDSL assumes that run-time extents are multiples of these
+    dtype = jax_to_cutlass_dtype(buffer.dtype)
+    return JaxTracedArray(JaxArray(dtype, shape, DEFAULT_CUTLASS_DEVICE_MEMSPACE, _ALIGNMENT))
+
+
+@cute.jit
+def _entry(stream: cuda.CUstream, *buffers: JaxTracedArray, body: cutlass.Constexpr) -> None:
+    body(stream, [buffer.get_tensor() for buffer in buffers])

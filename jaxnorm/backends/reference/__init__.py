@@ -1,0 +1,1 @@
+"""Plain jax.numpy: the fallback on every platform, and the definition of every result."""

@@ -1,0 +1,93 @@
+"""FP8 group quantisation, and the layouts of its scales."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxnorm.backends.reference.rounding import divide_exactly
+from jaxnorm.backends.reference.tangents import straight_through, without_derivative
+from jaxnorm.spec.fp8 import FP8_MAX, MIN_AMAX, Fp8
+from jaxnorm.spec.sharding import partitions, with_partitions
+
+
+def quantize(y: jax.Array, fp8: Fp8) -> tuple[jax.Array, jax.Array]:
+    """The values and scales of `y`, which is already rounded to its output dtype."""
+    y = without_derivative(y.astype(jnp.float32), fp8.keep_unquantized)
+    groups = _grouped(y, fp8)
+    largest = jnp.abs(groups).max(-1)
+    amax = jnp.maximum(lax.stop_gradient(largest), MIN_AMAX)
+    if fp8.scale_format == "float32":
+        limit = jnp.full_like(amax, FP8_MAX)
+        scales, inverse = divide_exactly(amax, limit), divide_exactly(limit, amax)
+    else:
+        exponent = _ceil_exponent(amax * np.float32(1 / FP8_MAX))
+        finite = exponent < 255
+        scales = jnp.where(finite, _power_of_two(exponent), amax)
+        inverse = jnp.where(finite, _power_of_two(254 - exponent), 1 / amax)
+        if fp8.scale_format == "ue8m0":
+            scales = lax.bitcast_convert_type(exponent.astype(jnp.uint8), jnp.float8_e8m0fnu)
+    values = jnp.clip(groups * inverse[..., None], -FP8_MAX, FP8_MAX)  # the cast alone overflows to NaN
+    scales = straight_through(scales, largest)  # so that differentiating them raises too
+    return values.astype(jnp.float8_e4m3fn).reshape(y.shape), arrange_scales(scales, fp8)
+
+
+def dequantize(values: jax.Array, scales: jax.Array, fp8: Fp8) -> jax.Array:
+    """The float32 product of each value and its group's scale."""
+    groups = _grouped(values.astype(jnp.float32), fp8)
+    scales = row_scales(scales, fp8, values.shape)
+    if fp8.scale_format == "ue8m0":
+        exponent = lax.bitcast_convert_type(scales, jnp.uint8).astype(jnp.int32)
+        scales = jnp.where(exponent < 255, _power_of_two(exponent), jnp.nan)
+    return (groups * scales[..., None]).reshape(values.shape)
+
+
+def arrange_scales(scales: jax.Array, fp8: Fp8) -> jax.Array:
+    """Moves scales from the row layout to `fp8.scale_layout`."""
+    if fp8.scale_layout == "row":
+        return scales
+    *lead, rows, groups = scales.shape
+    *_, words, padded_rows = fp8.scales_shape((*lead, rows, groups * fp8.group_size))
+    padding = [(0, 0)] * len(lead) + [(0, padded_rows - rows), (0, words * fp8.scales_per_word - groups)]
+    scales = _unsharded_matrix(scales)
+    if fp8.scale_format == "float32" or fp8.scale_format == "pow2":
+        return jnp.pad(scales, padding).mT
+    exponents = jnp.pad(lax.bitcast_convert_type(scales, jnp.uint8), padding)  # e8m0 itself has no zero
+    if fp8.scales_per_word == 1:
+        padded = lax.bitcast_convert_type(exponents, scales.dtype)
+        return straight_through(padded, jnp.pad(scales.astype(jnp.float32), padding)).mT
+    exponents = exponents.reshape(*lead, padded_rows, words, fp8.scales_per_word)
+    return lax.bitcast_convert_type(exponents, fp8.scales_dtype).mT
+
+
+def row_scales(scales: jax.Array, fp8: Fp8, shape: tuple[Any, ...]) -> jax.Array:
+    """Moves the scales of values of `shape` from `fp8.scale_layout` to the row layout."""
+    if fp8.scale_layout == "row":
+        return scales
+    scales = _unsharded_matrix(scales).mT
+    if fp8.scales_per_word > 1:
+        scales = lax.collapse(lax.bitcast_convert_type(scales, jnp.uint8), -2)
+        scales = lax.bitcast_convert_type(scales, jnp.float8_e8m0fnu)
+    return scales[..., : shape[-2], : shape[-1] // fp8.group_size]
+
+
+def _grouped(y: jax.Array, fp8: Fp8) -> jax.Array:
+    y = with_partitions(y, (*partitions(y)[:-1], None))  # a shard may end inside a group
+    return y.reshape(*y.shape[:-1], y.shape[-1] // fp8.group_size, fp8.group_size)
+
+
+def _unsharded_matrix(scales: jax.Array) -> jax.Array:
+    """Padding cannot be split evenly over an Explicit mesh, and scales are small enough to gather."""
+    return with_partitions(scales, (*partitions(scales)[:-2], None, None))
+
+
+def _ceil_exponent(value: jax.Array) -> jax.Array:
+    """The biased exponent of the least power of two that is at least `value`; 255 for NaN and infinity."""
+    bits = lax.bitcast_convert_type(value, jnp.int32)
+    return jnp.where(jnp.isfinite(value), (bits + 0x7FFFFF) >> 23, 255)
+
+
+def _power_of_two(biased_exponent: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(biased_exponent << 23, jnp.float32)

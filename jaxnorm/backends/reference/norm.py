@@ -1,0 +1,97 @@
+"""The arithmetic of every norm. Kernels compute exactly these steps."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxnorm.backends.reference import fp8
+from jaxnorm.backends.reference.rounding import round_to
+from jaxnorm.spec.norm import (
+    BackwardInputs,
+    BackwardOutputs,
+    ForwardInputs,
+    ForwardOutputs,
+    Gradients,
+    NormSpec,
+)
+
+
+def forward(
+    inputs: ForwardInputs[jax.Array], spec: NormSpec, statistics: bool = False
+) -> ForwardOutputs[jax.Array]:
+    dtype, wide = inputs.x.dtype, _compute_dtype(inputs, spec)
+    x, x2, residual, weight, bias = jax.tree.map(lambda a: a.astype(wide), inputs)
+
+    v = x
+    if x2 is not None:
+        v = round_to(v + x2, dtype)
+    if spec.x_scale != 1:
+        v = round_to(v * spec.x_scale, dtype)
+    if residual is not None:
+        v = v + residual
+    stream = None if spec.stream_dtype is None else v.astype(spec.stream_dtype)
+    if spec.round_residual:
+        v = round_to(v, spec.stream_dtype)
+
+    mean = None
+    if spec.center:
+        mean = v.mean(spec.axes, keepdims=True)
+        v = v - mean
+    rstd = lax.rsqrt((v * v).mean(spec.axes, keepdims=True) + spec.eps)
+    h = v * rstd
+    if spec.round_before_weight:
+        h = round_to(h, dtype)
+
+    y = h * _gain(weight, spec)
+    if bias is not None:
+        y = y + bias
+
+    outputs = ForwardOutputs(y.astype(spec.out_dtype) if spec.returns_y else None, stream)
+    if statistics:
+        outputs = outputs._replace(mean=mean, rstd=rstd)
+    if spec.quantize is not None:
+        values, scales = fp8.quantize(round_to(y, spec.out_dtype), spec.quantize)
+        outputs = outputs._replace(values=values, scales=scales)
+    return outputs
+
+
+def backward(
+    inputs: BackwardInputs[jax.Array], spec: NormSpec, wanted: Gradients
+) -> BackwardOutputs[jax.Array]:
+    v, dy, rstd, mean, dstream, weight = jax.tree.map(lambda a: a.astype(inputs.rstd.dtype), inputs)
+
+    h = (v if mean is None else v - mean) * rstd
+    dh = dy * _gain(weight, spec)
+    dv = dh - h * (dh * h).mean(spec.axes, keepdims=True)
+    if spec.center:
+        dv = dv - dh.mean(spec.axes, keepdims=True)
+    dv = dv * rstd
+    if dstream is not None:
+        dv = dv + dstream
+
+    dweight = None
+    if weight is not None:
+        weighted = round_to(h, wanted.x_dtype) if spec.round_before_weight else h
+        dweight = (dy * weighted).sum(broadcast_axes(weight.shape), keepdims=True) * spec.out_scale
+    gradients = (dv * spec.x_scale, dv, dweight, dy.sum(wanted.bias_axes, keepdims=True))
+    return BackwardOutputs._make(
+        None if dtype is None else g.astype(dtype) for g, dtype in zip(gradients, wanted.dtypes, strict=True)
+    )
+
+
+def broadcast_axes(shape: tuple[Any, ...]) -> tuple[int, ...]:
+    """The negative axes along which a parameter of this shape is broadcast."""
+    return tuple(axis for axis in range(-len(shape), 0) if shape[axis] == 1)
+
+
+def _gain(weight: jax.Array | None, spec: NormSpec) -> jax.Array | float:
+    if weight is None:
+        return spec.out_scale
+    return (weight + spec.weight_offset if spec.weight_offset else weight) * spec.out_scale
+
+
+def _compute_dtype(inputs: ForwardInputs[jax.Array], spec: NormSpec) -> np.dtype:
+    dtypes = [spec.out_dtype, spec.stream_dtype, *(a.dtype for a in jax.tree.leaves(inputs))]
+    return np.dtype(np.float64 if any(d is not None and d.itemsize == 8 for d in dtypes) else np.float32)

@@ -1,0 +1,1 @@
+"""The public operations: argument checks, derivatives, batching and lowering."""

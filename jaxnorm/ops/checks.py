@@ -1,0 +1,83 @@
+"""Argument checks. Each error names the argument, what it was and what was needed."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_FLOATS = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.float64)))
+_FLOAT_NAMES = "bfloat16, float16, float32 or float64"
+
+
+def float_array(name: str, value: Any) -> jax.Array:
+    if isinstance(value, list | tuple | str) or value is None:
+        raise TypeError(f"{name} must be a JAX or NumPy array, got {type(value).__name__}.")
+    try:
+        array = jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be a JAX or NumPy array, got {type(value).__name__}.") from error
+    if array.dtype not in _FLOATS:
+        raise TypeError(f"{name} must be {_FLOAT_NAMES}, got {array.dtype}. Cast it with .astype first.")
+    return array
+
+
+def float_dtype(name: str, value: Any) -> np.dtype:
+    try:
+        dtype = jnp.dtype(value)
+    except TypeError as error:
+        raise TypeError(f"{name} must be {_FLOAT_NAMES}, got {value!r}.") from error
+    if dtype not in _FLOATS:
+        raise TypeError(f"{name} must be {_FLOAT_NAMES}, got {dtype}.")
+    return jax.dtypes.canonicalize_dtype(dtype)
+
+
+def constant(name: str, value: Any) -> float:
+    """A finite number that is known while tracing."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{name} must be a Python number, got a traced value. It is compiled into the kernel: close "
+            "over it, or name it in jit's static_argnames."
+        )
+    is_scalar_array = isinstance(value, np.ndarray | np.generic | jax.Array) and value.ndim == 0
+    is_real = isinstance(value, numbers.Real) or (is_scalar_array and not jnp.iscomplexobj(value))
+    if not is_real or isinstance(value, bool):
+        raise TypeError(f"{name} must be a number, got {value!r}.")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, got {value}.")
+    return float(value)
+
+
+def switch(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}.")
+    return bool(value)
+
+
+def negative_axes(axis: Any, shape: tuple[Any, ...]) -> tuple[int, ...]:
+    """`axis` as ascending negative axes of a non-empty part of `shape`."""
+    axes = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
+    if not axes or not all(isinstance(a, numbers.Integral) and not isinstance(a, bool) for a in axes):
+        raise TypeError(f"axis must be an integer or a non-empty tuple of integers, got {axis!r}.")
+    rank = len(shape)
+    if not all(-rank <= a < rank for a in axes):
+        raise ValueError(f"axis must lie in [{-rank}, {rank}) for x of shape {shape}, got {axis!r}.")
+    negative = sorted({int(a) % rank - rank for a in axes})
+    if len(negative) != len(axes):
+        raise ValueError(f"axis must not repeat an axis of x, of shape {shape}, got {axis!r}.")
+    if any(shape[a] == 0 for a in negative):
+        raise ValueError(f"axis={axis!r} is empty in x of shape {shape}; a norm needs at least one element.")
+    return tuple(negative)
+
+
+def same_shape(name: str, array: jax.Array, shape: tuple[Any, ...]) -> None:
+    if array.shape != shape:
+        raise ValueError(f"{name} must have the shape of x, {shape}, got {array.shape}.")
+
+
+def broadcasts(name: str, array: jax.Array, shape: tuple[Any, ...]) -> None:
+    pairs = zip(array.shape[::-1], shape[::-1], strict=False)
+    if array.ndim > len(shape) or any(own != 1 and own != wanted for own, wanted in pairs):
+        raise ValueError(f"{name} must broadcast to the shape of x, {shape}, got {array.shape}.")

@@ -1,0 +1,37 @@
+"""What the lowering of every operation shares."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.extend.mlir import lower_with_sharding_in_types
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh
+
+from jaxnorm.backends.custom_call import free_devices
+
+# (operand types, platform, devices, **parameters) -> a JAX function of the flat operands
+Planner = Callable[..., Callable[..., Any]]
+
+
+def register_planner(primitive: Primitive, plan: Planner) -> None:
+    """Lowers `primitive` to the function that `plan` picks for the platform being lowered for."""
+    mlir.register_lowering(primitive, partial(_lower, plan))
+    mlir.register_lowering(primitive, partial(_lower, plan), platform="cuda")  # a branch of its own in export
+
+
+def _lower(plan: Planner, ctx: mlir.LoweringRuleContext, *operands: Any, **parameters: Any) -> list[Any]:
+    platform = " or ".join(ctx.platforms or ctx.module_context.platforms)
+    devices = free_devices(ctx)
+    # Traced without sharding in its types, the function may reshape freely. XLA propagates the
+    # shardings through it, between the constraints on the operands and on the results.
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        function = plan(ctx.avals_in, platform, devices, **parameters)
+        plain = ctx.replace(avals_in=[ShapedArray(a.shape, a.dtype) for a in ctx.avals_in])
+        results = mlir.lower_fun(lambda *flat: jax.tree.leaves(function(*flat)))(plain, *operands)
+    return [
+        lower_with_sharding_in_types(ctx, r, aval) for r, aval in zip(results, ctx.avals_out, strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""The six norms, as one spec and two primitives."""

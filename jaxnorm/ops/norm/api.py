@@ -1,0 +1,176 @@
+"""The six public norms. Each only names its arguments; `call` does the rest."""
+
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxnorm.ops.norm.call import call
+from jaxnorm.spec.fp8 import Fp8
+
+Axes = int | tuple[int, ...]
+Normalised = Any  # a jax.Array, or with `quantize` a Quantized
+
+
+def rms_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    eps: float = 1e-6,
+    axis: Axes = -1,
+    weight_offset: float = 0.0,
+    x2: ArrayLike | None = None,
+    x_scale: float = 1.0,
+    out_scale: float = 1.0,
+    out_dtype: DTypeLike | None = None,
+    round_before_weight: bool = False,
+    quantize: Fp8 | None = None,
+    backend: str | None = None,
+) -> Normalised:
+    """`x * rsqrt(mean(x**2) + eps) * weight + bias`, computed in float32.
+
+    Args:
+        x: bfloat16, float16, float32 or float64, as may be every other array.
+        weight: Broadcasts against `x`: `(N,)` is shared, `(H, D)` per head, `(B, 1, N)` per sample.
+        bias: Broadcasts against `x`.
+        eps: Added to the variance.
+        axis: The axis or axes to normalise over. Kernels serve the last ones.
+        weight_offset: Added to the weight in float32.
+        x2: Added to `x`, and the sum rounded to the dtype of `x`.
+        x_scale: Multiplies that sum, which is rounded again.
+        out_scale: Multiplies the weight.
+        out_dtype: Of the result. By default that of `x`.
+        round_before_weight: Round the normalised value to the dtype of `x`, as Llama does.
+        quantize: Return a `Quantized` in this format.
+        backend: `"auto"`, `"cuda"`, `"ascend"` or `"reference"`. By default the ambient choice. Only
+            `"reference"` has forward mode (`jax.jvp`, `jax.jacfwd`).
+
+    Returns:
+        An array of the shape of `x`, or a `Quantized`.
+
+    Example:
+        y = jaxnorm.rms_norm(jnp.ones((8, 4096), jnp.bfloat16), jnp.ones(4096))
+    """
+    return call(locals(), center=False)[0]
+
+
+def layer_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    eps: float = 1e-6,
+    axis: Axes = -1,
+    weight_offset: float = 0.0,
+    x2: ArrayLike | None = None,
+    x_scale: float = 1.0,
+    out_scale: float = 1.0,
+    out_dtype: DTypeLike | None = None,
+    round_before_weight: bool = False,
+    quantize: Fp8 | None = None,
+    backend: str | None = None,
+) -> Normalised:
+    """`(x - mean(x)) * rsqrt(var(x) + eps) * weight + bias`, with the arguments of `rms_norm`.
+
+    The variance is taken after centring, so a large mean costs no precision.
+    """
+    return call(locals(), center=True)[0]
+
+
+def fused_add_rms_norm(
+    x: ArrayLike,
+    residual: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    eps: float = 1e-6,
+    axis: Axes = -1,
+    weight_offset: float = 0.0,
+    x2: ArrayLike | None = None,
+    x_scale: float = 1.0,
+    out_scale: float = 1.0,
+    out_dtype: DTypeLike | None = None,
+    round_before_weight: bool = False,
+    residual_dtype: DTypeLike | None = None,
+    round_residual: bool = False,
+    quantize: Fp8 | None = None,
+    backend: str | None = None,
+) -> tuple[Normalised, jax.Array]:
+    """`(rms_norm(x + residual), x + residual)` in one pass, with the other arguments of `rms_norm`.
+
+    Args:
+        residual: Of the shape of `x`. It is added in float32, after `x2` and `x_scale`.
+        residual_dtype: Of the returned sum. By default that of `residual`.
+        round_residual: Normalise the returned, rounded sum, as an unfused add and norm would.
+
+    Example:
+        y, stream = jaxnorm.fused_add_rms_norm(attention_output, stream, weight)
+    """
+    return call(locals(), center=False)
+
+
+def fused_add_layer_norm(
+    x: ArrayLike,
+    residual: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    eps: float = 1e-6,
+    axis: Axes = -1,
+    weight_offset: float = 0.0,
+    x2: ArrayLike | None = None,
+    x_scale: float = 1.0,
+    out_scale: float = 1.0,
+    out_dtype: DTypeLike | None = None,
+    round_before_weight: bool = False,
+    residual_dtype: DTypeLike | None = None,
+    round_residual: bool = False,
+    quantize: Fp8 | None = None,
+    backend: str | None = None,
+) -> tuple[Normalised, jax.Array]:
+    """`(layer_norm(x + residual), x + residual)`, with the arguments of `fused_add_rms_norm`."""
+    return call(locals(), center=True)
+
+
+def gemma_rms_norm(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    eps: float = 1e-6,
+    axis: Axes = -1,
+    weight_offset: float = 1.0,
+    x2: ArrayLike | None = None,
+    x_scale: float = 1.0,
+    out_scale: float = 1.0,
+    out_dtype: DTypeLike | None = None,
+    round_before_weight: bool = False,
+    quantize: Fp8 | None = None,
+    backend: str | None = None,
+) -> Normalised:
+    """`rms_norm` with a zero-centred weight: it multiplies by `1 + weight`, formed in float32."""
+    return call(locals(), center=False)[0]
+
+
+def gemma_fused_add_rms_norm(
+    x: ArrayLike,
+    residual: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    eps: float = 1e-6,
+    axis: Axes = -1,
+    weight_offset: float = 1.0,
+    x2: ArrayLike | None = None,
+    x_scale: float = 1.0,
+    out_scale: float = 1.0,
+    out_dtype: DTypeLike | None = None,
+    round_before_weight: bool = False,
+    residual_dtype: DTypeLike | None = None,
+    round_residual: bool = False,
+    quantize: Fp8 | None = None,
+    backend: str | None = None,
+) -> tuple[Normalised, jax.Array]:
+    """`fused_add_rms_norm` with the zero-centred weight of `gemma_rms_norm`."""
+    return call(locals(), center=False)

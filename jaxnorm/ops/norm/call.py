@@ -1,0 +1,93 @@
+"""From a user's arguments to a checked spec, and from the spec to results."""
+
+from typing import Any
+
+import jax
+from jax import lax
+
+from jaxnorm.backends.choice import requested_backend
+from jaxnorm.backends.reference import norm as reference
+from jaxnorm.ops import checks
+from jaxnorm.ops.norm import vjp
+from jaxnorm.ops.quantized import Quantized
+from jaxnorm.spec.fp8 import Fp8
+from jaxnorm.spec.norm import ForwardInputs, ForwardOutputs, NormSpec
+from jaxnorm.spec.sharding import partitions, varying_alike, with_partitions
+
+
+def call(arguments: dict[str, Any], *, center: bool) -> tuple[Any, Any]:
+    """`(y, new_residual)` for the arguments of a public norm, by name."""
+    inputs = _checked_inputs(arguments)
+    spec = _checked_spec(center, inputs, arguments)
+    backend = requested_backend(arguments["backend"])
+    outputs = (_apply if backend == "reference" else _apply_compiled)(inputs, spec, backend)
+    if spec.quantize is None:
+        return outputs.y, outputs.stream
+    assert outputs.values is not None and outputs.scales is not None
+    return Quantized(outputs.values, outputs.scales, outputs.y, spec.quantize), outputs.stream
+
+
+def _apply(inputs: ForwardInputs[jax.Array], spec: NormSpec, backend: str) -> ForwardOutputs[jax.Array]:
+    inputs = _aligned(inputs)
+    if backend == "reference":
+        return reference.forward(inputs, spec)
+    return vjp.norm(varying_alike(inputs), spec, backend)
+
+
+_apply_compiled = jax.jit(_apply, static_argnums=(1, 2), inline=True)  # one dispatch when eager
+
+
+def _aligned(inputs: ForwardInputs[jax.Array]) -> ForwardInputs[jax.Array]:
+    """Gives every input the rank of `x`, and on an Explicit mesh its sharding. FSDP weights get gathered."""
+    rank = inputs.x.ndim
+    activations = jax.tree.leaves(inputs[:3])
+    leader = next((a for a in activations if any(partitions(a))), inputs.x)
+    mesh = jax.typeof(leader).sharding.mesh
+
+    def align(array: jax.Array) -> jax.Array:
+        array = lax.expand_dims(array, range(rank - array.ndim))
+        entries = zip(array.shape, partitions(leader), strict=True)
+        return with_partitions(
+            array, tuple(None if extent == 1 else entry for extent, entry in entries), mesh
+        )
+
+    return jax.tree.map(align, inputs)
+
+
+def _checked_inputs(arguments: dict[str, Any]) -> ForwardInputs[jax.Array]:
+    x = checks.float_array("x", arguments["x"])
+    if x.ndim == 0:
+        raise ValueError("x must have at least one axis to normalise over, got a 0-d array.")
+    given = {}
+    for name in ForwardInputs._fields[1:]:
+        is_required = name == "residual" and name in arguments
+        if is_required or arguments.get(name) is not None:
+            given[name] = checks.float_array(name, arguments[name])
+            (checks.broadcasts if name in ("weight", "bias") else checks.same_shape)(
+                name, given[name], x.shape
+            )
+    return ForwardInputs(x, **given)
+
+
+def _checked_spec(center: bool, inputs: ForwardInputs[jax.Array], arguments: dict[str, Any]) -> NormSpec:
+    def dtype_or(name: str, default: jax.Array) -> Any:
+        return default.dtype if arguments[name] is None else checks.float_dtype(name, arguments[name])
+
+    numbers = {n: checks.constant(n, arguments[n]) for n in ("eps", "weight_offset", "x_scale", "out_scale")}
+    if numbers["eps"] < 0:
+        raise ValueError(f"eps must not be negative, got {numbers['eps']}.")
+    quantize = arguments["quantize"]
+    if quantize is not None:
+        if not isinstance(quantize, Fp8):
+            raise TypeError(f"quantize must be a jaxnorm.Fp8 or None, got {quantize!r}.")
+        quantize.scales_shape(inputs.x.shape)
+    return NormSpec(
+        center=center,
+        axes=checks.negative_axes(arguments["axis"], inputs.x.shape),
+        out_dtype=dtype_or("out_dtype", inputs.x),
+        stream_dtype=None if inputs.residual is None else dtype_or("residual_dtype", inputs.residual),
+        round_before_weight=checks.switch("round_before_weight", arguments["round_before_weight"]),
+        round_residual=checks.switch("round_residual", arguments.get("round_residual", False)),
+        quantize=quantize,
+        **numbers,
+    )

@@ -1,0 +1,119 @@
+"""The forward and backward primitives. Their types and higher derivatives are the reference's."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, xla
+from jax.tree_util import PyTreeDef
+
+from jaxnorm.backends.reference import norm as reference
+from jaxnorm.ops.lowering import register_planner
+from jaxnorm.ops.norm.plan import Plan, plan_backward, plan_forward
+from jaxnorm.spec.norm import (
+    BackwardInputs,
+    BackwardOutputs,
+    ForwardInputs,
+    ForwardOutputs,
+    Gradients,
+    NormSpec,
+)
+from jaxnorm.spec.sharding import varying_alike
+
+
+def forward(
+    inputs: ForwardInputs[jax.Array], spec: NormSpec, statistics: bool, backend: str
+) -> ForwardOutputs[jax.Array]:
+    flat, tree = jax.tree.flatten(inputs)
+    results = iter(forward_p.bind(*flat, tree=tree, backend=backend, spec=spec, statistics=statistics))
+    quantized = spec.quantize is not None
+    present = (spec.returns_y, spec.stream_dtype is not None, statistics and spec.center, statistics)
+    return ForwardOutputs._make(next(results) if p else None for p in (*present, quantized, quantized))
+
+
+def backward(
+    inputs: BackwardInputs[jax.Array], spec: NormSpec, wanted: Gradients, backend: str
+) -> BackwardOutputs[jax.Array]:
+    flat, tree = jax.tree.flatten(inputs)
+    results = iter(backward_p.bind(*flat, tree=tree, backend=backend, spec=spec, wanted=wanted))
+    return BackwardOutputs._make(None if dtype is None else next(results) for dtype in wanted.dtypes)
+
+
+def _primitive(name: str, meaning: Callable[..., Any], plan: Callable[..., Plan]) -> Primitive:
+    """A primitive over the leaves of a named tuple `tree`, which computes `meaning` the way `plan` says."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+
+    def flat_meaning(*flat: Any, tree: PyTreeDef, backend: str, **options: Any) -> list[jax.Array]:
+        return jax.tree.leaves(meaning(tree.unflatten(flat), **options))
+
+    def flat_plan(
+        types: Sequence[Any], platform: str, devices: int, *, tree: PyTreeDef, **options: Any
+    ) -> Any:
+        if any(extent == 0 for extent in types[0].shape):  # nothing to launch, on any back end
+            return partial(flat_meaning, tree=tree, **options)
+        run = plan(tree.unflatten(types), platform, devices, **options).run
+        return lambda *flat: run(tree.unflatten(flat))
+
+    def result_types(*types: Any, **parameters: Any) -> list[Any]:
+        traced = jax.make_jaxpr(partial(flat_meaning, **parameters))(*types)
+        return [aval.update(weak_type=False) for aval in traced.out_avals]
+
+    def jvp(primals: Sequence[Any], tangents: Sequence[Any], **parameters: Any) -> Any:
+        live = {i: t for i, t in enumerate(tangents) if type(t) is not ad.Zero}
+        of_live = _of_some(partial(flat_meaning, **parameters), primals, list(live))
+        _, result_tangents = jax.jvp(of_live, [primals[i] for i in live], list(live.values()))
+        return primitive.bind(*primals, **parameters), result_tangents
+
+    def transpose(cotangents: Sequence[Any], *operands: Any, **parameters: Any) -> Any:
+        linear = {i: a.aval for i, a in enumerate(operands) if ad.is_undefined_primal(a)}
+        of_linear = _of_some(partial(flat_meaning, **parameters), operands, list(linear))
+        transposed = jax.linear_transpose(of_linear, *linear.values())
+        results = dict(zip(linear, transposed([ad.instantiate_zeros(c) for c in cotangents]), strict=True))
+        return [results.get(i) for i in range(len(operands))]
+
+    primitive.def_impl(partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(result_types)
+    ad.primitive_jvps[primitive] = jvp
+    ad.primitive_transposes[primitive] = transpose
+    batching.fancy_primitive_batchers[primitive] = partial(_batch, primitive)
+    register_planner(primitive, flat_plan)
+    return primitive
+
+
+def _of_some(function: Callable[..., Any], arguments: Sequence[Any], free: list[int]) -> Callable[..., Any]:
+    """`function` of the arguments at the `free` positions, with the others fixed."""
+
+    def restricted(*values: Any) -> Any:
+        given = dict(zip(free, values, strict=True))
+        return function(*(given.get(i, fixed) for i, fixed in enumerate(arguments)))
+
+    return restricted
+
+
+def _batch(
+    primitive: Primitive, axis: Any, operands: Sequence[Any], dims: Sequence[Any], **parameters: Any
+) -> Any:
+    """The mapped axis becomes one more leading axis."""
+    if all(dim is None for dim in dims):
+        results = primitive.bind(*operands, **parameters)
+        return results, [None] * len(results)
+    inputs = parameters["tree"].unflatten(operands)
+    names = [name for name, operand in inputs._asdict().items() if operand is not None]
+    # An unmapped parameter stays shared, unless each example is owed a gradient of its own.
+    wanted = parameters.get("wanted")
+    shared = ("weight", "bias") if wanted is None or wanted.dtypes.dweight is None else ()
+    fronted = [
+        operand[None]
+        if dim is None and name in shared
+        else batching.bdim_at_front(operand, dim, axis.size, axis.explicit_mesh_axis)
+        for name, operand, dim in zip(names, operands, dims, strict=True)
+    ]
+    results = primitive.bind(*varying_alike(fronted), **parameters)
+    return results, [0] * len(results)
+
+
+forward_p = _primitive("jaxnorm_norm_forward", reference.forward, plan_forward)
+backward_p = _primitive("jaxnorm_norm_backward", reference.backward, plan_backward)

@@ -1,0 +1,1 @@
+"""Frozen, hashable descriptions of calls. Everything else imports these; they import nothing of ours."""

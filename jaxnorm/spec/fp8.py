@@ -1,0 +1,82 @@
+"""How a result is quantised to FP8."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import jax.numpy as jnp
+import numpy as np
+
+ScaleFormat = Literal["float32", "pow2", "ue8m0"]
+ScaleLayout = Literal["row", "column", "packed16", "packed32"]
+
+FP8_MAX = 448.0
+MIN_AMAX = 1e-4  # keeps the scale of an all-zero group finite and positive
+
+
+@dataclass(frozen=True)
+class Fp8:
+    """Quantise groups of consecutive elements of the last axis to `float8_e4m3fn`.
+
+    Attributes:
+        group_size: 32 or 128 elements share one scale.
+        scale_format: `"float32"` is `amax / 448`. `"pow2"` and `"ue8m0"` round that up to a power of
+            two, stored as float32 and as `float8_e8m0fnu`.
+        scale_layout: For `(..., S, N)` values and `G` groups a row, with `S4` being `S` rounded up to 4:
+            `"row"` is `(..., S, G)`, `"column"` is `(..., G, S4)`, `"packed16"` is int16
+            `(..., ceil(G/2), S)` and `"packed32"` is int32 `(..., ceil(G/4), S4)`. Padding is zero.
+        keep_unquantized: Also return the plain result, through which gradients flow.
+    """
+
+    group_size: int = 128
+    scale_format: ScaleFormat = "float32"
+    scale_layout: ScaleLayout = "row"
+    keep_unquantized: bool = False
+
+    def __post_init__(self) -> None:
+        choices = {
+            "group_size": (32, 128),
+            "scale_format": get_args(ScaleFormat),
+            "scale_layout": get_args(ScaleLayout),
+            "keep_unquantized": (False, True),
+        }
+        for name, allowed in choices.items():
+            value = getattr(self, name)
+            if value not in allowed:
+                raise ValueError(f"{name} must be one of {allowed}, got {value!r}.")
+            object.__setattr__(self, name, allowed[allowed.index(value)])  # 128, not np.int64(128)
+        if self.scales_per_word > 1 and self.scale_format != "ue8m0":
+            raise ValueError(
+                f"scale_layout={self.scale_layout!r} packs exponents, so it needs scale_format='ue8m0', "
+                f"got {self.scale_format!r}."
+            )
+
+    @property
+    def scales_per_word(self) -> int:
+        return {"packed16": 2, "packed32": 4}.get(self.scale_layout, 1)
+
+    @property
+    def row_alignment(self) -> int:
+        """The multiple to which the layout pads `S`."""
+        return 4 if self.scale_layout in ("column", "packed32") else 1
+
+    @property
+    def scales_dtype(self) -> np.dtype:
+        if self.scales_per_word > 1:
+            return np.dtype(f"int{8 * self.scales_per_word}")
+        return np.dtype(jnp.float8_e8m0fnu if self.scale_format == "ue8m0" else jnp.float32)
+
+    def scales_shape(self, shape: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The shape of the scales for values of `shape`. Raises if those cannot be quantised this way."""
+        groups, rest = divmod(shape[-1], self.group_size)
+        if rest != 0:
+            raise ValueError(
+                f"quantize: group_size={self.group_size} must divide the last axis, got shape {shape}."
+            )
+        if self.scale_layout == "row":
+            return (*shape[:-1], groups)
+        if len(shape) < 2:
+            raise ValueError(
+                f"quantize: scale_layout={self.scale_layout!r} needs shape (..., S, N), got {shape}."
+            )
+        rows = (shape[-2] + self.row_alignment - 1) // self.row_alignment * self.row_alignment
+        return (*shape[:-2], (groups + self.scales_per_word - 1) // self.scales_per_word, rows)

@@ -1,0 +1,38 @@
+"""What an array's type says about its sharding: Explicit mesh axes, and `shard_map`'s varying axes."""
+
+from typing import Any, TypeVar
+
+import jax
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+Tree = TypeVar("Tree")
+
+
+def partitions(array: Any) -> tuple[Any, ...]:
+    """One `PartitionSpec` entry for each axis of an array or of its type."""
+    aval = jax.typeof(array)
+    return (*aval.sharding.spec.partitions, *[None] * aval.ndim)[: aval.ndim]
+
+
+def with_partitions(array: jax.Array, wanted: tuple[Any, ...], mesh: Any = None) -> jax.Array:
+    """Reshards over the Explicit axes of `mesh`, by default the array's own, where the type differs."""
+    sharding = jax.typeof(array).sharding
+    if partitions(array) == wanted and not sharding.spec.reduced:
+        return array
+    return jax.reshard(array, NamedSharding(mesh or sharding.mesh, PartitionSpec(*wanted)))
+
+
+def varying_alike(arrays: Tree) -> Tree:
+    """Inside `shard_map`, gives all arrays the same varying axes. This transposes to a weight's one `psum`."""
+
+    def varying(array: jax.Array) -> frozenset[Any]:
+        return jax.typeof(array).manual_axis_type.varying
+
+    union = frozenset().union(*map(varying, jax.tree.leaves(arrays)))
+
+    def vary(array: jax.Array) -> jax.Array:
+        missing = union - varying(array)
+        return lax.pcast(array, tuple(sorted(missing, key=str)), to="varying") if missing else array
+
+    return jax.tree.map(vary, arrays)
