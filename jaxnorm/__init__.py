@@ -3,6 +3,7 @@
 from jaxnorm.backends.base import BackendError
 from jaxnorm.backends.cache import cache_info
 from jaxnorm.backends.choice import use_backend
+from jaxnorm.ops.explain import explain
 from jaxnorm.ops.norm.api import (
     fused_add_layer_norm,
     fused_add_rms_norm,
@@ -21,6 +22,7 @@ __all__ = [
     "Fp8",
     "Quantized",
     "cache_info",
+    "explain",
     "fused_add_layer_norm",
     "fused_add_rms_norm",
     "gemma_fused_add_rms_norm",

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-_FLOATS = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.float64)))
+FLOATS = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.float64)))
 _FLOAT_NAMES = "bfloat16, float16, float32 or float64"
 
 
@@ -19,7 +19,7 @@ def float_array(name: str, value: Any) -> jax.Array:
         array = jnp.asarray(value)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be a JAX or NumPy array, got {type(value).__name__}.") from error
-    if array.dtype not in _FLOATS:
+    if array.dtype not in FLOATS:
         raise TypeError(f"{name} must be {_FLOAT_NAMES}, got {array.dtype}. Cast it with .astype first.")
     return array
 
@@ -29,7 +29,7 @@ def float_dtype(name: str, value: Any) -> np.dtype:
         dtype = jnp.dtype(value)
     except TypeError as error:
         raise TypeError(f"{name} must be {_FLOAT_NAMES}, got {value!r}.") from error
-    if dtype not in _FLOATS:
+    if dtype not in FLOATS:
         raise TypeError(f"{name} must be {_FLOAT_NAMES}, got {dtype}.")
     return jax.dtypes.canonicalize_dtype(dtype)
 

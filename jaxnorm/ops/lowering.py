@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.core import ShapedArray
@@ -11,14 +11,27 @@ from jax.extend.mlir import lower_with_sharding_in_types
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
+from jaxnorm.backends.choice import Choice
 from jaxnorm.backends.custom_call import free_devices
 
-# (operand types, platform, devices, **parameters) -> a JAX function of the flat operands
-Planner = Callable[..., Callable[..., Any]]
+
+class Plan(NamedTuple):
+    """How one call runs on one platform. Making a plan compiles nothing; tracing `run` does."""
+
+    operation: str  # what `explain` calls it
+    choice: Choice
+    run: Callable[..., Any]
+
+
+# (operand types, platform, devices, **parameters) -> a plan that runs on the flat operands
+Planner = Callable[..., Plan]
+
+PLANNERS: dict[Primitive, Planner] = {}
 
 
 def register_planner(primitive: Primitive, plan: Planner) -> None:
-    """Lowers `primitive` to the function that `plan` picks for the platform being lowered for."""
+    """Lowers `primitive` as `plan` says for the platform being lowered for, and makes `explain` list it."""
+    PLANNERS[primitive] = plan
     mlir.register_lowering(primitive, partial(_lower, plan))
     mlir.register_lowering(primitive, partial(_lower, plan), platform="cuda")  # a branch of its own in export
 
@@ -29,7 +42,7 @@ def _lower(plan: Planner, ctx: mlir.LoweringRuleContext, *operands: Any, **param
     # Traced without sharding in its types, the function may reshape freely. XLA propagates the
     # shardings through it, between the constraints on the operands and on the results.
     with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-        function = plan(ctx.avals_in, platform, devices, **parameters)
+        function = plan(ctx.avals_in, platform, devices, **parameters).run
         plain = ctx.replace(avals_in=[ShapedArray(a.shape, a.dtype) for a in ctx.avals_in])
         results = mlir.lower_fun(lambda *flat: jax.tree.leaves(function(*flat)))(plain, *operands)
     return [

@@ -8,6 +8,7 @@ from jax import lax
 from jaxnorm.backends.choice import requested_backend
 from jaxnorm.backends.reference import norm as reference
 from jaxnorm.ops import checks
+from jaxnorm.ops.explain import mark_reference
 from jaxnorm.ops.norm import vjp
 from jaxnorm.ops.quantized import Quantized
 from jaxnorm.spec.fp8 import Fp8
@@ -30,7 +31,7 @@ def call(arguments: dict[str, Any], *, center: bool) -> tuple[Any, Any]:
 def _apply(inputs: ForwardInputs[jax.Array], spec: NormSpec, backend: str) -> ForwardOutputs[jax.Array]:
     inputs = _aligned(inputs)
     if backend == "reference":
-        return reference.forward(inputs, spec)
+        return reference.forward(inputs._replace(x=mark_reference(inputs.x, spec.name, backend)), spec)
     return vjp.norm(varying_alike(inputs), spec, backend)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,23 +23,19 @@ from jaxnorm.spec.norm import (
 )
 
 Type = jax.ShapeDtypeStruct
-
-
-class Plan(NamedTuple):
-    choice: choice.Choice
-    run: Callable[[Any], Any]  # from the pass's inputs to its outputs
+Pass = tuple[choice.Choice, Callable[[Any], Any]]  # and the function from its inputs to its outputs
 
 
 def plan_forward(
     types: ForwardInputs[Any], platform: str, devices: int, *, spec: NormSpec, statistics: bool, backend: str
-) -> Plan:
+) -> Pass:
     def fallback(inputs: ForwardInputs[jax.Array]) -> ForwardOutputs[jax.Array]:
         return reference.forward(inputs, spec, statistics)
 
     parameters = [p.shape for p in (types.weight, types.bias) if p is not None]
     layout = _arrangement(types.x, spec, parameters, devices)
     if isinstance(layout, str):
-        return Plan(choice.choose(backend, platform, lambda _: layout), fallback)
+        return choice.choose(backend, platform, lambda _: layout), fallback
 
     expected = jax.eval_shape(fallback, _plain(types))
     kernel_spec = _kernel_spec(spec, layout)
@@ -62,7 +58,7 @@ def plan_forward(
             outputs = outputs._replace(scales=arrange_scales(by_row, spec.quantize))
         return jax.tree.map(lambda output, like: output.reshape(like.shape), outputs, expected)
 
-    return Plan(chosen, fallback if chosen.name == "reference" else run)
+    return chosen, fallback if chosen.name == "reference" else run
 
 
 def plan_backward(
@@ -73,7 +69,7 @@ def plan_backward(
     spec: NormSpec,
     wanted: Gradients,
     backend: str,
-) -> Plan:
+) -> Pass:
     def fallback(inputs: BackwardInputs[jax.Array]) -> BackwardOutputs[jax.Array]:
         return reference.backward(inputs, spec, wanted)
 
@@ -81,7 +77,7 @@ def plan_backward(
     parameters = [p.shape for p in (types.weight, expected.dbias) if p is not None]
     layout = _arrangement(types.stream, spec, parameters, devices)
     if isinstance(layout, str):
-        return Plan(choice.choose(backend, platform, lambda _: layout), fallback)
+        return choice.choose(backend, platform, lambda _: layout), fallback
 
     kernel_spec = dataclasses.replace(spec, axes=(-1,), quantize=None)
     operands = _retyped(types, layout, statistics=("mean", "rstd"), parameters=("weight",))
@@ -105,7 +101,7 @@ def plan_backward(
             ),
         )
 
-    return Plan(chosen, fallback if chosen.name == "reference" else run)
+    return chosen, fallback if chosen.name == "reference" else run
 
 
 def _arrangement(x: Any, spec: NormSpec, parameters: list[Shape], devices: int) -> Arrangement | str:

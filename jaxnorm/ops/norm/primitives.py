@@ -9,9 +9,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, xla
 from jax.tree_util import PyTreeDef
 
+from jaxnorm.backends.choice import Choice
 from jaxnorm.backends.reference import norm as reference
-from jaxnorm.ops.lowering import register_planner
-from jaxnorm.ops.norm.plan import Plan, plan_backward, plan_forward
+from jaxnorm.ops.lowering import Plan, register_planner
+from jaxnorm.ops.norm.plan import plan_backward, plan_forward
 from jaxnorm.spec.norm import (
     BackwardInputs,
     BackwardOutputs,
@@ -41,21 +42,25 @@ def backward(
     return BackwardOutputs._make(None if dtype is None else next(results) for dtype in wanted.dtypes)
 
 
-def _primitive(name: str, meaning: Callable[..., Any], plan: Callable[..., Plan]) -> Primitive:
+def _primitive(direction: str, meaning: Callable[..., Any], plan: Callable[..., Any]) -> Primitive:
     """A primitive over the leaves of a named tuple `tree`, which computes `meaning` the way `plan` says."""
-    primitive = Primitive(name)
+    primitive = Primitive(f"jaxnorm_norm_{direction}")
     primitive.multiple_results = True
+
+    def operation(spec: NormSpec) -> str:
+        return spec.name if direction == "forward" else f"{spec.name}_{direction}"
 
     def flat_meaning(*flat: Any, tree: PyTreeDef, backend: str, **options: Any) -> list[jax.Array]:
         return jax.tree.leaves(meaning(tree.unflatten(flat), **options))
 
     def flat_plan(
         types: Sequence[Any], platform: str, devices: int, *, tree: PyTreeDef, **options: Any
-    ) -> Any:
-        if any(extent == 0 for extent in types[0].shape):  # nothing to launch, on any back end
-            return partial(flat_meaning, tree=tree, **options)
-        run = plan(tree.unflatten(types), platform, devices, **options).run
-        return lambda *flat: run(tree.unflatten(flat))
+    ) -> Plan:
+        if any(extent == 0 for extent in types[0].shape):  # no back end fails at this
+            empty = Choice("reference", "there are no rows")
+            return Plan(operation(options["spec"]), empty, partial(flat_meaning, tree=tree, **options))
+        chosen, run = plan(tree.unflatten(types), platform, devices, **options)
+        return Plan(operation(options["spec"]), chosen, lambda *flat: run(tree.unflatten(flat)))
 
     def result_types(*types: Any, **parameters: Any) -> list[Any]:
         traced = jax.make_jaxpr(partial(flat_meaning, **parameters))(*types)
@@ -115,5 +120,5 @@ def _batch(
     return results, [0] * len(results)
 
 
-forward_p = _primitive("jaxnorm_norm_forward", reference.forward, plan_forward)
-backward_p = _primitive("jaxnorm_norm_backward", reference.backward, plan_backward)
+forward_p = _primitive("forward", reference.forward, plan_forward)
+backward_p = _primitive("backward", reference.backward, plan_backward)

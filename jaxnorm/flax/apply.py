@@ -1,0 +1,106 @@
+"""What the NNX and linen layers do once they have their parameters."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen
+from flax.linen.dtypes import canonicalize_dtype
+
+from jaxnorm.backends.choice import requested_backend
+from jaxnorm.ops import checks
+from jaxnorm.ops.explain import mark_reference
+from jaxnorm.ops.norm import api
+
+Result = Any  # y, or with a residual (y, new_residual)
+
+
+def apply_norm(
+    layer: Any,
+    x: jax.Array,
+    scale: jax.Array | None,
+    bias: jax.Array | None,
+    *,
+    center: bool,
+    mask: jax.Array | None,
+    residual: jax.Array | None,
+) -> Result:
+    """Flax's result for `layer`, whose NNX and linen forms name their settings alike."""
+    dtype = canonicalize_dtype(x, residual, scale, bias, dtype=layer.dtype)
+    arrays = [a for a in (x, residual, scale, bias) if a is not None]
+    if reason := _why_flax(layer, arrays, dtype, mask):
+        name = "layer_norm" if center else "rms_norm"
+        x = mark_reference(x, name, requested_backend(layer.backend), reason)
+        return _with_flax(layer, x, scale, bias, center, mask, residual, dtype)
+
+    features = positive_axes(layer.feature_axes, x.ndim)
+    shape = [extent if axis in features else 1 for axis, extent in enumerate(x.shape)]
+    weight, bias = jax.tree.map(lambda parameter: parameter.reshape(shape), (scale, bias))
+    options: dict[str, Any] = {
+        "eps": layer.epsilon,
+        "axis": positive_axes(layer.reduction_axes, x.ndim),
+        "weight_offset": float(layer.zero_centered_scale),
+        "out_dtype": dtype,
+        "backend": layer.backend,
+    }
+    if residual is None:
+        return (api.layer_norm if center else api.rms_norm)(x, weight, bias, **options)
+    fused = api.fused_add_layer_norm if center else api.fused_add_rms_norm
+    return fused(x, residual, weight, bias, **options)
+
+
+def positive_axes(axes: int | Iterable[int], rank: int) -> tuple[int, ...]:
+    """Flax takes repeated axes, in any order."""
+    listed = axes if isinstance(axes, Iterable) else (axes,)
+    return tuple(sorted({axis + rank if axis < 0 else axis for axis in listed}))
+
+
+def _why_flax(layer: Any, arrays: list[jax.Array], dtype: Any, mask: jax.Array | None) -> str | None:
+    """Why only Flax's own arithmetic gives this layer's result."""
+    x = arrays[0]
+    if mask is not None:
+        return "the layer is given a mask"
+    if layer.axis_name is not None:
+        return f"the layer averages its statistics over axis_name={layer.axis_name!r}"
+    if isinstance(layer.epsilon, jax.core.Tracer):
+        return "the layer's epsilon is traced"
+    if not positive_axes(layer.reduction_axes, x.ndim):
+        return "the layer has no reduction axes"
+    for other in (dtype, *(a.dtype for a in arrays)):
+        if other not in checks.FLOATS:
+            return f"the layer computes with {jnp.dtype(other)}"
+    statistics = jnp.dtype(layer.dtype or x.dtype)
+    if not getattr(layer, "force_float32_reductions", True) and statistics.itemsize < 4:
+        return f"force_float32_reductions=False asks for statistics in {statistics}"
+    return None
+
+
+def _with_flax(
+    layer: Any,
+    x: jax.Array,
+    scale: jax.Array | None,
+    bias: jax.Array | None,
+    center: bool,
+    mask: jax.Array | None,
+    residual: jax.Array | None,
+    dtype: Any,
+) -> Result:
+    def widened(array: jax.Array) -> jax.Array:
+        return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+
+    if residual is not None:
+        checks.same_shape("residual", residual, x.shape)
+        x = widened(x) + widened(residual)
+    if scale is not None and layer.zero_centered_scale:
+        scale = 1 + widened(scale)
+    shape = [x.shape[axis] for axis in positive_axes(layer.feature_axes, x.ndim)]
+    parameters = {name: p.reshape(shape) for name, p in (("scale", scale), ("bias", bias)) if p is not None}
+
+    names = ("epsilon", "dtype", "param_dtype", "reduction_axes", "feature_axes", "use_fast_variance")
+    settings = {name: getattr(layer, name) for name in (*names, "axis_name", "axis_index_groups")}
+    settings["force_float32_reductions"] = getattr(layer, "force_float32_reductions", True)
+    settings.update(use_scale=scale is not None, parent=None)
+    own = linen.LayerNorm(use_bias=bias is not None, **settings) if center else linen.RMSNorm(**settings)
+    y = jnp.asarray(own.apply({"params": parameters}, x, mask=mask), dtype)
+    return y if residual is None else (y, x.astype(residual.dtype))
