@@ -11,8 +11,8 @@ from typing import Any, Protocol
 import cuda.bindings.driver as cuda
 import cutlass
 import cutlass.cute as cute
-import cutlass.jax
 import jax
+from cutlass.jax.ffi import find_cute_dsl_runtime_library, register_ffi
 from cutlass.jax.types import DEFAULT_CUTLASS_DEVICE_MEMSPACE, JaxArray, JaxTracedArray, jax_to_cutlass_dtype
 
 import jaxnorm.spec
@@ -63,6 +63,8 @@ def build(kernel: Kernel, arch: str, operands: Any, results: Any) -> bytes:
     )
 
     def compile_kernel() -> bytes:
+        # The object's writer looks up the runtime's symbols, which CuTeDSL loads only for a GPU that it has.
+        ctypes.CDLL(_runtime_library(), ctypes.RTLD_GLOBAL)
         compiled = cute.compile(
             _entry,
             cuda.CUstream(0),
@@ -78,17 +80,21 @@ def build(kernel: Kernel, arch: str, operands: Any, results: Any) -> bytes:
 @functools.cache
 def register() -> None:
     """Registers CuTeDSL's FFI handlers under our own name, so that only our calls become partitionable."""
-    path = cutlass.jax.find_cute_dsl_runtime_library()
-    if path is None:
-        raise RuntimeError("CuTeDSL's runtime library is missing; reinstall nvidia-cutlass-dsl.")
-    cutlass.jax.ffi.register_ffi(2)  # for the type of the handlers' state
-    library = ctypes.CDLL(path)
+    register_ffi(2)  # for the type of the handlers' state
+    library = ctypes.CDLL(_runtime_library())
     handlers = {
         stage: jax.ffi.pycapsule(getattr(library, f"CuteDSLRT_NvJaxCutlassCall{stage.title()}_v2"))
         for stage in ("instantiate", "prepare", "execute")
     }
     jax.ffi.register_ffi_target(TARGET, handlers, platform="CUDA")
     jax.ffi.register_ffi_target_as_batch_partitionable(TARGET)
+
+
+def _runtime_library() -> str:
+    path = find_cute_dsl_runtime_library()
+    if path is None:
+        raise RuntimeError("CuTeDSL's runtime library is missing; reinstall nvidia-cutlass-dsl.")
+    return path
 
 
 def _placeholder(buffer: Any) -> JaxTracedArray:

@@ -1,0 +1,49 @@
+"""The CUDA back end. Its kernels, and with them CuTeDSL, are imported when first lowered."""
+
+from typing import Any
+
+import jax
+
+from jaxnorm.backends.base import Type
+from jaxnorm.backends.cuda import device
+from jaxnorm.backends.cuda.norm import config
+from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, ForwardOutputs, NormSpec, Rows
+
+
+class CudaBackend:
+    def unavailable(self) -> str | None:
+        return device.unavailable()
+
+    def why_not(self, spec: NormSpec, rows: Rows, inputs: Any, results: Any) -> str | None:
+        gpu, width = device.target(), inputs[0].shape[-1]
+        if any(buffer.dtype.itemsize == 8 for buffer in jax.tree.leaves((inputs, results))):
+            return "the kernels compute in float32, not float64"
+        if width > config.max_width(gpu):
+            return f"rows of {width} are wider than the {config.max_width(gpu)} that {gpu.arch} serves"
+        if spec.quantize is not None and not gpu.has_fp8:
+            return f"{gpu.arch} has no FP8 conversion"
+        if any(isinstance(count := b.size // width, int) and count > config.MAX_ROWS for b in inputs[:1]):
+            return f"the kernels serve at most {config.MAX_ROWS} rows"
+        return None
+
+    def forward(
+        self, spec: NormSpec, rows: Rows, inputs: ForwardInputs[jax.Array], results: ForwardOutputs[Type]
+    ) -> ForwardOutputs[jax.Array]:
+        from jaxnorm.backends.cuda.norm import calls
+
+        return calls.forward(spec, rows, inputs, results, device.target())
+
+    def backward(
+        self,
+        spec: NormSpec,
+        rows: Rows,
+        inputs: BackwardInputs[jax.Array],
+        results: BackwardOutputs[Type],
+        rounded_to: jax.typing.DTypeLike | None,
+    ) -> BackwardOutputs[jax.Array]:
+        from jaxnorm.backends.cuda.norm import calls
+
+        return calls.backward(spec, rows, inputs, results, rounded_to, device.target())
+
+
+BACKEND = CudaBackend()

@@ -1,0 +1,1 @@
+"""The norm kernels: one forward and one backward, built from shared steps."""

@@ -1,0 +1,199 @@
+"""The backward kernel: one pass over the stream and dy gives dx, and partial sums of dw and db.
+
+It is persistent. The rows that share a parameter are a group, and each of a group's workers (a block,
+or a cluster) takes every so-many-th tile of them, summing dw and db in registers. The deal is fixed, so
+the sums are deterministic. A second, small kernel adds up the workers' sums.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+import numpy as np
+from cutlass import Float32, Int32, Uint32
+from cutlass.jax.types import jax_to_cutlass_dtype
+from cutlass.utils import SmemAllocator
+
+from jaxnorm.backends.cuda.norm import ptx, steps
+from jaxnorm.backends.cuda.norm.config import Tiling
+from jaxnorm.backends.cuda.norm.finish import Finish, ParameterGradients
+from jaxnorm.backends.cuda.norm.ptx import Packed, Vector
+from jaxnorm.backends.cuda.norm.reduce import RowSums, column_sum_bytes, store_column_sums
+from jaxnorm.backends.cuda.norm.tile import Extents, Row, RowReader, Share, pointers
+from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, NormSpec, Rows
+
+_HELD_ELEMENTS = 16  # up to this many a thread stay in registers across the reduction; more are read again
+
+
+class _Terms(NamedTuple):
+    """One chunk of one row."""
+
+    h: Vector  # the normalised stream
+    dy: Vector
+    dh: Vector
+
+
+@dataclass(frozen=True)
+class Backward:
+    spec: NormSpec
+    rows: Rows
+    tiling: Tiling
+    resident_workers: int
+    rounded_to: np.dtype | None
+    pdl: bool
+
+    def __call__(self, stream: Any, inputs: BackwardInputs[Any], results: Any) -> None:
+        outputs, partials = results
+        parameter = next((p for p in (inputs.weight, outputs.dbias) if p is not None), None)
+        extents = Extents.of(self.rows, inputs.stream, parameter)
+        groups = extents.outer * extents.inner
+        tiles = (extents.shared + (self.tiling.rows - 1)) // self.tiling.rows
+        workers = cutlass.min(Uint32(self.resident_workers) // groups, tiles)
+        scratch = next((p for p in partials if p is not None), None)
+        if scratch is not None:
+            workers = cutlass.min(workers, Uint32(math.prod(scratch.shape[:-1])) // groups)
+        workers = cutlass.max(workers, Uint32(1))
+
+        arguments = (self, pointers(inputs), pointers(outputs), pointers(partials), extents, workers)
+        name = f"{self.spec.name}_backward"
+        steps.launch(_kernel, name, arguments, self.tiling, groups * workers, self.pdl, stream)
+        if scratch is not None:
+            totals = ParameterGradients(outputs.dweight, outputs.dbias)
+            finish = functools.partial(
+                Finish(name, self.tiling.width, self.pdl), stream, partials, totals, extents, workers
+            )
+            ptx.when(_needs_finish(extents, workers), finish)
+
+    def run(
+        self,
+        inputs: BackwardInputs[Any],
+        outputs: BackwardOutputs[Any],
+        partials: ParameterGradients,
+        extents: Extents,
+        workers: Uint32,
+    ) -> None:
+        tiling = self.tiling
+        share, allocator = Share(tiling), SmemAllocator()
+        groups = extents.outer * extents.inner
+        worker, group = share.cluster // groups, share.cluster % groups
+        outer, inner = group // extents.inner, group % extents.inner
+        parameter_row = Row(extents.parameter_row(outer, inner))
+
+        def row_at(step: Any) -> Row:
+            shared = (Uint32(step) * workers + worker) * tiling.rows + share.row_in_block
+            return Row((outer * extents.shared + shared) * extents.inner + inner, shared < extents.shared)
+
+        activations = {"stream": inputs.stream, "dy": inputs.dy, "dstream": inputs.dstream}
+        reader = RowReader(share, row_at, activations, {"mean": inputs.mean, "rstd": inputs.rstd})
+        scratch = steps.shared_address(
+            allocator, max(reader.ring_bytes, column_sum_bytes(tiling, tiling.chunks))
+        )
+        row_sums = RowSums(share, allocator, 2 if self.spec.center else 1)
+        sums = ParameterGradients._make(None if p is None else _zeros(tiling) for p in partials)
+
+        steps.wait_for_inputs(self.pdl)
+        reader.start(scratch)
+        weights = [
+            None if inputs.weight is None else share.load(inputs.weight, parameter_row, c)
+            for c in share.chunks
+        ]
+        row_sums.join()
+        tiles = (extents.shared + (tiling.rows - 1)) // tiling.rows
+        ptx.repeat(
+            Int32((tiles - worker + (workers - 1)) // workers),
+            lambda step: self._step(
+                Uint32(step), row_at(step), share, reader, row_sums, weights, sums, inputs, outputs
+            ),
+        )
+        steps.let_next_kernel_start(self.pdl)
+
+        if tiling.stages:
+            cute.arch.cp_async_wait_group(0)  # requests past the last row still write zeros to the ring
+        unfinished = _needs_finish(extents, workers)
+        factors = (self.spec.out_scale, 1.0)
+        for own, partial, total, factor in zip(sums, partials, outputs[2:], factors, strict=True):
+
+            def store(chunk: int, values: Vector, partial: Any = partial, total: Any = total) -> None:
+                share.store(partial, Row(group * workers + worker, unfinished), chunk, values)
+                share.store(total, Row(parameter_row.index, ~unfinished), chunk, values)
+
+            if own is not None:
+                store_column_sums(share, scratch, [steps.scaled(c.load(), factor) for c in own], store)
+
+    def _step(
+        self,
+        step: Uint32,
+        row: Row,
+        share: Share,
+        reader: RowReader,
+        row_sums: RowSums,
+        weights: list[Packed | None],
+        sums: ParameterGradients,
+        inputs: BackwardInputs[Any],
+        outputs: BackwardOutputs[Any],
+    ) -> None:
+        """Rows and columns past the end read as zeros, and so add nothing to any sum."""
+        spec = self.spec
+        reader.wait()
+        rstd = reader.read("rstd", step)[0]
+        mean = reader.read("mean", step)[0] if spec.center else None
+
+        def terms(chunk: int) -> _Terms:
+            v, dy = reader.read("stream", step, chunk), reader.read("dy", step, chunk)
+            return _Terms(
+                (v if mean is None else v - mean) * rstd, dy, steps.weighted(dy, weights[chunk], spec)
+            )
+
+        if self.tiling.elements <= _HELD_ELEMENTS:
+            terms = functools.cache(terms)
+
+        along_h = along_ones = None
+        for chunk in share.chunks:
+            h, dy, dh = terms(chunk)
+            along_h = dh * h if along_h is None else along_h + dh * h
+            along_ones = dh if along_ones is None else along_ones + dh
+            self._accumulate(sums, chunk, h, dy)
+
+        if outputs.dx is not None or outputs.dresidual is not None:
+            totals = row_sums(step, *((along_h, along_ones) if spec.center else (along_h,)))
+            means = [total * Float32(1 / self.tiling.width) for total in totals]
+            for chunk in share.chunks:
+                h, _, dh = terms(chunk)
+                dv = ((dh - means[1] if spec.center else dh) - h * means[0]) * rstd
+                if inputs.dstream is not None:
+                    dv = dv + reader.read("dstream", step, chunk)
+                if outputs.dx is not None:
+                    share.store(outputs.dx, row, chunk, steps.scaled(dv, spec.x_scale))
+                if outputs.dresidual is not None:
+                    share.store(outputs.dresidual, row, chunk, dv)
+        reader.release(step)
+
+    def _accumulate(self, sums: ParameterGradients, chunk: int, h: Vector, dy: Vector) -> None:
+        if sums.dweight is not None:
+            if self.rounded_to is not None:
+                h = steps.rounded(h, jax_to_cutlass_dtype(self.rounded_to))
+            sums.dweight[chunk].store(sums.dweight[chunk].load() + dy * h)
+        if sums.dbias is not None:
+            sums.dbias[chunk].store(sums.dbias[chunk].load() + dy)
+
+
+def _needs_finish(extents: Extents, workers: Uint32) -> Any:
+    """A lone worker's sums are the totals, which saves few rows a launch. Other slots would need zeros."""
+    return (workers > 1) | (extents.slots > 1)
+
+
+def _zeros(tiling: Tiling) -> list[cute.Tensor]:
+    chunks = [cute.make_rmem_tensor(tiling.vector, Float32) for _ in range(tiling.chunks)]
+    for chunk in chunks:
+        chunk.fill(0.0)
+    return chunks
+
+
+@cute.kernel
+def _kernel(
+    backward: cutlass.Constexpr, inputs: Any, outputs: Any, partials: Any, extents: Any, workers: Uint32
+) -> None:
+    backward.run(inputs, outputs, partials, extents, workers)

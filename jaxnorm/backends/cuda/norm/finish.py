@@ -1,0 +1,97 @@
+"""The backward's second kernel, which adds up its workers' sums of dw and db."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Uint32
+from cutlass.utils import SmemAllocator
+
+from jaxnorm.backends.cuda.norm import ptx, steps
+from jaxnorm.backends.cuda.norm.config import Tiling
+from jaxnorm.backends.cuda.norm.reduce import add_all, column_sum_bytes, store_column_sums
+from jaxnorm.backends.cuda.norm.tile import Extents, Row, Share, pointers
+
+_LOADS_IN_FLIGHT = 9  # by each thread, so that 132 workers take one trip to L2
+
+
+class ParameterGradients(NamedTuple):
+    dweight: Any
+    dbias: Any
+
+
+class _ChunkShare(Share):
+    """A share of a single chunk, which the block's index picks. It goes by the number 0."""
+
+    def __init__(self, tiling: Tiling) -> None:
+        super().__init__(tiling)
+        self.column += self.cluster % tiling.chunks * tiling.chunk_width
+
+    def inside(self, chunk: int) -> ptx.Predicate:
+        return self.column < self.tiling.width
+
+
+@dataclass(frozen=True)
+class Finish:
+    """A block sums one chunk of one parameter row. Slot 0 gets the total, and the other slots zero."""
+
+    name: str
+    width: int
+    pdl: bool
+
+    @property
+    def tiling(self) -> Tiling:
+        """Wide rows have few workers, narrow ones many; either way, enough blocks to spread over the GPU."""
+        threads = 8 if self.width <= 16384 else 64
+        return Tiling(self.width, math.gcd(self.width, 4), threads, 128 // threads)
+
+    def __call__(
+        self,
+        stream: Any,
+        partials: ParameterGradients,
+        totals: ParameterGradients,
+        extents: Extents,
+        workers: Uint32,
+    ) -> None:
+        blocks = extents.outer * extents.slots * extents.inner * self.tiling.chunks
+        arguments = (self, pointers(partials), pointers(totals), extents, workers)
+        steps.launch(_kernel, f"{self.name}_finish", arguments, self.tiling, blocks, self.pdl, stream)
+
+    def run(
+        self, partials: ParameterGradients, totals: ParameterGradients, extents: Extents, workers: Uint32
+    ) -> None:
+        tiling = self.tiling
+        share = _ChunkShare(tiling)
+        target = share.cluster // tiling.chunks
+        inner, rest = target % extents.inner, target // extents.inner
+        first = (rest // extents.slots * extents.inner + inner) * workers
+        count = ptx.select(rest % extents.slots == 0, workers, Uint32(0))
+        scratch = steps.shared_address(SmemAllocator(), column_sum_bytes(tiling, 1))
+        pairs = [pair for pair in zip(partials, totals, strict=True) if pair[0] is not None]
+        sums = [cute.make_rmem_tensor(tiling.vector, Float32) for _ in pairs]
+        per_trip = _LOADS_IN_FLIGHT * tiling.rows
+
+        def trip(index: Int32) -> None:
+            own = [
+                Uint32(index) * per_trip + share.row_in_block + i * tiling.rows
+                for i in range(_LOADS_IN_FLIGHT)
+            ]
+            loaded = [[share.load(source, Row(first + w, w < count), 0) for w in own] for source, _ in pairs]
+            for total, vectors in zip(sums, loaded, strict=True):
+                total.store(total.load() + add_all(vector.unpack() for vector in vectors))
+
+        for total in sums:
+            total.fill(0.0)
+        steps.wait_for_inputs(self.pdl)
+        steps.let_next_kernel_start(self.pdl)
+        ptx.repeat(Int32((count + (per_trip - 1)) // per_trip), trip)
+        for total, (_, destination) in zip(sums, pairs, strict=True):
+            store_column_sums(share, scratch, [total.load()], partial(share.store, destination, Row(target)))
+
+
+@cute.kernel
+def _kernel(finish: cutlass.Constexpr, partials: Any, totals: Any, extents: Any, workers: Uint32) -> None:
+    finish.run(partials, totals, extents, workers)

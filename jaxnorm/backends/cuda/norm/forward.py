@@ -1,0 +1,127 @@
+"""The forward kernel. Each block, or cluster of blocks, normalises one tile of rows and exits."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Uint32
+from cutlass.jax.types import jax_to_cutlass_dtype
+from cutlass.utils import SmemAllocator
+
+from jaxnorm.backends.cuda.norm import ptx, steps
+from jaxnorm.backends.cuda.norm.config import Tiling
+from jaxnorm.backends.cuda.norm.ptx import Packed, Vector
+from jaxnorm.backends.cuda.norm.quantize import Quantizer
+from jaxnorm.backends.cuda.norm.reduce import RowSums, add_all
+from jaxnorm.backends.cuda.norm.tile import Extents, Row, RowReader, Share, pointers
+from jaxnorm.spec.norm import ForwardInputs, ForwardOutputs, NormSpec, Rows
+
+Chunks = Callable[[int], Vector]  # a row, by chunk
+
+
+@dataclass(frozen=True)
+class Forward:
+    spec: NormSpec
+    rows: Rows
+    tiling: Tiling
+    pdl: bool
+
+    def __call__(self, stream: Any, inputs: ForwardInputs[Any], outputs: ForwardOutputs[Any]) -> None:
+        extents = Extents.of(self.rows, inputs.x, inputs.bias if inputs.weight is None else inputs.weight)
+        count = extents.outer * extents.shared * extents.inner
+        sequence = count if outputs.scales is None else count // Uint32(outputs.scales.shape[0])
+        tiles = (count + (self.tiling.rows - 1)) // self.tiling.rows
+        arguments = (self, pointers(inputs), pointers(outputs), extents, count, sequence)
+        steps.launch(_kernel, f"{self.spec.name}_forward", arguments, self.tiling, tiles, self.pdl, stream)
+
+    def run(
+        self,
+        inputs: ForwardInputs[Any],
+        outputs: ForwardOutputs[Any],
+        extents: Extents,
+        count: Uint32,
+        sequence: Uint32,
+    ) -> None:
+        spec, tiling = self.spec, self.tiling
+        share, allocator = Share(tiling), SmemAllocator()
+        index = share.cluster * tiling.rows + share.row_in_block
+        row = Row(index, tiling.rows == 1 or index < count)
+        reader = RowReader(
+            share, lambda _: row, {"x": inputs.x, "x2": inputs.x2, "residual": inputs.residual}, {}
+        )
+        row_sums = RowSums(share, allocator, 1)
+
+        steps.wait_for_inputs(self.pdl)
+        steps.let_next_kernel_start(self.pdl)
+        reader.start(steps.shared_address(allocator, reader.ring_bytes))
+        v: Chunks = functools.partial(self._stream, reader, inputs, outputs)
+        if not tiling.stages:  # the row stays in registers; with a stage, each pass reads it again
+            v = [v(chunk) for chunk in share.chunks].__getitem__
+        weights, biases = (self._parameter(share, p, extents, row) for p in (inputs.weight, inputs.bias))
+        reader.wait()
+        if outputs.stream is not None:
+            for chunk in share.chunks:
+                share.store(outputs.stream, row, chunk, v(chunk))
+
+        row_sums.join()
+        if spec.center:
+            mean = row_sums(0, add_all(map(v, share.chunks)))[0] / Float32(tiling.width)
+            v = functools.partial(_centred, share, v, mean)
+        squares = row_sums(int(spec.center), add_all(c * c for c in map(v, share.chunks)))[0]
+        rstd = cute.math.rsqrt(squares * Float32(1 / tiling.width) + Float32(spec.eps))
+
+        quantizer = spec.quantize and Quantizer(
+            spec.quantize, share, row, outputs.values, outputs.scales, sequence
+        )
+        for chunk in share.chunks:
+            y = self._affine(v(chunk) * rstd, weights[chunk], biases[chunk], inputs.x.dtype)
+            if outputs.y is not None:
+                share.store(outputs.y, row, chunk, y)
+            if quantizer:
+                quantizer.store(chunk, steps.rounded(y, jax_to_cutlass_dtype(spec.out_dtype)))
+        if quantizer:
+            quantizer.store_padding()
+        if outputs.rstd is not None:
+            share.store_statistic(outputs.rstd, row, rstd)
+        if outputs.mean is not None:
+            share.store_statistic(outputs.mean, row, mean)
+
+    def _stream(self, reader: RowReader, inputs: ForwardInputs[Any], outputs: Any, chunk: int) -> Vector:
+        """The value to normalise: `(x + x2) * x_scale + residual`, with its roundings."""
+        v = reader.read("x", 0, chunk)
+        if inputs.x2 is not None:
+            v = steps.rounded(v + reader.read("x2", 0, chunk), inputs.x.dtype)
+        if self.spec.x_scale != 1:
+            v = steps.rounded(steps.scaled(v, self.spec.x_scale), inputs.x.dtype)
+        if inputs.residual is not None:
+            v = v + reader.read("residual", 0, chunk)
+        return steps.rounded(v, outputs.stream.dtype) if self.spec.round_residual else v
+
+    def _parameter(self, share: Share, array: Any, extents: Extents, row: Row) -> list[Packed | None]:
+        """Loaded before the reductions, so that their latency hides its own."""
+        if array is None:
+            return [None for _ in share.chunks]
+        outer = row.index // (extents.shared * extents.inner) if self.rows.outer_rank else 0
+        inner = row.index % extents.inner if self.rows.inner_rank else 0
+        own = Row(extents.parameter_row(outer, inner), row.live if self.rows.outer_rank else True)
+        return [share.load(array, own, chunk) for chunk in share.chunks]
+
+    def _affine(self, h: Vector, weight: Packed | None, bias: Packed | None, x_dtype: Any) -> Vector:
+        y = steps.weighted(
+            steps.rounded(h, x_dtype) if self.spec.round_before_weight else h, weight, self.spec
+        )
+        return y if bias is None else y + bias.unpack()
+
+
+def _centred(share: Share, v: Chunks, mean: Float32, chunk: int) -> Vector:
+    return v(chunk) - ptx.select(share.inside(chunk), mean, Float32(0))  # zeros past the row's end stay zero
+
+
+@cute.kernel
+def _kernel(
+    forward: cutlass.Constexpr, inputs: Any, outputs: Any, extents: Any, count: Uint32, sequence: Uint32
+) -> None:
+    forward.run(inputs, outputs, extents, count, sequence)

@@ -1,0 +1,118 @@
+"""Predicated memory instructions and run-time control flow, for kernels written as plain Python.
+
+Python runs while the kernel is traced, so its loops unroll and its `if`s pick code. Only `when`,
+`repeat` and predicates act at run time.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int16, Int32, Int64
+
+Predicate = Any  # a run-time Boolean, or True where it is known to hold
+Vector = cute.TensorSSA  # float32 values in registers
+
+
+@cute.jit
+def when(condition: Boolean, body: cutlass.Constexpr[Callable[[], None]]) -> None:
+    if condition:
+        body()
+
+
+@cute.jit
+def repeat(count: Int32, body: cutlass.Constexpr[Callable[[Int32], None]]) -> None:
+    for index in cutlass.range(count, unroll=1):
+        body(index)
+
+
+def both(a: Predicate, b: Predicate) -> Predicate:
+    return b if a is True else a if b is True else a & b
+
+
+def select(condition: Predicate, a: Any, b: Any) -> Any:
+    return a if condition is True else type(a)(cutlass.select_(condition, a, b))
+
+
+def vector_of(values: list[Float32]) -> Vector:
+    registers = cute.make_rmem_tensor(len(values), Float32)
+    for index, value in enumerate(values):
+        registers[index] = value
+    return registers.load()
+
+
+def elements_of(values: Vector) -> list[Float32]:
+    return [values[index] for index in range(cute.size(values.shape))]
+
+
+class Packed:
+    """A vector in registers, in the dtype that memory holds it in."""
+
+    def __init__(self, dtype: Any, length: int) -> None:
+        self.bytes = length * dtype.width // 8
+        self._word = Int32 if self.bytes >= 4 else Int16
+        self._words = cute.make_rmem_tensor(max(1, self.bytes // 4), self._word)
+        self._values = cute.recast_tensor(self._words, dtype)
+
+    @classmethod
+    def of(cls, values: Vector, dtype: Any) -> "Packed":
+        packed = cls(dtype, cute.size(values.shape))
+        packed._values.store(values.to(dtype))
+        return packed
+
+    def unpack(self) -> Vector:
+        return self._values.load().to(Float32)
+
+    def load(self, space: str, address: Any, live: Predicate = True, stride: int = 16) -> "Packed":
+        """Reads zeros where not `live`. The 16-byte pieces of a longer vector lie `stride` apart."""
+        for piece, words in enumerate(self._pieces()):
+            names = [f"{{$w{index}}}" for index in range(len(words))]
+            code = f"ld.{space}{self._shape(names)}, [{{$r0}}];"
+            if live is not True:
+                zeros = "".join(f"mov.b{self._word.width} {name}, 0; " for name in names)
+                code = zeros + _guarded(code, "{$r1}")
+            operands = [address + piece * stride] + ([] if live is True else [Int32(live)])
+            loaded = cute.arch.inline_ptx(
+                code, write_only_types=[self._word] * len(words), read_only_args=operands
+            )
+            for index, word in zip(words, loaded if len(words) > 1 else [loaded], strict=True):
+                self._words[index] = word
+        return self
+
+    def store(self, space: str, address: Any, live: Predicate = True, stride: int = 16) -> None:
+        for piece, words in enumerate(self._pieces()):
+            operation, operands = self._shape([f"{{$r{1 + i}}}" for i in range(len(words))]).split(" ", 1)
+            arguments = [address + piece * stride, *(self._words[index] for index in words)]
+            _emit(f"st.{space}{operation} [{{$r0}}], {operands};", arguments, live)
+
+    def _pieces(self) -> list[range]:
+        words = cute.size(self._words)
+        return [range(start, min(start + 4, words)) for start in range(0, words, 4)]
+
+    def _shape(self, names: list[str]) -> str:
+        kind = f".b{self._word.width}"
+        return f"{kind} {names[0]}" if len(names) == 1 else f".v{len(names)}{kind} {{ {', '.join(names)} }}"
+
+
+def store_bits(address: Int64, bits: Int32, size: int, live: Predicate) -> None:
+    """Stores the low `size` bytes of `bits` to global memory."""
+    _emit(f"st.global.b{8 * size} [{{$r0}}], {{$r1}};", [address, bits], live)
+
+
+def copy_async(shared: Int32, source: Int64, size: int, live: Predicate) -> None:
+    """Starts a copy of 4, 8 or 16 bytes to shared memory. Where not `live`, it reads nothing and writes zeros."""
+    cache = "cg" if size == 16 else "ca"  # only 16-byte copies may bypass L1
+    arguments = [shared, source] + ([] if live is True else [select(live, Int32(size), Int32(0))])
+    code = f"cp.async.{cache}.shared.global [{{$r0}}], [{{$r1}}], {size}{'' if live is True else ', {$r2}'};"
+    _emit(code, arguments, True)
+
+
+def _emit(code: str, arguments: list[Any], live: Predicate) -> None:
+    if live is not True:
+        code, arguments = _guarded(code, f"{{$r{len(arguments)}}}"), [*arguments, Int32(live)]
+    cute.arch.inline_ptx(code, read_only_args=arguments)
+
+
+def _guarded(code: str, flag: str) -> str:
+    return f"{{ .reg .pred live; setp.ne.b32 live, {flag}, 0; @live {code} }}"

@@ -1,0 +1,148 @@
+"""Sums across threads, always in the same order, so that the same inputs give the same bits."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Int64
+from cutlass.utils import SmemAllocator
+
+from jaxnorm.backends.cuda.norm import ptx
+from jaxnorm.backends.cuda.norm.config import WARP, Tiling
+from jaxnorm.backends.cuda.norm.ptx import Packed, Vector
+from jaxnorm.backends.cuda.norm.tile import Share
+
+
+def add_all(values: Iterable[Any]) -> Any:
+    return functools.reduce(operator.add, values)
+
+
+def across_lanes(
+    value: Float32, lanes: int, combine: Callable[..., Any] = operator.add, first: int = 1
+) -> Float32:
+    """Combines every `first`-th lane of each aligned run of `lanes`. All of them get the result."""
+    distance = first
+    while distance < lanes:
+        value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
+        distance *= 2
+    return value
+
+
+class RowSums:
+    """Sums `count` values at a time over the threads of a row: by shuffles, then through shared memory.
+
+    Each warp posts its sum to a slot in every block of the cluster. Turns alternate between two sets of
+    slots: nobody can post turn `t + 2` before everybody has posted `t + 1`, and so has read `t`.
+    """
+
+    def __init__(self, share: Share, allocator: SmemAllocator, count: int) -> None:
+        self._share, tiling = share, share.tiling
+        self._warps = tiling.threads // WARP
+        self._posts = self._warps * tiling.cluster
+        if self._posts > 1:
+            layout = cute.make_layout((self._posts, count, tiling.rows, 2))
+            self._slots = allocator.allocate_tensor(Float32, layout, byte_alignment=16)
+        if tiling.cluster > 1:
+            self._arrivals = allocator.allocate_array(Int64, 2)
+            ptx.when(
+                share.thread < 2, lambda: cute.arch.mbarrier_init(self._arrivals + Int32(share.thread), 1)
+            )
+            cute.arch.mbarrier_init_fence()
+            cute.arch.cluster_arrive_relaxed()
+
+    def join(self) -> None:
+        """Waits until the cluster's blocks can be posted to. Call it once, after starting the loads."""
+        if self._share.tiling.cluster > 1:
+            cute.arch.cluster_wait()
+
+    def __call__(self, turn: Any, *partials: Vector) -> list[Float32]:
+        lanes = min(self._share.tiling.threads, WARP)
+        sums = [across_lanes(_tree_sum(ptx.elements_of(partial)), lanes) for partial in partials]
+        if self._posts <= 1:
+            return sums
+        slots = self._slots[None, None, Int32(self._share.row_in_block), Int32(turn % 2)]
+        if self._share.tiling.cluster == 1:
+            self._post_in_block(slots, sums)
+        else:
+            self._post_in_cluster(slots, sums, turn)
+        return [self._total(slots[None, index]) for index in range(len(sums))]
+
+    def _post_in_block(self, slots: cute.Tensor, sums: list[Float32]) -> None:
+        def post() -> None:
+            for index, value in enumerate(sums):
+                slots[Int32(self._share.thread_in_row // WARP), index] = value
+
+        ptx.when(cute.arch.lane_idx() == 0, post)
+        cute.arch.barrier()
+
+    def _post_in_cluster(self, slots: cute.Tensor, sums: list[Float32], turn: Any) -> None:
+        share, peer, arrivals = self._share, cute.arch.lane_idx(), self._arrivals + Int32(turn % 2)
+        expected = 4 * self._posts * len(sums) * share.tiling.rows
+        own = Int32(share.rank * self._warps + share.thread_in_row // WARP)
+
+        def post() -> None:
+            for index, value in enumerate(sums):
+                slot = slots.iterator + (own + index * self._posts)
+                cute.arch.store_async_dsmem(slot, value.bitcast(Int32), arrivals, peer)
+
+        ptx.when(share.thread == 0, lambda: cute.arch.mbarrier_arrive_and_expect_tx(arrivals, expected))
+        ptx.when(peer < share.tiling.cluster, post)
+        cute.arch.mbarrier_wait(arrivals, Int32(turn // 2 % 2))
+
+    def _total(self, posts: cute.Tensor) -> Float32:
+        if self._posts <= 16:  # a few broadcast reads are quicker than another five shuffles
+            return _tree_sum([posts[index] for index in range(self._posts)])
+        mine = []
+        for start in range(0, self._posts, WARP):
+            index = cute.arch.lane_idx() + start
+            exists = start + WARP <= self._posts or index < self._posts
+            mine.append(ptx.select(exists, posts[ptx.select(exists, index, Int32(0))], Float32(0)))
+        return across_lanes(_tree_sum(mine), WARP)
+
+
+def column_sum_bytes(tiling: Tiling, chunks: int) -> int:
+    """The shared memory that `store_column_sums` needs."""
+    return 4 * chunks * tiling.vector * tiling.block_threads if _column_posts(tiling) > 1 else 0
+
+
+def store_column_sums(
+    share: Share, scratch: Int32, partials: Sequence[Vector], store: Callable[[int, Vector], None]
+) -> None:
+    """Sums each chunk over a block's rows. The threads of its first row then call `store(chunk, sums)`."""
+    tiling, posts = share.tiling, _column_posts(share.tiling)
+    sums = [
+        ptx.vector_of([across_lanes(value, WARP, first=tiling.threads) for value in ptx.elements_of(partial)])
+        for partial in partials
+    ]
+    piece = min(16, 4 * tiling.vector)
+    stride = piece * tiling.block_threads
+
+    def slot(chunk: int, post: int) -> Int32:
+        offset = post * max(tiling.threads, WARP) * piece + chunk * 4 * tiling.vector * tiling.block_threads
+        return scratch + Int32(share.thread) * piece + offset
+
+    def finish() -> None:
+        for chunk, own in enumerate(sums):
+            others = (
+                Packed(Float32, tiling.vector).load("shared", slot(chunk, post), stride=stride).unpack()
+                for post in range(1, posts)
+            )
+            store(chunk, _tree_sum([own, *others]))
+
+    if posts > 1:
+        cute.arch.barrier()  # the scratch may still be in other use
+        for chunk, own in enumerate(sums):
+            Packed.of(own, Float32).store("shared", slot(chunk, 0), stride=stride)
+        cute.arch.barrier()
+    ptx.when(share.row_in_block == 0, finish)
+
+
+def _column_posts(tiling: Tiling) -> int:
+    return tiling.block_threads // max(tiling.threads, WARP)
+
+
+def _tree_sum(values: Sequence[Any]) -> Any:
+    half = len(values) // 2
+    return _tree_sum(values[:half]) + _tree_sum(values[half:]) if half else values[0]

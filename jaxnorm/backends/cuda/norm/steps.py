@@ -1,0 +1,59 @@
+"""The arithmetic and the launch that the kernels share."""
+
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Float32, Int32
+from cutlass.utils import SmemAllocator
+
+from jaxnorm.backends.cuda.norm.config import Tiling
+from jaxnorm.backends.cuda.norm.ptx import Packed, Vector
+from jaxnorm.spec.norm import NormSpec
+
+
+def rounded(values: Vector, dtype: Any) -> Vector:
+    return values if dtype is Float32 else values.to(dtype).to(Float32)
+
+
+def scaled(values: Vector, factor: float) -> Vector:
+    return values if factor == 1 else values * Float32(factor)
+
+
+def weighted(values: Vector, weight: Packed | None, spec: NormSpec) -> Vector:
+    """`values * ((weight + weight_offset) * out_scale)`."""
+    if weight is None:
+        return scaled(values, spec.out_scale)
+    gain = weight.unpack() + Float32(spec.weight_offset) if spec.weight_offset else weight.unpack()
+    return values * scaled(gain, spec.out_scale)
+
+
+def shared_address(allocator: SmemAllocator, size: int) -> Int32:
+    return Int32(allocator.allocate(size, byte_alignment=128).toint()) if size else Int32(0)
+
+
+def launch(
+    kernel: Any, name: str, arguments: tuple[Any, ...], tiling: Tiling, clusters: Any, pdl: bool, stream: Any
+) -> None:
+    """Launches a `@cute.kernel` method under the name that profiles will show."""
+    kernel.set_name_prefix(
+        f"jaxnorm_{name}_{tiling.width}", remove_cutlass_symbol=True, keep_mangled_name=False
+    )
+    kernel(*arguments).launch(
+        grid=(Int32(clusters) * tiling.cluster, 1, 1),
+        block=(tiling.block_threads, 1, 1),
+        cluster=(tiling.cluster, 1, 1) if tiling.cluster > 1 else None,
+        min_blocks_per_mp=tiling.blocks,
+        use_pdl=pdl,
+        stream=stream,
+    )
+
+
+def wait_for_inputs(pdl: bool) -> None:
+    """A dependent launch starts early, and must touch no global memory before this."""
+    if pdl:
+        cute.arch.griddepcontrol_wait()
+
+
+def let_next_kernel_start(pdl: bool) -> None:
+    if pdl:
+        cute.arch.griddepcontrol_launch_dependents()

@@ -1,0 +1,157 @@
+"""A thread's share of a row, and how it gets from global memory and back."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import cutlass.cute as cute
+from cutlass import Int32, Int64, Uint32
+
+from jaxnorm.backends.cuda.norm import ptx
+from jaxnorm.backends.cuda.norm.config import Tiling
+from jaxnorm.backends.cuda.norm.ptx import Packed, Predicate, Vector
+from jaxnorm.spec.norm import Rows
+
+
+class Extents(NamedTuple):
+    """The run-time sizes of the axes that `Rows` describes."""
+
+    outer: Uint32
+    shared: Uint32
+    inner: Uint32
+    slots: Uint32
+
+    @classmethod
+    def of(cls, rows: Rows, activation: cute.Tensor, parameter: cute.Tensor | None) -> "Extents":
+        start, stop = rows.outer_rank, rows.outer_rank + rows.shared_rank
+        slots = () if parameter is None else parameter.shape[start:stop]
+        parts = (activation.shape[:start], activation.shape[start:stop], activation.shape[stop:-1], slots)
+        return cls(*(Uint32(math.prod(part)) for part in parts))
+
+    def parameter_row(self, outer: Any, inner: Any, slot: Any = 0) -> Uint32:
+        return (self.slots * outer + slot) * self.inner + inner
+
+
+class Row(NamedTuple):
+    index: Uint32
+    live: Predicate = True  # false past the last row: loads give zeros, and stores do nothing
+
+
+class Share:
+    """This thread's place in the tiling. Its vectors of a row are called by their chunk."""
+
+    def __init__(self, tiling: Tiling) -> None:
+        self.tiling = tiling
+        self.chunks = range(tiling.chunks)
+        self.thread = Uint32(cute.arch.thread_idx()[0])
+        block = Uint32(cute.arch.block_idx()[0])
+        self.cluster, self.rank = block // tiling.cluster, block % tiling.cluster
+        self.row_in_block = self.thread // tiling.threads if tiling.rows > 1 else Uint32(0)
+        self.thread_in_row = self.thread % tiling.threads if tiling.rows > 1 else self.thread
+        self.column = (self.rank * tiling.threads + self.thread_in_row) * tiling.vector
+
+    def inside(self, chunk: int) -> Predicate:
+        """Whether this thread's vector of `chunk` lies within the row."""
+        remaining = self.tiling.width - chunk * self.tiling.chunk_width
+        return remaining >= self.tiling.chunk_width or self.column < remaining
+
+    def address(self, array: cute.Pointer, row: Row, chunk: int) -> Int64:
+        size = array.dtype.width // 8
+        first = array.toint() + (Int64(row.index) * self.tiling.width + Int64(self.column)) * size
+        return first + chunk * self.tiling.chunk_width * size
+
+    def load(self, array: cute.Pointer, row: Row, chunk: int) -> Packed:
+        live = ptx.both(row.live, self.inside(chunk))
+        return Packed(array.dtype, self.tiling.vector).load("global", self.address(array, row, chunk), live)
+
+    def store(self, array: cute.Pointer, row: Row, chunk: int, values: Vector) -> None:
+        live = ptx.both(row.live, self.inside(chunk))
+        Packed.of(values, array.dtype).store("global", self.address(array, row, chunk), live)
+
+    def store_statistic(self, array: cute.Pointer, row: Row, value: Any) -> None:
+        live = ptx.both(row.live, self.column == 0)
+        Packed.of(ptx.vector_of([value]), array.dtype).store("global", _statistic_address(array, row), live)
+
+
+class RowReader:
+    """Reads a thread's share of the rows `row_at(0)`, `row_at(1)`, ... of several arrays.
+
+    With stages, asynchronous copies run that many steps ahead, through a ring in shared memory. A thread
+    copies just what it will read itself, so the ring needs no barrier. Without, reads go to global memory.
+    """
+
+    def __init__(
+        self,
+        share: Share,
+        row_at: Callable[[Any], Row],
+        activations: Mapping[str, cute.Pointer | None],
+        statistics: Mapping[str, cute.Pointer | None],
+    ) -> None:
+        self._share, self._row_at, self._stages = share, row_at, share.tiling.stages
+        self._arrays = {name: a for name, a in (*activations.items(), *statistics.items()) if a is not None}
+        self._statistics = set(statistics)
+        self._offsets, self._stage_bytes = {}, 0
+        for name in self._arrays:
+            self._offsets[name] = self._stage_bytes
+            self._stage_bytes += len(self._chunks(name)) * self._bytes(name) * share.tiling.block_threads
+            self._stage_bytes += -self._stage_bytes % 16
+        self.ring_bytes = self._stages * self._stage_bytes
+
+    def start(self, ring: Int32) -> None:
+        self._ring = ring
+        for step in range(self._stages):
+            self._request(step)
+
+    def wait(self) -> None:
+        """Waits for the oldest step in flight."""
+        if self._stages:
+            cute.arch.cp_async_wait_group(self._stages - 1)
+
+    def read(self, name: str, step: Any, chunk: int = 0) -> Vector:
+        packed = Packed(self._arrays[name].dtype, self._length(name))
+        if self._stages:
+            return packed.load("shared", self._slot(name, step, chunk)).unpack()
+        return packed.load("global", *self._source(name, self._row_at(step), chunk)).unpack()
+
+    def release(self, step: Any) -> None:
+        """Refills the stage of `step`, which must not be read again."""
+        if self._stages:
+            self._request(step + self._stages)
+
+    def _request(self, step: Any) -> None:
+        row = self._row_at(step)
+        for name in self._arrays:
+            for chunk in self._chunks(name):
+                address, live = self._source(name, row, chunk)
+                ptx.copy_async(self._slot(name, step, chunk), address, self._bytes(name), live)
+        cute.arch.cp_async_commit_group()
+
+    def _source(self, name: str, row: Row, chunk: int) -> tuple[Int64, Predicate]:
+        if name in self._statistics:
+            return _statistic_address(self._arrays[name], row), row.live
+        return self._share.address(self._arrays[name], row, chunk), ptx.both(
+            row.live, self._share.inside(chunk)
+        )
+
+    def _slot(self, name: str, step: Any, chunk: int) -> Int32:
+        size, share = self._bytes(name), self._share
+        own = self._ring + Int32(step % self._stages) * self._stage_bytes + Int32(share.thread) * size
+        return own + (self._offsets[name] + chunk * share.tiling.block_threads * size)
+
+    def _chunks(self, name: str) -> range:
+        return range(1) if name in self._statistics else self._share.chunks
+
+    def _length(self, name: str) -> int:
+        return 1 if name in self._statistics else self._share.tiling.vector
+
+    def _bytes(self, name: str) -> int:
+        return self._length(name) * self._arrays[name].dtype.width // 8
+
+
+def pointers(tensors: Any) -> Any:
+    """The named tuple `tensors` as bare pointers, which is all that a kernel needs of them."""
+    return tensors._make(None if tensor is None else tensor.iterator for tensor in tensors)
+
+
+def _statistic_address(array: cute.Pointer, row: Row) -> Int64:
+    return array.toint() + Int64(row.index) * 4
