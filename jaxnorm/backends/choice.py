@@ -22,6 +22,7 @@ class Registration(NamedTuple):
 KERNEL_BACKENDS = {
     "cuda": Registration("jaxnorm.backends.cuda.backend:BACKEND", ("cuda",)),
     "ascend": Registration("jaxnorm.backends.ascend.backend:BACKEND", ("npu", "ascend")),
+    "ascend-emulator": Registration("jaxnorm.backends.ascend.emulator:BACKEND", ("cpu",), automatic=False),
 }
 
 _ambient = jax.make_user_context(default_value=None)  # part of jit's cache key, unlike a plain variable

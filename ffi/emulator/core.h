@@ -1,0 +1,119 @@
+// One vector core running one block: its unified buffer (UB), and the checks on every access.
+#pragma once
+
+#include <array>
+#include <cstring>
+#include <vector>
+
+#include "core_interface.h"
+#include "fault.h"
+#include "global_memory.h"
+#include "ordering.h"
+
+namespace emulator {
+
+class Core final : public CoreInterface {
+ public:
+  static constexpr size_t kCapacity = 248 * 1024;
+
+  Core(GlobalMemory& global, size_t ub_bytes)
+      : global_(global), ub_(ub_bytes, kPoison), last_access_(ub_bytes) {}
+
+  void CopyIn(const Transfer& transfer) override {
+    ForEachRun(transfer, kCopyIn, [&](uint8_t* global, uint8_t* ub, size_t padding) {
+      global_.Read(global, transfer.bytes);
+      std::memcpy(ub, global, transfer.bytes);
+      std::memset(ub + transfer.bytes, kPoison, padding);
+    });
+  }
+
+  void CopyOut(const Transfer& transfer) override {
+    ForEachRun(transfer, kCopyOut, [&](uint8_t* global, uint8_t* ub, size_t) {
+      for (size_t at = ub - ub_.data(), end = at + transfer.bytes; at < end; ++at) {
+        const auto& last = last_access_[at];
+        if (!last[kCopyIn] && !last[kVectorStore]) Fault("UB byte ", at, " is copied out unwritten");
+      }
+      global_.Write(global, transfer.bytes);
+      std::memcpy(global, ub, transfer.bytes);
+    });
+  }
+
+  const uint8_t* VectorLoad(size_t ub, size_t bytes, size_t alignment) override {
+    CheckAlignment(kVectorLoad, ub, alignment);
+    return Access(kVectorLoad, ub, bytes);
+  }
+
+  uint8_t* VectorStore(size_t ub, size_t bytes, size_t alignment) override {
+    CheckAlignment(kVectorStore, ub, alignment);
+    return Access(kVectorStore, ub, bytes);
+  }
+
+  void Notify(pipe_t from, pipe_t to, int event) override { ordering_.Notify(from, to, event); }
+  void Wait(pipe_t from, pipe_t to, int event) override { ordering_.Wait(from, to, event); }
+  void Drain(pipe_t pipe) override { ordering_.Drain(pipe); }
+  void VectorBarrier(MEM_TYPE type) override { ordering_.VectorBarrier(type); }
+
+  void Finish() const { ordering_.CheckFlagsAreClear(); }
+
+ private:
+  // NaN in every float type, so that whatever depends on unwritten memory shows in the results.
+  static constexpr uint8_t kPoison = 0xff;
+  static constexpr size_t kBlockBytes = 32;
+  static constexpr int64_t kMostRuns = (1 << 12) - 1, kLongestRun = (1 << 21) - 1;
+
+  static bool Writes(Agent agent) { return agent == kCopyIn || agent == kVectorStore; }
+
+  // A store whose value was computed from a load of the same bytes is ordered by its registers.
+  // Registers are not traced, so every vector store after a vector load gets that benefit.
+  static bool Conflict(Agent earlier, Agent later) {
+    if (earlier == kVectorLoad && later == kVectorStore) return false;
+    return Writes(earlier) || Writes(later);
+  }
+
+  static void CheckAlignment(Agent agent, size_t address, size_t alignment) {
+    if (address % alignment == 0) return;
+    Fault(kAgentNames[agent], " at UB byte ", address, " is not aligned to ", alignment, " bytes");
+  }
+
+  // The DMA engines move whole 32-byte blocks on the UB side. Runs are either packed, and padded
+  // once at the end, or a multiple of 32 bytes apart, and padded each.
+  template <typename Move>
+  void ForEachRun(const Transfer& transfer, Agent agent, Move move) {
+    const auto [global, ub, count, bytes, global_stride, ub_stride] = transfer;
+    if (count < 1 || count > kMostRuns || bytes < 1 || bytes > kLongestRun) {
+      Fault(kAgentNames[agent], " of ", count, " runs of ", bytes, " bytes is out of range");
+    }
+    const bool packed = ub_stride == bytes;
+    for (int64_t run = 0; run < count; ++run) {
+      const size_t address = ub + run * ub_stride;
+      if (run == 0 || !packed) CheckAlignment(agent, address, kBlockBytes);
+      const bool padded = agent == kCopyIn && (run == count - 1 || !packed);
+      const size_t padding = padded ? -(address + bytes) % kBlockBytes : 0;
+      move(global + run * global_stride, Access(agent, address, bytes + padding), padding);
+    }
+  }
+
+  uint8_t* Access(Agent agent, size_t address, size_t bytes) {
+    if (address > ub_.size() || bytes > ub_.size() - address) {
+      Fault(kAgentNames[agent], " at UB byte ", address, " is out of bounds (", ub_.size(), ")");
+    }
+    const uint32_t access = ordering_.Issue(agent);
+    for (const Agent other : {kCopyIn, kCopyOut, kVectorLoad, kVectorStore}) {
+      if (!Conflict(other, agent)) continue;
+      for (size_t at = address; at < address + bytes; ++at) {
+        if (ordering_.Finished(other, last_access_[at][other], agent)) continue;
+        Fault("race at UB byte ", at, ": ", kAgentNames[agent], " does not wait for ",
+              kAgentNames[other]);
+      }
+    }
+    for (size_t at = address; at < address + bytes; ++at) last_access_[at][agent] = access;
+    return ub_.data() + address;
+  }
+
+  GlobalMemory& global_;
+  Ordering ordering_;
+  std::vector<uint8_t> ub_;
+  std::vector<std::array<uint32_t, kAgents>> last_access_;  // for each byte, by each agent
+};
+
+}  // namespace emulator

@@ -1,0 +1,43 @@
+// What an emulated kernel asks of the core it runs on. Kernels are compiled against this small
+// interface only, which keeps their builds short; core.h implements it and holds every check.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+enum pipe_t { PIPE_V, PIPE_MTE2, PIPE_MTE3 };
+enum MEM_TYPE { VV_ALL, VST_VLD, VLD_VST, VST_VST };
+
+namespace emulator {
+
+// `count` runs of `bytes` each, between global memory and the unified buffer (UB).
+struct Transfer {
+  uint8_t* global;
+  size_t ub;
+  int64_t count, bytes, global_stride, ub_stride;
+};
+
+// A UB address is a plain offset, as on the device. Every method throws on a fault.
+class CoreInterface {
+ public:
+  virtual void CopyIn(const Transfer& transfer) = 0;
+  virtual void CopyOut(const Transfer& transfer) = 0;
+
+  // Checks a vector access and returns the bytes it touches.
+  virtual const uint8_t* VectorLoad(size_t ub, size_t bytes, size_t alignment) = 0;
+  virtual uint8_t* VectorStore(size_t ub, size_t bytes, size_t alignment) = 0;
+
+  virtual void Notify(pipe_t from, pipe_t to, int event) = 0;
+  virtual void Wait(pipe_t from, pipe_t to, int event) = 0;
+  virtual void Drain(pipe_t pipe) = 0;
+  virtual void VectorBarrier(MEM_TYPE type) = 0;
+
+ protected:
+  ~CoreInterface() = default;
+};
+
+// Each kernel library exports this as `emulator_run_block`. It returns false, having run nothing,
+// if the packed arguments do not have the size that the kernel's signature needs.
+using RunBlock = bool(CoreInterface& core, int32_t block, const void* arguments, size_t bytes);
+
+}  // namespace emulator

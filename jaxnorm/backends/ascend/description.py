@@ -1,0 +1,131 @@
+"""Describes the kernel for one pass of a norm: its options, its buffers and its plan. Needs no TileLang."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnorm.backends.ascend.planner import Buffer, Plan, Role, plan_tiles, round_up
+from jaxnorm.backends.base import Type
+from jaxnorm.spec.fp8 import Fp8
+from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, ForwardOutputs, NormSpec
+
+FLOAT32, BFLOAT16 = np.dtype(np.float32), np.dtype(jnp.bfloat16)
+_UINT8, _UINT32 = np.dtype(np.uint8), np.dtype(np.uint32)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """All that the generated code depends on. The row count is not among it."""
+
+    direction: Literal["forward", "backward"]
+    spec: NormSpec
+    width: int
+    buffers: tuple[Buffer, ...]
+    plan: Plan
+    rounded_to: np.dtype | None  # what the normalised value is rounded to before the weight
+
+    @property
+    def name(self) -> str:
+        return f"{self.spec.name}_{self.direction}"
+
+    @property
+    def transposes_scales(self) -> bool:
+        return self.spec.quantize is not None and self.spec.quantize.scale_layout != "row"
+
+
+def describe_forward(
+    spec: NormSpec, inputs: ForwardInputs[Any], results: ForwardOutputs[Type]
+) -> Kernel | str:
+    """The kernel, or why there is none."""
+    width = inputs.x.shape[-1]
+    buffers = [
+        *_mirrors(inputs, ("x", "x2", "residual"), Role.INPUT),
+        *_parameters(spec, inputs, ("weight", "bias")),
+        *_mirrors(results, ("stream", "values"), Role.OUTPUT),
+        Buffer("y", spec.out_dtype, width, _role_of(results.y)),
+        _statistic("rstd", _role_of(results.rstd)),
+    ]
+    if spec.center:
+        buffers.append(_statistic("mean", _role_of(results.mean)))
+    if _needs_sum(spec, inputs):
+        buffers.append(Buffer("sum", FLOAT32, width, Role.SCRATCH))
+    if spec.quantize is not None:
+        buffers += _quantization(spec.quantize, width)
+    rounded_to = inputs.x.dtype if spec.round_before_weight else None
+    return _planned("forward", spec, width, buffers, rounded_to)
+
+
+def describe_backward(
+    spec: NormSpec, inputs: BackwardInputs[Any], results: BackwardOutputs[Type], rounded_to: Any
+) -> Kernel | str:
+    """The kernel, or why there is none."""
+    width = inputs.stream.shape[-1]
+    buffers = [
+        *_mirrors(inputs, ("stream", "dy", "dstream"), Role.INPUT),
+        *_parameters(spec, inputs, ("weight",)),
+        *_mirrors(results, ("dx", "dresidual"), Role.OUTPUT),
+        *(Buffer(name, FLOAT32, width, Role.PARTIAL) for name in _given(results, ("dweight", "dbias"))),
+        *(_statistic(name, Role.INPUT) for name in _given(inputs, ("mean", "rstd"))),
+        _statistic("mean_dh_h", Role.SCRATCH),
+    ]
+    if spec.center:
+        buffers.append(_statistic("mean_dh", Role.SCRATCH))
+    return _planned("backward", spec, width, buffers, None if rounded_to is None else np.dtype(rounded_to))
+
+
+def _planned(
+    direction: Any, spec: NormSpec, width: int, buffers: list[Buffer], rounded_to: np.dtype | None
+) -> Kernel | str:
+    for buffer in buffers:
+        if buffer.name not in ("values", "scales", "amax") and buffer.dtype not in (BFLOAT16, FLOAT32):
+            return f"the Ascend kernels serve bfloat16 and float32, but {buffer.name} is {buffer.dtype}"
+    plan = plan_tiles(buffers)
+    if isinstance(plan, str):
+        return plan
+    return Kernel(direction, spec, width, tuple(b for b in buffers if b.versions(plan)), plan, rounded_to)
+
+
+def _given(arrays: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: array for name in names if (array := getattr(arrays, name)) is not None}
+
+
+def _mirrors(arrays: Any, names: tuple[str, ...], role: Role) -> list[Buffer]:
+    return [Buffer(name, a.dtype, a.shape[-1], role) for name, a in _given(arrays, names).items()]
+
+
+def _role_of(result: Type | None) -> Role:
+    return Role.SCRATCH if result is None else Role.OUTPUT
+
+
+def _statistic(name: str, role: Role) -> Buffer:
+    return Buffer(name, FLOAT32, 1, role, per_row_scalar=True)
+
+
+def _parameters(spec: NormSpec, inputs: Any, names: tuple[str, ...]) -> list[Buffer]:
+    """A resident copy saves converting a parameter, and adjusting the weight, for every row."""
+    parameters = _mirrors(inputs, names, Role.PARAMETER)
+    adjusts_weight = spec.weight_offset != 0 or spec.out_scale != 1
+    return parameters + [
+        Buffer(f"resident_{p.name}", FLOAT32, p.columns, Role.RESIDENT)
+        for p in parameters
+        if p.dtype != FLOAT32 or (p.name == "weight" and adjusts_weight)
+    ]
+
+
+def _needs_sum(spec: NormSpec, inputs: ForwardInputs[Any]) -> bool:
+    """Whether neither `x` nor the stream that is returned holds exactly what gets normalised."""
+    if inputs.residual is not None:
+        return spec.stream_dtype != FLOAT32 and not spec.round_residual
+    return spec.stream_dtype is None and (inputs.x2 is not None or spec.x_scale != 1)
+
+
+def _quantization(fp8: Fp8, width: int) -> list[Buffer]:
+    groups = width // fp8.group_size
+    scales_dtype = _UINT8 if fp8.scale_format == "ue8m0" else FLOAT32
+    return [
+        Buffer("amax", _UINT32, groups, Role.SCRATCH),
+        Buffer("inverse_scales", FLOAT32, groups, Role.SCRATCH),
+        Buffer("scales", scales_dtype, round_up(groups, fp8.scales_per_word), Role.OUTPUT),
+    ]

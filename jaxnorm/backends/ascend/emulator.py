@@ -1,0 +1,88 @@
+"""The back end `"ascend-emulator"`: the generated AscendC and the real handler, on the CPU platform.
+
+A slow development tool that `"auto"` never takes. Its checks are in ffi/emulator/.
+"""
+
+import ctypes
+import functools
+import importlib.util
+import itertools
+from pathlib import Path
+from typing import Any
+
+from jaxnorm.backends.ascend import toolchain
+from jaxnorm.backends.ascend.backend import AscendBackend
+from jaxnorm.backends.ascend.runtime import Handler, Runtime
+from jaxnorm.backends.ascend.toolchain import Source
+
+_INCLUDE = ("-std=c++20", "-I", str(toolchain.FFI / "emulator/include"))
+_KERNEL_FLAGS = (
+    "-O1",  # builds in a third of the time
+    "-ffp-contract=off",  # each instruction rounds on its own
+    "-fno-strict-aliasing",  # generated code reinterprets registers through pointers
+    "-fno-delete-null-pointer-checks",  # the unified buffer starts at address zero
+    "-Wl,--no-undefined",  # an instruction that is not modelled fails the build
+)
+
+
+class Emulator(Runtime):
+    target = "jaxnorm_ascend_emulator"
+    platforms = ("cpu",)
+
+    def missing(self) -> list[str]:
+        return toolchain.missing_host_tools()
+
+    def binary(self, source: Source) -> bytes:
+        text = f"// {toolchain.tilelang_version()}\n{source.text}"  # its headers are compiled in too
+        flags = (*_INCLUDE, "-I", str(_tilelang_headers()), *_KERNEL_FLAGS, f"-DKERNEL_ENTRY={source.entry}")
+        return toolchain.host_library(["emulator/kernel.cc"], *flags, stdin=text)
+
+    def acl_path(self) -> str:
+        return self._path
+
+    def entry_point(self, handler: Handler) -> Any:
+        self._library.emulator_set_handler(handler.entry_point)
+        return self._library.emulator_execute
+
+    def launches(self) -> int:
+        """How many have succeeded."""
+        return self._count("emulator_launches")
+
+    def binaries_loaded(self) -> int:
+        return self._count("emulator_binaries_loaded")
+
+    def bytes_moved(self) -> list[int]:
+        """The last launch's traffic through global memory, for each operand and then each result."""
+        counts = (self._count("emulator_bytes_moved", ctypes.c_size_t(n)) for n in itertools.count())
+        return list(itertools.takewhile(lambda count: count >= 0, counts))
+
+    @functools.cached_property
+    def _path(self) -> str:
+        sources = ["emulator/acl.cc", "emulator/platform.cc"]
+        return toolchain.as_file(toolchain.host_library(sources, *_INCLUDE))
+
+    @functools.cached_property
+    def _library(self) -> ctypes.CDLL:
+        return ctypes.CDLL(self._path)
+
+    def _count(self, name: str, *arguments: Any) -> int:
+        function = getattr(self._library, name)
+        function.restype = ctypes.c_int64
+        return function(*arguments)
+
+
+class EmulatorBackend(AscendBackend):
+    def unavailable(self) -> str | None:
+        """No self-test: the CPU platform is known to run custom calls."""
+        return "; ".join(self.runtime.missing()) or None
+
+
+def _tilelang_headers() -> Path:
+    """Found without importing TileLang, which takes seconds."""
+    package = importlib.util.find_spec("tilelang")
+    assert package is not None and package.origin is not None
+    return Path(package.origin).parent / "src"
+
+
+EMULATOR = Emulator()
+BACKEND = EmulatorBackend(EMULATOR)

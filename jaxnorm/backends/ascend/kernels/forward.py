@@ -1,0 +1,75 @@
+"""The forward pass over one tile."""
+
+import tilelang.ascend.language as T
+from tilelang.ascend.language import simd
+
+from jaxnorm.backends.ascend.kernels import steps
+from jaxnorm.backends.ascend.kernels.fp8 import quantize
+from jaxnorm.backends.ascend.kernels.tile import Index, Tile, Vector, constant, finish_stores, rounded, scaled
+
+
+@T.macro
+def forward(tile: Tile) -> None:
+    if tile.has("stream") or tile.has("sum"):
+        add_inputs(tile)
+        finish_stores()
+    if tile.kernel.spec.center:
+        steps.store_row_means(tile, "mean", _stream)
+        finish_stores()
+    store_rstd(tile)
+    finish_stores()
+    normalize(tile)
+    if tile.kernel.spec.quantize is not None:
+        finish_stores()
+        quantize(tile)
+
+
+@T.macro
+def add_inputs(tile: Tile) -> None:
+    for row in T.serial(tile.rows):
+        for chunk in tile.chunks():
+            total = _sum_of_inputs(tile, row, chunk)
+            for name in ("stream", "sum"):
+                if tile.has(name):
+                    tile.store(name, row, chunk, total)
+
+
+@T.macro
+def store_rstd(tile: Tile) -> None:
+    for row in T.serial(tile.rows):
+        variance = steps.row_mean(tile, row, _squared_deviation)
+        deviation = simd.vsqrt(simd.vadds(variance, T.float32(tile.kernel.spec.eps)))
+        tile.store_scalar("rstd", row, simd.vdiv(constant(1), deviation))
+
+
+@T.macro
+def normalize(tile: Tile) -> None:
+    for row in T.serial(tile.rows):
+        for chunk in tile.chunks():
+            h = steps.normalized(tile, row, _stream(tile, row, chunk))
+            y = steps.weighted(tile, chunk, rounded(h, tile.kernel.rounded_to))
+            if tile.has("bias"):
+                y = simd.vadd(y, steps.parameter(tile, "bias", chunk))
+            tile.store("y", row, chunk, y)
+
+
+def _sum_of_inputs(tile: Tile, row: Index, chunk: Index) -> Vector:
+    total, x_scale = tile.load("x", row, chunk), tile.kernel.spec.x_scale
+    if tile.has("x2"):
+        total = rounded(simd.vadd(total, tile.load("x2", row, chunk)), tile.dtype("x"))
+    if x_scale != 1:
+        total = rounded(scaled(total, x_scale), tile.dtype("x"))
+    if tile.has("residual"):
+        total = simd.vadd(total, tile.load("residual", row, chunk))
+    return total
+
+
+def _stream(tile: Tile, row: Index, chunk: Index) -> Vector:
+    """The value that gets normalised. `sum` exists only where the other two differ from it."""
+    return tile.load(next(filter(tile.has, ("sum", "stream", "x"))), row, chunk)
+
+
+@T.macro
+def _squared_deviation(tile: Tile, row: Index, chunk: Index) -> Vector:
+    deviation = steps.centered(tile, row, _stream(tile, row, chunk))
+    return simd.vmul(deviation, deviation)

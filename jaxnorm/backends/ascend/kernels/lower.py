@@ -1,0 +1,35 @@
+"""TileLang's compiler: from a kernel to AscendC, and from that to a device binary."""
+
+from typing import Any
+
+import tilelang
+from tilelang import tvm
+from tilelang.ascend.backend import tilelang_callback_ascend_compile
+
+from jaxnorm.backends.ascend.description import Kernel
+from jaxnorm.backends.ascend.kernels.program import program
+
+_PASS_CONFIG = {
+    tilelang.PassConfigKey.TIR_DISABLE_VECTORIZE: True,  # the kernels are written in vector instructions
+    tilelang.PassConfigKey.TL_DISABLE_DATA_RACE_CHECK: True,  # it is for T.Parallel loops, which they lack
+}
+
+
+def lower(kernel: Kernel) -> dict[str, Any]:
+    """The fields of a `toolchain.Source`. This needs no CANN."""
+    target = tvm.target.Target("ascend")
+    with tvm.transform.PassContext(opt_level=3, config=_PASS_CONFIG), target:
+        artifact = tilelang.lower(program(kernel), target=target)
+    (function,) = artifact.device_mod.functions.values()
+    return {
+        "text": str(artifact.kernel_source),
+        "entry": str(function.attrs["global_symbol"]),
+        # TileLang drops unused arguments and reorders the rest.
+        "parameters": [str(parameter.name) for parameter in function.params],
+        "ub_bytes": int(function.attrs["dyn_shared_memory_buf"]),
+    }
+
+
+def compile_for_device(text: str) -> bytes:
+    """Runs `bisheng` and `ld.lld`. TileLang caches the result under the toolchain's version."""
+    return bytes(tilelang_callback_ascend_compile(text, tvm.target.Target("ascend")))

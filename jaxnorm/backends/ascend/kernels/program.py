@@ -1,0 +1,118 @@
+"""The persistent, pipelined loop around a pass: it moves tiles between global memory and the UB.
+
+TileLang schedules the copies and the arithmetic on their own pipes, and inserts the flags between them.
+"""
+
+from typing import Any
+
+import tilelang.ascend.language as T
+from tvm.tirx.script.builder import arg
+
+from jaxnorm.backends.ascend.description import Kernel
+from jaxnorm.backends.ascend.kernels.backward import backward
+from jaxnorm.backends.ascend.kernels.forward import forward
+from jaxnorm.backends.ascend.kernels.steps import prepare_resident_parameters
+from jaxnorm.backends.ascend.kernels.tile import Index, Tile, constant
+from jaxnorm.backends.ascend.planner import Buffer, Role
+
+Arrays = dict[str, Any]
+
+
+def program(kernel: Kernel) -> Any:
+    """The TileLang function. Its arguments are named after the buffers, and after these extents."""
+    extents = {name: T.dynamic(name) for name in ("blocks", "rows", "sequences", "sequence_rows")}
+    plan, compute = kernel.plan, forward if kernel.direction == "forward" else backward
+
+    @T.prim_func
+    def main() -> None:
+        gm = _declare_arguments(kernel, extents)
+        with T.Kernel(extents["blocks"]) as block:
+            ub = _allocate(kernel)
+            before_tiles(Tile(kernel, ub, 1), gm)
+            tiles = T.ceildiv(extents["rows"], plan.rows)
+            for index in T.Persistent([tiles], extents["blocks"], block, 1, num_stages=plan.stages):
+                first_row = index * plan.rows
+                tile = Tile(kernel, ub, T.min(plan.rows, extents["rows"] - first_row))
+                copy_in(tile, gm, first_row)
+                with T.SimdVF():
+                    compute(tile)
+                copy_out(tile, gm, first_row)
+            after_tiles(Tile(kernel, ub, 1), gm, block)
+
+    return main.with_attr("global_symbol", kernel.name)
+
+
+@T.macro
+def before_tiles(tile: Tile, gm: Arrays) -> None:
+    for buffer in _with_role(tile.kernel, Role.PARAMETER):
+        T.copy(gm[buffer.name], tile.ub[buffer.name][:, : buffer.columns])
+    if any(_with_role(tile.kernel, Role.RESIDENT, Role.PARTIAL)):
+        with T.SimdVF():
+            prepare_resident_parameters(tile)
+            for buffer in _with_role(tile.kernel, Role.PARTIAL):
+                for chunk in tile.chunks():
+                    tile.store(buffer.name, 0, chunk, constant(0))
+
+
+@T.macro
+def copy_in(tile: Tile, gm: Arrays, first_row: Index) -> None:
+    for buffer in _with_role(tile.kernel, Role.INPUT):
+        T.copy(gm[buffer.name][first_row : first_row + tile.rows, :], _rows_in_ub(tile, buffer))
+
+
+@T.macro
+def copy_out(tile: Tile, gm: Arrays, first_row: Index) -> None:
+    for buffer in _with_role(tile.kernel, Role.OUTPUT):
+        if buffer.name == "scales" and tile.kernel.transposes_scales:
+            copy_out_transposed(tile, buffer, gm[buffer.name], first_row)
+        else:
+            T.copy(_rows_in_ub(tile, buffer), gm[buffer.name][first_row : first_row + tile.rows, :])
+
+
+@T.macro
+def copy_out_transposed(tile: Tile, buffer: Buffer, scales: Any, first_row: Index) -> None:
+    """The DMA engine scatters each row's scales down a column, one word at a time."""
+    for row in T.serial(tile.rows):
+        sequence = T.truncdiv(first_row + row, scales.shape[2])
+        column = T.truncmod(first_row + row, scales.shape[2])
+        T.copy(tile.ub[buffer.name][row, : buffer.columns], scales[sequence, :, column, :])
+
+
+@T.macro
+def after_tiles(tile: Tile, gm: Arrays, block: Index) -> None:
+    """XLA adds up the cores' partial sums, which spares a barrier across cores."""
+    for buffer in _with_role(tile.kernel, Role.PARTIAL):
+        T.copy(_rows_in_ub(tile, buffer), gm[buffer.name][block : block + 1, :])
+
+
+def _declare_arguments(kernel: Kernel, extents: dict[str, Index]) -> Arrays:
+    rows_by_role = {
+        Role.INPUT: extents["rows"],
+        Role.OUTPUT: extents["rows"],
+        Role.PARAMETER: 1,
+        Role.PARTIAL: extents["blocks"],
+    }
+
+    def shape(buffer: Buffer) -> tuple[Index, ...]:
+        fp8 = kernel.spec.quantize
+        if fp8 is not None and buffer.name == "scales" and kernel.transposes_scales:
+            words = buffer.columns // fp8.scales_per_word
+            return extents["sequences"], words, extents["sequence_rows"], fp8.scales_per_word
+        return rows_by_role[buffer.role], buffer.columns
+
+    arg("blocks", extents["blocks"])
+    return {b.name: arg(b.name, T.Tensor(shape(b), b.dtype.name)) for b in _with_role(kernel, *rows_by_role)}
+
+
+def _allocate(kernel: Kernel) -> Arrays:
+    ub = {b.name: T.alloc_shared(b.shape(kernel.plan), b.dtype.name) for b in kernel.buffers}
+    T.annotate_buffer_versions({ub[b.name]: b.versions(kernel.plan) for b in kernel.buffers})
+    return ub
+
+
+def _with_role(kernel: Kernel, *roles: Role) -> list[Buffer]:
+    return [buffer for buffer in kernel.buffers if buffer.role in roles]
+
+
+def _rows_in_ub(tile: Tile, buffer: Buffer) -> Any:
+    return tile.ub[buffer.name][: tile.rows, : buffer.columns]

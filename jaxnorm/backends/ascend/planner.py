@@ -1,0 +1,82 @@
+"""Fits a kernel's buffers into a vector core's unified buffer (UB)."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import numpy as np
+
+LANES = 64  # float32 values in a vector register
+UB_BUDGET = 240 * 1024  # of 248 KB; the rest is left to the compiler
+
+_BLOCK_BYTES = 32  # every UB buffer starts on such a block
+_ROWS = (4, 3, 2, 1)
+_ROWS_IF_NARROW = (64, 32, 16, 8)  # four narrow rows would make a tiny DMA transfer
+_NARROW_TILE = 8192  # elements
+
+
+class Role(Enum):
+    INPUT = auto()  # the tile's rows of an operand, once for each pipeline stage
+    OUTPUT = auto()  # likewise of a result
+    SCRATCH = auto()  # the tile's rows of an intermediate value, shared by all stages
+    PARAMETER = auto()  # one row of an operand, copied in before the first tile
+    RESIDENT = auto()  # one row prepared from a parameter, if the plan has room for it
+    PARTIAL = auto()  # one row of sums over this core's tiles, copied out after the last
+
+
+@dataclass(frozen=True)
+class Plan:
+    rows: int  # in a tile
+    stages: int  # tiles in flight: with three, copying in, computing and copying out all overlap
+    resident: bool
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A UB buffer. Unless it is scratch or resident, it mirrors the global array of its name."""
+
+    name: str
+    dtype: np.dtype
+    columns: int
+    role: Role
+    per_row_scalar: bool = False  # a row statistic, which is not padded to whole registers
+
+    def shape(self, plan: Plan) -> tuple[int, int]:
+        """Of one version."""
+        if self.per_row_scalar:
+            return round_up(plan.rows, _BLOCK_BYTES // self.dtype.itemsize), 1
+        per_tile = self.role in (Role.INPUT, Role.OUTPUT, Role.SCRATCH)
+        return plan.rows if per_tile else 1, round_up(self.columns, LANES)
+
+    def versions(self, plan: Plan) -> int:
+        if self.role is Role.RESIDENT:
+            return int(plan.resident)
+        return plan.stages if self.role in (Role.INPUT, Role.OUTPUT) else 1
+
+
+def ub_bytes(buffers: Sequence[Buffer], plan: Plan) -> int:
+    return sum(math.prod(b.shape(plan)) * b.dtype.itemsize * b.versions(plan) for b in buffers)
+
+
+def plan_tiles(buffers: Sequence[Buffer], budget: int = UB_BUDGET) -> Plan | str:
+    """The most preferred plan that fits, or why none does."""
+    width = max(buffer.columns for buffer in buffers)
+    for plan in _by_preference(width):
+        if (needed := ub_bytes(buffers, plan)) <= budget:
+            return plan
+    return f"one row of {width} needs {needed} bytes of the unified buffer, and a core has {budget} to give"
+
+
+def round_up(value: int, step: int) -> int:
+    return -(-value // step) * step
+
+
+def _by_preference(width: int) -> Iterator[Plan]:
+    """Overlap of copies with arithmetic comes first, then rows, then a third stage, then residency."""
+    row_counts = (*(rows for rows in _ROWS_IF_NARROW if rows * width <= _NARROW_TILE), *_ROWS)
+    for stage_counts in ((3, 2), (1,)):
+        for rows in row_counts:
+            for stages in stage_counts:
+                yield Plan(rows, stages, resident=True)
+                yield Plan(rows, stages, resident=False)
