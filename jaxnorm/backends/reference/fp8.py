@@ -17,8 +17,10 @@ def quantize(y: jax.Array, fp8: Fp8) -> tuple[jax.Array, jax.Array]:
     """The values and scales of `y`, which is already rounded to its output dtype."""
     y = without_derivative(y.astype(jnp.float32), fp8.keep_unquantized)
     groups = _grouped(y, fp8)
-    largest = jnp.abs(groups).max(-1)
-    amax = jnp.maximum(lax.stop_gradient(largest), MIN_AMAX)
+    # Magnitudes order as their bits do, with NaN on top. XLA's float maximum can drop a NaN.
+    magnitudes = lax.bitcast_convert_type(groups, jnp.int32) & 0x7FFFFFFF
+    largest = jnp.maximum(magnitudes.max(-1), np.float32(MIN_AMAX).view(np.int32))
+    amax = lax.bitcast_convert_type(largest, jnp.float32)
     if fp8.scale_format == "float32":
         limit = jnp.full_like(amax, FP8_MAX)
         scales, inverse = divide_exactly(amax, limit), divide_exactly(limit, amax)
@@ -30,7 +32,7 @@ def quantize(y: jax.Array, fp8: Fp8) -> tuple[jax.Array, jax.Array]:
         if fp8.scale_format == "ue8m0":
             scales = lax.bitcast_convert_type(exponent.astype(jnp.uint8), jnp.float8_e8m0fnu)
     values = jnp.clip(groups * inverse[..., None], -FP8_MAX, FP8_MAX)  # the cast alone overflows to NaN
-    scales = straight_through(scales, largest)  # so that differentiating them raises too
+    scales = straight_through(scales, groups[..., 0])  # so that differentiating them raises too
     return values.astype(jnp.float8_e4m3fn).reshape(y.shape), arrange_scales(scales, fp8)
 
 
