@@ -5,7 +5,6 @@ import functools
 import hashlib
 import logging
 import os
-import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -65,7 +64,7 @@ def source_digest(*paths: Path) -> str:
 
 def cache_dir() -> Path:
     if chosen := os.environ.get("JAXNORM_CACHE_DIR"):
-        return Path(chosen).expanduser()
+        return Path(os.path.expanduser(chosen))
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jaxnorm"
 
 
@@ -88,15 +87,14 @@ def _read(key: str) -> bytes | None:
 
 
 def _write(key: str, payload: bytes) -> None:
-    path, partial = _path(key), None
+    """Only a whole file gets the entry's name. Its mode follows the umask, so a cache can be shared."""
+    path = _path(key)
+    partial = path.with_suffix(f".{os.urandom(8).hex()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(_seal(key, payload) + payload)
+        partial.write_bytes(_seal(key, payload) + payload)
         os.replace(partial, path)
     except OSError as error:
         logger.warning("could not store a kernel in %s, so it will be compiled again: %s", path.parent, error)
-        if partial is not None:
-            with contextlib.suppress(OSError):
-                os.unlink(partial)
+        with contextlib.suppress(OSError):
+            partial.unlink()
