@@ -1,0 +1,1 @@
+"""Times jaxnorm beside its peers. Run `python -m benchmarks --help`."""

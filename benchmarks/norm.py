@@ -1,0 +1,153 @@
+"""The norms on their own, in bfloat16."""
+
+import functools
+
+import jax
+
+import jaxnorm
+from benchmarks import peers, xla
+from benchmarks.case import Case, Contender, Random, at_most, faster
+
+LARGE_SHAPES = [
+    (524288, 128),
+    (8192, 4096),
+    (32768, 4096),
+    (16384, 4100),
+    (16384, 5120),
+    (16384, 7168),
+    (16384, 8192),
+    (8192, 16384),
+    (2048, 65536),
+    (1024, 262144),
+]
+SMALL_SHAPES = [(1, 4096), (64, 4096)]
+MEDIUM_SHAPES = [(1024, 4096), (8192, 1024)]
+CHAIN_LENGTH = 128
+
+SPELLINGS = {
+    "rms_norm": [xla.rms_norm],
+    "layer_norm": [xla.layer_norm, xla.one_pass_layer_norm],
+    "fused_add_rms_norm": [xla.fused_add_rms_norm],
+}
+
+
+def inputs(name, shape):
+    x, weight, bias = Random(shape), Random(shape[-1:], scale=0.1, mean=1.0), Random(shape[-1:], scale=0.1)
+    return {"rms_norm": (x, weight), "layer_norm": (x, weight, bias), "fused_add_rms_norm": (x, x, weight)}[
+        name
+    ]
+
+
+def label(name, shape):
+    return f"{name} {shape[0]} x {shape[1]}"
+
+
+def _forward(name, shape, targets=()):
+    contenders = [
+        Contender("floor", xla.copy, factor=2 if "fused_add" in name else 1),
+        Contender("jaxnorm", getattr(jaxnorm, name)),
+        *(Contender("xla", spelling) for spelling in SPELLINGS[name]),
+        *peers.FORWARD[name],
+    ]
+    return Case(label(name, shape), inputs(name, shape), contenders, targets)
+
+
+def _pullback(x, weight, dy):
+    return jax.vjp(jaxnorm.rms_norm, x, weight)[1], dy
+
+
+def _backward(shape, targets=()):
+    contenders = [
+        Contender("floor", xla.add),
+        Contender("jaxnorm", lambda pullback, dy: pullback(dy), setup=_pullback),
+        Contender("xla", xla.recomputing_backward),
+        Contender("xla", xla.backward_from_rstd, setup=xla.save_rstd),
+        *peers.BACKWARD,
+    ]
+    return Case(
+        label("rms_norm backward", shape), (*inputs("rms_norm", shape), Random(shape)), contenders, targets
+    )
+
+
+def _both_passes(norm, *arguments):
+    y, pullback = jax.vjp(norm, *arguments[:-1])
+    return y, pullback(arguments[-1])
+
+
+def forward():
+    return [_forward(name, shape, [at_most(1.03, "floor")]) for name in SPELLINGS for shape in LARGE_SHAPES]
+
+
+def backward():
+    ordinary, wide = [at_most(1.10, "floor"), at_most(1, "quack")], [at_most(1.35, "floor")]
+    return [_backward(shape, ordinary if shape[1] <= 16384 else wide) for shape in LARGE_SHAPES]
+
+
+def training():
+    """Forward and backward together."""
+    shape = (8192, 4096)
+    return [
+        Case(
+            label(name, shape),
+            (*inputs(name, shape), Random(shape)),
+            [
+                Contender("floor", xla.copy_then_add),
+                Contender("jaxnorm", functools.partial(_both_passes, getattr(jaxnorm, name))),
+                *(Contender("xla", functools.partial(_both_passes, norm)) for norm in SPELLINGS[name]),
+                *peers.TRAINING[name],
+            ],
+            [faster(speedup, "xla")],
+        )
+        for name, speedup in (("rms_norm", 1.4), ("layer_norm", 1.9))
+    ]
+
+
+def small():
+    ahead = [faster(1, peer) for peer in ("xla", "quack", "pytorch")]
+    return [
+        case(shape, ahead if shape in SMALL_SHAPES else ())
+        for case in (functools.partial(_forward, "rms_norm"), _backward)
+        for shape in SMALL_SHAPES + MEDIUM_SHAPES
+    ]
+
+
+def scaling():
+    """Ten times the rows should take ten times as long, forward and backward."""
+    step = functools.partial(_both_passes, jaxnorm.rms_norm)
+    tenths = "jaxnorm, 10 calls on a tenth"
+
+    def case(rows, width):
+        sizes = tuple(
+            (*inputs("rms_norm", shape), Random(shape)) for shape in ((rows, width), (rows // 10, width))
+        )
+        contenders = [
+            Contender("jaxnorm", lambda whole, _: step(*whole)),
+            Contender(tenths, lambda _, tenth: step(*tenth), factor=10),
+        ]
+        return Case(label("rms_norm", (rows, width)), sizes, contenders, [at_most(1.05, tenths)])
+
+    return [case(327680, 4096), case(5242880, 128)]
+
+
+def _chain(norm, x, weight):
+    for _ in range(CHAIN_LENGTH):
+        x = norm(x, weight)
+    return x
+
+
+def chain():
+    """Microseconds a norm, by the wall clock, when each needs the result of the last."""
+    norms = {
+        "jaxnorm": jaxnorm.rms_norm,
+        "xla": xla.rms_norm,
+        # In a model other work lies between two norms, so XLA cannot fuse them with each other.
+        "xla, one norm at a time": lambda x, weight: jax.lax.optimization_barrier(xla.rms_norm(x, weight)),
+    }
+    contenders = [
+        Contender(name, functools.partial(_chain, norm), factor=1 / CHAIN_LENGTH)
+        for name, norm in norms.items()
+    ]
+    return [
+        Case(label("rms_norm", shape), inputs("rms_norm", shape), contenders, [faster(1.2, "xla")], "wall")
+        for shape in SMALL_SHAPES
+    ]

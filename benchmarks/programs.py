@@ -1,0 +1,158 @@
+"""From a case to calls that are ready to time: their inputs, and their compilation on every core."""
+
+import concurrent.futures as futures
+import contextlib
+import functools
+import importlib
+import itertools
+import math
+import multiprocessing
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jaxnorm
+from benchmarks.case import Case, Contender, Random
+from benchmarks.suites import SUITES
+from benchmarks.timing import Call
+
+Key = tuple[str, str, int]  # a suite, a case of it, and the index of a contender
+
+_ROTATED_BYTES = 200e6  # several times any L2 cache
+_CACHED_BYTES = 4e6  # inputs this small would be in the cache in a real model too
+
+
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def input_sets(case: Case) -> list[Any]:
+    """Enough copies of the inputs that calls which take them in turn find none in the cache."""
+    leaves, tree = jax.tree.flatten(case.inputs)
+    size = sum(math.prod(leaf.shape) * jnp.dtype(leaf.dtype).itemsize for leaf in leaves)
+    count = 1 if size < _CACHED_BYTES else math.ceil(_ROTATED_BYTES / size)
+    seeds = itertools.count()
+    return [tree.unflatten(_generator(leaf)(next(seeds)) for leaf in leaves) for _ in range(count)]
+
+
+@functools.cache
+def _generator(leaf: Random) -> Any:
+    def draw(seed: jax.Array) -> jax.Array:
+        normal = jax.random.normal(jax.random.key(seed), leaf.shape)
+        return (normal * leaf.scale + leaf.mean).astype(leaf.dtype)
+
+    return jax.jit(draw).lower(0).compile()
+
+
+def lower(case: Case, contender: Contender) -> list[Any]:
+    """Its setup, if it has one, and its function. On a GPU a call that no kernel serves is an error."""
+    types = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), case.inputs)
+    stages = []
+    with jaxnorm.use_backend("cuda" if on_gpu() else "auto"):
+        for function in filter(None, (contender.setup, contender.function)):
+            stages.append(jax.jit(function).lower(*types))
+            types = stages[-1].out_info
+    return stages
+
+
+def compile_all(work: dict[Key, tuple[Case, Contender]]) -> dict[Key, futures.Future]:
+    """The executables of each JAX contender, or the error that stopped them.
+
+    Kernels compile in other processes, since CuTeDSL holds the interpreter, and arrive through the disk
+    caches. XLA compiles in threads of this one, so that its autotuner has the GPU to itself.
+    """
+    compiled: dict[Key, futures.Future] = {}
+    shared: dict[Any, futures.Future] = {}
+    cores = os.cpu_count() or 1
+    with (
+        futures.ProcessPoolExecutor(cores, multiprocessing.get_context("spawn")) as processes,
+        futures.ThreadPoolExecutor(cores) as threads,
+    ):
+        # The last suites hold the largest programs, which should start first.
+        keys = sorted(reversed(work), key=lambda key: work[key][1].needs is not None)
+        with_kernels = [key for key in keys if on_gpu() and _has_kernels(work[key][1])]
+        building = {processes.submit(_build_kernels, key): key for key in with_kernels}
+        for leaf in {leaf for case, _ in work.values() for leaf in jax.tree.leaves(case.inputs)}:
+            threads.submit(_generator, leaf)
+
+        in_jax = [key for key in keys if work[key][1].needs is None]
+        built = map(building.get, futures.as_completed(f for f, key in building.items() if key in in_jax))
+        for key in itertools.chain((key for key in in_jax if key not in with_kernels), built):
+            case, contender = work[key]
+            identity = (contender.function, contender.setup, repr(case.inputs))
+            if identity not in shared:
+                shared[identity] = _compile(case, contender, threads)
+            compiled[key] = shared[identity]
+        for module in {contender.needs for _, contender in work.values()} - {None}:
+            with contextlib.suppress(Exception):  # slow, so done while others compile; calls record a failure
+                importlib.import_module(module)
+    return compiled
+
+
+def _has_kernels(contender: Contender) -> bool:
+    return contender.name.startswith("jaxnorm") or contender.needs == "quack"
+
+
+def _compile(case: Case, contender: Contender, threads: futures.Executor) -> futures.Future:
+    try:
+        stages = lower(case, contender)
+    except Exception as error:
+        failed = futures.Future()
+        failed.set_exception(error)
+        return failed
+    return threads.submit(lambda: [stage.compile() for stage in stages])
+
+
+def _build_kernels(key: Key) -> None:
+    suite, name, index = key
+    case = next(case for case in SUITES[suite]() if case.name == name)
+    contender = case.contenders[index]
+    with contextlib.suppress(Exception):  # the main process meets it again, and records it
+        if contender.needs is None:
+            lower(case, contender)
+            return
+        import torch
+
+        def empty(leaf: Random) -> Any:
+            return torch.empty(leaf.shape, dtype=getattr(torch, jnp.dtype(leaf.dtype).name), device="cuda")
+
+        _torch_call(contender, [jax.tree.map(empty, case.inputs)]).finish()
+        torch.cuda.empty_cache()
+
+
+def warm_call(contender: Contender, executables: futures.Future | None, sets: list[Any]) -> Call:
+    """A call that takes the input sets in turn, and has run on each."""
+    if executables is None:
+        import torch
+
+        call = _torch_call(contender, jax.tree.map(torch.from_dlpack, jax.block_until_ready(sets)))
+    else:
+        *setup, function = executables.result()
+        call = Call(_rotating(function, [setup[0](*inputs) for inputs in sets] if setup else sets))
+    for _ in range(len(sets) + 1):
+        call.finish()
+    return call
+
+
+def _torch_call(contender: Contender, sets: list[Any]) -> Call:
+    import torch
+
+    if contender.setup:
+        sets = [contender.setup(*inputs) for inputs in sets]
+    return Call(
+        _rotating(contender.function, sets), lambda _: torch.cuda.is_available() and torch.cuda.synchronize()
+    )
+
+
+def _rotating(function: Callable[..., Any], sets: Iterable[Any]) -> Callable[[], Any]:
+    turns, results = itertools.cycle(enumerate(sets)), {}
+
+    def start() -> Any:
+        turn, arguments = next(turns)
+        results[turn] = function(*arguments)  # kept, so that the outputs' addresses rotate too
+        return results[turn]
+
+    return start

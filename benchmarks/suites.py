@@ -1,0 +1,15 @@
+"""The suites by name."""
+
+from benchmarks import costs, fp8, norm, transformer
+
+SUITES = {
+    "forward": norm.forward,
+    "backward": norm.backward,
+    "training": norm.training,
+    "small": norm.small,
+    "fp8": fp8.suite,
+    "scaling": norm.scaling,
+    "chain": norm.chain,
+    "transformer": transformer.suite,
+    "costs": costs.suite,
+}

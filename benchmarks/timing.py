@@ -1,0 +1,117 @@
+"""The two clocks. A call is a function of no arguments that starts work on the device."""
+
+import collections
+import contextlib
+import math
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Hashable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+REPEATS = 12
+_ROUND_SECONDS = 0.02
+
+
+class Call(NamedTuple):
+    start: Callable[[], Any]
+    wait: Callable[[Any], Any] = jax.block_until_ready
+
+    def finish(self) -> None:
+        self.wait(self.start())
+
+
+def wall_times(calls: dict[Hashable, Call]) -> dict[Hashable, float]:
+    """Median microseconds a call, back to back. The calls take turns, so a card that warms up slows all."""
+
+    def seconds(call: Call, count: int) -> float:
+        begin = time.perf_counter()
+        for _ in range(count):
+            result = call.start()
+        call.wait(result)
+        return (time.perf_counter() - begin) / count
+
+    counts = {key: math.ceil(_ROUND_SECONDS / seconds(call, 2)) + 1 for key, call in calls.items()}
+    rounds = [{key: seconds(call, counts[key]) for key, call in calls.items()} for _ in range(7)]
+    return {key: 1e6 * statistics.median(times[key] for times in rounds) for key in calls}
+
+
+class Kernel(NamedTuple):
+    start: float  # microseconds
+    end: float
+    name: str
+
+
+def busy_time(kernels: list[Kernel]) -> float:
+    """The length of the union. A sum would count twice the wait of a kernel that was launched early."""
+    total, reached = 0.0, -math.inf
+    for start, end, _ in sorted(kernels):
+        total += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return total
+
+
+class DeviceClock:
+    """Times calls of any framework in one CUPTI session, through JAX's profiler.
+
+    Each call runs alone, between two marker kernels, which cut the trace into calls afterwards.
+    """
+
+    def __init__(self) -> None:
+        self._marker = jax.jit(jax.lax.population_count)  # no benchmark has a kernel of this name
+        self._operand = jnp.arange(32)
+        self._keys: list[Hashable] = []
+        self._runs: dict[Hashable, list[list[Kernel]]] = collections.defaultdict(list)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        self._marker(self._operand).block_until_ready()
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level, options.host_tracer_level, options.enable_hlo_proto = 0, 0, False
+        with tempfile.TemporaryDirectory() as folder:
+            with jax.profiler.trace(folder, profiler_options=options):
+                self._mark(None)
+                yield
+            self.attribute(_read_kernels(next(Path(folder).rglob("*.xplane.pb"))))
+
+    def record(self, key: Hashable, call: Call) -> None:
+        try:
+            for _ in range(REPEATS):
+                self._mark(key)
+                call.finish()
+        finally:
+            self._mark(None)
+
+    def attribute(self, kernels: list[Kernel]) -> None:
+        markers = [i for i, kernel in enumerate(kernels) if kernel.name == kernels[0].name]
+        if len(markers) != len(self._keys):
+            raise RuntimeError(f"The profiler saw {len(markers)} of {len(self._keys)} marker kernels.")
+        for key, begin, end in zip(self._keys, markers, [*markers[1:], None], strict=True):
+            self._runs[key].append(kernels[begin + 1 : end])
+
+    def microseconds(self, key: Hashable) -> float:
+        return statistics.median(map(busy_time, self._runs[key]))
+
+    def kernels(self, key: Hashable) -> list[Kernel]:
+        """Those of the last call."""
+        return self._runs[key][-1]
+
+    def _mark(self, key: Hashable) -> None:
+        self._marker(self._operand).block_until_ready()
+        self._keys.append(key)
+
+
+def _read_kernels(path: Path) -> list[Kernel]:
+    """Kernels, copies and fills, in the order of their start."""
+    return sorted(
+        Kernel(event.start_ns / 1e3, event.end_ns / 1e3, event.name)
+        for plane in jax.profiler.ProfileData.from_file(str(path)).planes
+        if plane.name.startswith("/device:GPU")
+        for line in plane.lines
+        if line.name.startswith("Stream")
+        for event in line.events
+    )
