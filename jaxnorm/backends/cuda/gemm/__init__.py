@@ -1,0 +1,1 @@
+"""The Hopper GEMM. Only `backend` and `config` can be imported without CuTeDSL."""

@@ -1,0 +1,151 @@
+"""Evaluating an epilogue program on one thread's share of the accumulator, while the kernel is traced.
+
+Elements are computed on demand and remembered, so the code comes out in the order of the stores
+and few temporaries are alive at once.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from cutlass import Int32, cute
+
+from jaxnorm.backends.cuda.gemm import pointwise, ptx
+from jaxnorm.backends.cuda.gemm.config import LANE_BITS, SLAB_ROWS, WARP_BITS, Plan
+from jaxnorm.backends.cuda.gemm.ptx import Scalar
+from jaxnorm.backends.cuda.gemm.transfer import Thread, Words, unit_of, units
+from jaxnorm.spec.epilogue.program import Bits, Step
+
+_EXCHANGE_BARRIER = 3  # and the next, one for each warpgroup
+_REGISTER_BITS = ~(LANE_BITS | WARP_BITS)
+
+
+def _lane_distance(bit: Bits) -> int:
+    return bit.rows << 2 | bit.cols >> 1
+
+
+def _subsets(bits: Bits) -> list[Bits]:
+    found = [Bits()]
+    for bit in bits.singles():
+        found += [subset | bit for subset in found]
+    return found
+
+
+class Interpreter:
+    """`slabs` are wgmma's accumulators, and `fetch` gives the words of a unit of an operand."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        thread: Thread,
+        slabs: Sequence[cute.Tensor],
+        fetch: Callable[[int, Bits], Words],
+        exchange: Int32,
+    ) -> None:
+        self._plan, self._thread, self._slabs, self._fetch, self._exchange = (
+            plan,
+            thread,
+            slabs,
+            fetch,
+            exchange,
+        )
+        self._steps = plan.program.steps
+        self._known: dict[tuple[int, Bits], Scalar] = {}
+
+    def result(self, index: int, unit: Bits) -> Words:
+        """A unit of a result, packed for memory."""
+        matrix, number = self._plan.program.results[index], self._plan.program.stored[index]
+        step = self._steps[number]
+        packing_rounds = step.op in ("narrow", "saturate") and step.detail == matrix.dtype
+        source = step.args[0] if packing_rounds else number
+        values = [self._value(source, unit | col) for col in _subsets(matrix.varies & Bits(cols=1))]
+        return pointwise.pack(matrix.dtype, values, saturate=packing_rounds and step.op == "saturate")
+
+    def _value(self, number: int, position: Bits) -> Scalar:
+        key = number, position & self._steps[number].varies
+        if key not in self._known:
+            self._known[key] = self._compute(*key)
+        return self._known[key]
+
+    def _compute(self, number: int, position: Bits) -> Scalar:
+        step = self._steps[number]
+        match step.op:
+            case "acc":
+                slab, row = divmod(position.rows, SLAB_ROWS)
+                col = position.half * self._plan.tile_cols + position.cols
+                return self._slabs[slab][col // 8 * 4 + row // 8 * 2 + col % 2]
+            case "constant":
+                return pointwise.constant(step.dtype, step.detail)
+            case "load":
+                dtype = self._plan.program.operands[step.detail].dtype
+                return pointwise.unpack(dtype, self._fetch(step.detail, unit_of(position)), position.cols & 1)
+            case "reduce" if step.detail[1] & WARP_BITS:
+                self._reduce_across_warps(number)
+                return self._known[number, position]
+            case "reduce":
+                return self._reduce_in_warp(step, position)
+            case "pick":
+                return self._pick(step, position)
+            case "join" if step.detail & LANE_BITS:
+                clear, set_ = (self._value(arg, position) for arg in step.args)
+                return ptx.select(self._thread.is_first_of(step.detail), clear, set_)
+            case "join":
+                return self._value(step.args[bool(position & step.detail)], position)
+        args = [self._value(arg, position) for arg in step.args]
+        return pointwise.apply(step, self._steps[step.args[0]].dtype, args)
+
+    def _pick(self, step: Step, position: Bits) -> Scalar:
+        bit, is_set = step.detail
+        if not bit & LANE_BITS:
+            return self._value(step.args[0], position | bit if is_set else position)
+        lane, distance = self._thread.lane, _lane_distance(bit)
+        source = lane | distance if is_set else lane & ~distance
+        return ptx.shuffle("idx", self._value(step.args[0], position), source)
+
+    def _combine(self, step: Step, values: Sequence[Scalar]) -> Scalar:
+        """Up to four chains: enough to keep the pipes full, and a sum of products stays one FMA a term."""
+        combine = functools.partial(pointwise.operate, step.detail[0], step.dtype, type(values[0]))
+        chains = [functools.reduce(combine, values[i::4]) for i in range(4)] if len(values) > 8 else values
+        return functools.reduce(combine, chains)
+
+    def _reduce_in_warp(self, step: Step, position: Bits) -> Scalar:
+        bits = step.detail[1]
+        held = [self._value(step.args[0], position | rest) for rest in _subsets(bits & _REGISTER_BITS)]
+        total = self._combine(step, held)
+        for bit in (bits & LANE_BITS).singles():
+            total = self._combine(step, [total, ptx.shuffle("bfly", total, _lane_distance(bit))])
+        return total
+
+    def _reduce_across_warps(self, number: int) -> None:
+        """Compute all of a thread's elements at once, so that the warpgroup meets only twice.
+
+        Each warp writes a row of partial results for each group, and reads those of its partners.
+        """
+        step, thread, plan = self._steps[number], self._thread, self._plan
+        kind, row_bytes = pointwise.REGISTER_TYPES[step.dtype], 4 * plan.tiling.tile_n
+        pair = _subsets(step.varies & Bits(cols=1))
+        suffix = "v2.b32" if len(pair) == 2 else "b32"
+        warp, partners = thread.warp & 3, (step.detail[1] & WARP_BITS).rows >> 4
+
+        def address(of_warp: Int32, unit: Bits) -> Int32:
+            row = unit.rows // SLAB_ROWS * 4 + of_warp
+            col = unit.half * plan.tile_cols + unit.cols + thread.col
+            return self._exchange + row * row_bytes + col * 4
+
+        def meet() -> None:
+            cute.arch.barrier(barrier_id=_EXCHANGE_BARRIER + thread.warpgroup, number_of_threads=128)
+
+        held = units(plan.registers(step.varies))
+        partial = {unit: [self._reduce_in_warp(step, unit | col) for col in pair] for unit in held}
+        meet()  # the last exchange has been read
+        for unit in held:
+            text = f"@$1 st.shared.{suffix} [$0], {ptx.operand_list(2, len(pair))};"
+            ptx.effect(text, [], address(warp, unit), thread.lane < 4, *partial[unit])
+        meet()
+        for unit in held:
+            text = f"ld.shared.{suffix} {ptx.operand_list(0, len(pair))}, [${len(pair)}];"
+            warps = [warp & ~partners | other for other in range(4) if not other & ~partners]
+            rows = [ptx.effect(text, [kind] * len(pair), address(other, unit)) for other in warps]
+            for col, values in zip(pair, zip(*rows, strict=True), strict=True):
+                self._known[number, unit | col] = self._combine(step, values)

@@ -1,0 +1,32 @@
+"""The matrix product that an epilogue is applied to."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from jaxnorm.spec.sharding import partitions
+
+
+def product(a: jax.Array, b: jax.Array, transpose_b: bool, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """`a @ b`, or `a @ b.T`. The leading axes that `vmap` gives `b` are the first of `a`."""
+    batch = tuple(range(b.ndim - 2))
+    depth, width = (b.ndim - 1, b.ndim - 2) if transpose_b else (b.ndim - 2, b.ndim - 1)
+    return lax.dot_general(
+        a,
+        b,
+        (((a.ndim - 1,), (depth,)), (batch, batch)),
+        preferred_element_type=dtype,
+        out_sharding=_product_sharding(a, b, width),
+    )
+
+
+def _product_sharding(a: jax.Array, b: jax.Array, width: int) -> NamedSharding | None:
+    """On an Explicit mesh: rows as in `a`, and columns as in `b` unless the rows use those mesh axes."""
+    meshes = [mesh for x in (a, b) if (mesh := jax.typeof(x).sharding.mesh).explicit_axes]
+    if not meshes:
+        return None
+    rows, cols = partitions(a)[:-1], partitions(b)[width]
+    is_taken = set(jax.tree.leaves(rows)) & set(jax.tree.leaves(cols))
+    return NamedSharding(meshes[0], PartitionSpec(*rows, None if is_taken else cols))

@@ -1,0 +1,1 @@
+"""A matrix product with an epilogue."""

@@ -1,0 +1,56 @@
+"""The gradient: the epilogue's own, from the saved product, and then two of XLA's GEMMs."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+
+from jaxnorm.backends.reference.gemm import product
+from jaxnorm.ops.gemm.primitive import flex_gemm_p
+from jaxnorm.spec.epilogue.graph import Epilogue
+
+CHECKPOINT_NAME = "flex_gemm"
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def differentiable_gemm(
+    epilogue: Epilogue, transpose_b: bool, backend: str, *operands: Any
+) -> list[jax.Array]:
+    """The operands are `a`, `b` and the captured arrays."""
+    return flex_gemm_p.bind(*operands, epilogue=epilogue, transpose_b=transpose_b, backend=backend)
+
+
+def _forward(epilogue: Epilogue, transpose_b: bool, backend: str, *primals: CustomVJPPrimal) -> Any:
+    """The kernel stores the product too. Under `jit` that is dropped if the gradient does not read it."""
+    operands = [primal.value for primal in primals]
+    saving = Epilogue(lambda acc, *captured: [acc, *epilogue(acc, *captured)], *epilogue.jaxpr.in_avals)
+    acc, *results = flex_gemm_p.bind(*operands, epilogue=saving, transpose_b=transpose_b, backend=backend)
+    perturbed = {i: () for i, primal in enumerate(primals) if primal.perturbed}  # static, having no leaves
+    return results, (checkpoint_name(acc, CHECKPOINT_NAME), operands, perturbed)
+
+
+def _backward(
+    epilogue: Epilogue, transpose_b: bool, backend: str, saved: Any, cotangents: Sequence[Any]
+) -> Any:
+    acc, operands, perturbed = saved
+    a, b = operands[:2]
+    # Results without a cotangent stay out of it: differentiating a quantised one would raise.
+    live = {i: cotangent for i, cotangent in enumerate(cotangents) if not isinstance(cotangent, SymbolicZero)}
+
+    def live_results(acc: jax.Array, varied: dict[int, jax.Array]) -> dict[int, jax.Array]:
+        results = epilogue(acc, *(varied.get(i, operands[i]) for i in range(2, len(operands))))
+        return {i: results[i] for i in live}
+
+    dacc, gradients = jax.vjp(live_results, acc, {i: operands[i] for i in perturbed if i >= 2})[1](live)
+    dacc = dacc.astype(a.dtype)  # as for an unfused layer; in float32 the GEMMs would run at half speed
+    if 0 in perturbed:
+        (gradients[0],) = jax.linear_transpose(lambda a: product(a, b, transpose_b, a.dtype), a)(dacc)
+    if 1 in perturbed:
+        (gradients[1],) = jax.linear_transpose(lambda b: product(a, b, transpose_b, a.dtype), b)(dacc)
+    return tuple(gradients.get(i) for i in range(len(operands)))
+
+
+differentiable_gemm.defvjp(_forward, _backward, symbolic_zeros=True)

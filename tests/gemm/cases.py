@@ -1,0 +1,280 @@
+"""Epilogues that between them use every feature, and their comparison with float64.
+
+A case is a function of the accumulator and of `draw(shape, dtype)`, which gives it captured arrays.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jaxnorm
+from jaxnorm import epilogues
+
+BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
+E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
+
+
+def cols(x, size):
+    return x.reshape(*x.shape[:-1], -1, size)
+
+
+def rows(x, size):
+    return x.reshape(-1, size, x.shape[-1])
+
+
+def plain(acc, draw):
+    return acc.astype(BF16)
+
+
+def formats(acc, draw):
+    wide = acc * 200  # beyond the range of e4m3 here and there
+    floats = acc, acc.astype(F16), wide.astype(E4M3), (wide * 128).astype(E5M2)
+    return (
+        *floats,
+        jnp.clip(wide, -448, 448).astype(E4M3),
+        wide.astype(jnp.int8),
+        wide.astype(jnp.int16),
+        acc > 0,
+    )
+
+
+def vectors(acc, draw):
+    *lead, n = acc.shape
+    return (acc * draw((*lead, 1), F32) + draw((n,), BF16)) * draw((), F16) - draw((n,), F32)
+
+
+def tiles(acc, draw):
+    """More than the registers hold, so that some are loaded where they are used."""
+    total = acc + draw(acc.shape, BF16) * draw(acc.shape, F32) + draw(acc.shape, E4M3).astype(F32)
+    return jnp.where(draw(acc.shape, bool), total, draw(acc.shape, jnp.int8)).astype(F16)
+
+
+def residual(acc, draw):
+    stream = acc + draw(acc.shape, BF16)
+    scaled = stream * draw(acc.shape[-1:], BF16)
+    return {
+        "stream": stream.astype(BF16),
+        "scaled": scaled.astype(BF16),
+        "sums": epilogues.sum_of_squares(stream),
+    }
+
+
+def float32_residual(acc, draw):
+    return acc + draw(acc.shape, F32)
+
+
+def activations(acc, draw):
+    return jax.nn.gelu(acc, approximate=False) + jax.nn.softplus(acc) - jax.nn.elu(acc) * jnp.tanh(acc)
+
+
+def arithmetic(acc, draw):
+    steps = jnp.floor(acc) + jnp.ceil(acc) * jnp.round(acc * 2) - lax.round(acc * 2) * jnp.sign(acc)
+    roots = jnp.sqrt(jnp.abs(acc)) + lax.rsqrt(acc**2 + 1) + jnp.exp2(acc) / (acc**4 + 3) ** 2
+    bits = lax.bitcast_convert_type(acc.astype(F32), jnp.int32)
+    return steps + roots, jnp.maximum((bits >> 23 & 255) - 127, -3) * 3 ^ 5
+
+
+def specials(acc, draw):
+    holes = jnp.where(acc > 3, jnp.nan, jnp.where(acc < -3, -jnp.inf, acc))
+    groups = cols(holes, 8)
+    return (
+        groups.max(-1),
+        groups.min(-1),
+        jnp.isfinite(groups).all(-1),
+        rows(jnp.maximum(holes, 0), 32).max(1),
+    )
+
+
+def column_groups(acc, draw):
+    return [cols(acc, 2**power).sum(-1) for power in range(1, 9)]
+
+
+def row_groups(acc, draw):
+    return [rows(acc, 2**power).sum(1) for power in range(1, 5)]
+
+
+def tall_row_groups(acc, draw):
+    return rows(acc, 32).min(1), rows(acc, 64).mean(1), rows(acc, 128).sum(1)
+
+
+def row_softmax(acc, draw):
+    return jax.nn.softmax(rows(acc, 64), axis=1).reshape(acc.shape)
+
+
+def statistics(acc, draw):
+    product = (1 + cols(acc, 16) / 8).prod(-1, keepdims=True)
+    return jax.nn.logsumexp(cols(acc, 32), -1), cols(acc, 64).var(-1), product
+
+
+def blocks(acc, draw):
+    """Both axes at once, as for weights quantised in blocks."""
+    tiled = acc.reshape(-1, 128, acc.shape[-1] // 128, 128)
+    largest = jnp.abs(tiled).max((1, 3), keepdims=True)
+    return (tiled / largest).reshape(acc.shape).astype(BF16), largest.squeeze((1, 3))
+
+
+def picks(acc, draw):
+    eights = cols(acc, 8)
+    return eights[..., 5] - eights[..., -2], acc[..., 1::4].astype(BF16), cols(acc, 64)[..., 32:48]
+
+
+def rotary(acc, draw):
+    first, second = jnp.split(cols(acc, 64), 2, axis=-1)
+    cos, sin = (draw((*acc.shape[:-1], 1, 32), F32) for _ in range(2))
+    turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+    swapped = jnp.concatenate(jnp.split(cols(acc, 4), 2, axis=-1)[::-1], -1)
+    return turned.reshape(acc.shape).astype(BF16), swapped.astype(BF16)
+
+
+def grouped_operands(acc, draw):
+    m, n = acc.size // acc.shape[-1], acc.shape[-1]
+    scaled = cols(acc, 32) * draw((*acc.shape[:-1], n // 32, 1), BF16)
+    return rows(scaled.reshape(acc.shape), 16) + draw((m // 16, 1, n), F32) * draw((16, 1), F32)
+
+
+def ptx(acc, draw):
+    def fused(x, y):
+        return x * y + 1
+
+    scale = draw(acc.shape[-1:], F32)
+    return jaxnorm.inline_ptx("fma.rn.f32 $0, $1, $2, 0f3F800000;", acc.astype(F32), scale, reference=fused)
+
+
+def whole_rows(acc, draw):
+    """XLA finishes what the kernel has made compact."""
+    return lax.rsqrt(epilogues.sum_of_squares(acc).sum(-1))
+
+
+def head_norm(acc, draw):
+    return epilogues.head_rms_norm(acc, 128, draw((128,), BF16)).astype(BF16)
+
+
+def swiglu(acc, draw):
+    return epilogues.swiglu(acc).astype(BF16)
+
+
+def interleaved_swiglu(acc, draw):
+    return epilogues.swiglu(acc, interleaved=True).astype(BF16)
+
+
+def saving_swiglu(acc, draw):
+    scaled = acc * draw((*acc.shape[:-1], 1), F32) + draw(acc.shape[-1:], BF16)
+    return scaled.astype(BF16), epilogues.swiglu(scaled).astype(BF16)
+
+
+def sum_of_squares(acc, draw):
+    return acc.astype(BF16), epilogues.sum_of_squares(acc)
+
+
+def softmax(acc, draw):
+    return epilogues.softmax(acc, 128).astype(BF16)
+
+
+def fp8(acc, draw):
+    return epilogues.quantize(acc)
+
+
+def packed_fp8(acc, draw):
+    spec = jaxnorm.Fp8(32, "ue8m0", "packed32", keep_unquantized=True)
+    return epilogues.quantize(acc, spec, dtype=F16)
+
+
+# Each with the multiples that it needs of M and N.
+SHIPPED = {
+    head_norm: (1, 128),
+    swiglu: (1, 16),
+    interleaved_swiglu: (1, 8),
+    sum_of_squares: (1, 128),
+    softmax: (1, 128),
+    fp8: (1, 128),
+    packed_fp8: (1, 32),
+}
+CASES = SHIPPED | {
+    plain: (1, 8),
+    formats: (1, 16),
+    vectors: (1, 8),
+    tiles: (1, 8),
+    residual: (1, 128),
+    float32_residual: (1, 8),
+    activations: (1, 8),
+    arithmetic: (1, 8),
+    specials: (32, 8),
+    column_groups: (1, 256),
+    row_groups: (16, 8),
+    tall_row_groups: (128, 8),
+    row_softmax: (64, 8),
+    statistics: (1, 64),
+    blocks: (128, 128),
+    picks: (1, 64),
+    rotary: (1, 64),
+    grouped_operands: (16, 32),
+    ptx: (1, 8),
+    whole_rows: (1, 128),
+    saving_swiglu: (1, 16),
+}
+
+
+def ragged_shape(case, m=300, n=590):
+    """The least (M, N) from these up that the case takes."""
+    return tuple(-(-extent // step) * step for extent, step in zip((m, n), CASES[case], strict=True))
+
+
+class Problem:
+    """Random factors whose product is exact in float32, so that even comparisons agree with float64."""
+
+    def __init__(self, case, shape, depth=72, dtype=BF16, seed=0):
+        self.case, self._random = case, np.random.default_rng(seed)
+        self.a = self._draw((*shape[:-1], depth), dtype)
+        self.b = self._draw((depth, shape[-1]), dtype) / dtype(2 ** round(np.log2(depth) / 2))
+        self.captured = []
+
+        def record(shape, dtype):
+            self.captured.append(self._draw(shape, dtype))
+            return jnp.asarray(self.captured[-1])
+
+        jax.eval_shape(lambda acc: case(acc, record), jax.ShapeDtypeStruct(shape, F32))
+        self.arguments = (self.a, self.b, *self.captured)
+
+    def _draw(self, shape, dtype):
+        values = np.round(self._random.standard_normal(shape) * 8) / 8
+        return np.asarray(values > 0 if dtype is bool else values).astype(dtype)
+
+    def epilogue(self, acc, *captured):
+        remaining = iter(captured)
+        return self.case(acc, lambda shape, dtype: next(remaining))
+
+    def function(self, transpose_b=False, **options):
+        def call(a, b, *captured):
+            b = b.T if transpose_b else b
+            return jaxnorm.flex_gemm(
+                a, b, lambda acc: self.epilogue(acc, *captured), transpose_b=transpose_b, **options
+            )
+
+        return call
+
+    def check(self, results):
+        acc = self.a.astype(np.float64) @ self.b.astype(np.float64)
+        with jax.default_device(jax.devices("cpu")[0]):
+            types = jax.eval_shape(self.epilogue, acc.astype(np.float32), *self.captured)
+            with jax.enable_x64():
+                expected = jax.jit(self.epilogue)(acc, *self.captured)
+        assert jax.tree.structure(results) == jax.tree.structure(types)
+        for got, wanted, like in zip(*map(jax.tree.leaves, (results, expected, types)), strict=True):
+            assert (got.shape, got.dtype) == (like.shape, like.dtype)
+            assert_close(got, wanted)
+
+
+def assert_close(got, wanted):
+    """Integers and FP8 exactly; else within one rounding, plus float32's error on the terms of a sum."""
+    dtype, got, wanted = got.dtype, np.asarray(got).astype(np.float64), np.asarray(wanted).astype(np.float64)
+    if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize == 1:
+        np.testing.assert_array_equal(got, wanted)
+        return
+    finite = np.abs(wanted[np.isfinite(wanted)])
+    float32_error = 16 * float(jnp.finfo(F32).eps)
+    rtol, atol = (
+        float(jnp.finfo(dtype).eps) + float32_error,
+        float32_error * finite.mean() if finite.size else 0,
+    )
+    np.testing.assert_allclose(got, wanted, rtol=rtol, atol=atol)

@@ -1,0 +1,32 @@
+import jax
+import pytest
+
+from jaxnorm.backends import choice
+from jaxnorm.backends.cuda.gemm import backend
+from tests.gemm import emulation
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    """Lower for an H100, whatever this machine has."""
+    pytest.importorskip("cutlass")
+    monkeypatch.setenv("JAXNORM_CUDA_ARCH", "sm_90a")
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    """Let `backend="cuda"` run on the CPU, all but the kernel itself. Gives the calls that it launched."""
+    calls = []
+
+    def launch(call, arrays):
+        calls.append(call)
+        return emulation.launch(call, arrays)
+
+    monkeypatch.setenv("JAXNORM_CUDA_ARCH", "sm_90a")
+    monkeypatch.setitem(
+        choice.KERNEL_BACKENDS, "cuda", choice.KERNEL_BACKENDS["cuda"]._replace(platforms=("cpu",))
+    )
+    monkeypatch.setattr(choice.load("cuda"), "unavailable", lambda: None)
+    monkeypatch.setattr(backend, "launch", launch)
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield calls
