@@ -29,8 +29,8 @@ _SYMBOL = "cutlass_call"  # the entry point that CuTeDSL's handler looks up
 class Kernel(Protocol):
     """A frozen dataclass. Its repr and the source of its folder are its cache key."""
 
-    def __call__(self, stream: cuda.CUstream, operands: Any, results: Any) -> None:
-        """A `@cute.jit` launcher. It gets pytrees of row-major tensors, with every extent dynamic."""
+    def __call__(self, stream: cuda.CUstream, operands: Any, results: Any, /) -> None:
+        """The launcher, as CuTeDSL traces it. It gets pytrees of row-major tensors, with every extent dynamic."""
 
 
 def launch(
@@ -50,13 +50,13 @@ def launch(
     flat = custom_call(
         TARGET, jax.tree.leaves(operands), result_types, attributes, batch_rank=batch_rank, in_place=in_place
     )
-    return result_tree.unflatten(flat)
+    return jax.tree.unflatten(result_tree, flat)
 
 
 def build(kernel: Kernel, arch: str, operands: Any, results: Any) -> bytes:
     """The object file of `kernel`, for buffers of these dtypes and ranks. It needs no GPU."""
     buffers, tree = jax.tree.flatten((operands, results))
-    signature = tree.unflatten(f"{b.dtype}[{b.ndim}]" for b in buffers)
+    signature = jax.tree.unflatten(tree, (f"{b.dtype}[{b.ndim}]" for b in buffers))
     folders = (Path(inspect.getfile(module)).parent for module in (type(kernel), build, jaxnorm.spec))
     key = (
         f"{kernel!r} {signature} {arch} CuTeDSL {cutlass.__version__} source {cache.source_digest(*folders)}"
@@ -69,7 +69,7 @@ def build(kernel: Kernel, arch: str, operands: Any, results: Any) -> bytes:
             _entry,
             cuda.CUstream(0),
             *map(_placeholder, buffers),
-            body=lambda stream, tensors: kernel(stream, *tree.unflatten(tensors)),
+            body=lambda stream, tensors: kernel(stream, *jax.tree.unflatten(tree, tensors)),
             options=f"--gpu-arch {arch}",
         )
         return compiled.dump_to_object(_SYMBOL)

@@ -15,7 +15,7 @@ import cutlass.cute as cute
 import numpy as np
 from cutlass import Float32, Int32, Uint32
 from cutlass.jax.types import jax_to_cutlass_dtype
-from cutlass.utils import SmemAllocator
+from cutlass.memory import SmemAllocator
 
 from jaxnorm.backends.cuda.norm import ptx, steps
 from jaxnorm.backends.cuda.norm.config import Tiling

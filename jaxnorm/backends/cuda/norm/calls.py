@@ -23,9 +23,11 @@ def forward(
     group = 1 if spec.quantize is None else spec.quantize.group_size
     tiling = config.forward_tiling(inputs.x.shape[-1], _sizes(inputs[:3]), _sizes(results[:2]), group, gpu)
     kernel = Forward(spec, _axes_only(rows), tiling, gpu.uses_pdl)
-    # A thread reads all of its inputs before it writes their places.
-    in_place = {} if results.y is None else {0: 0}
-    if inputs.residual is not None:
+    # A thread reads all of its inputs before it writes their places. Training keeps x for the backward.
+    in_place: dict[int, int] = {}
+    if results.y is not None and results.rstd is None:
+        in_place[0] = 0
+    if inputs.residual is not None and results.rstd is None:
         in_place[len(_sizes(inputs[:2]))] = len(in_place)
     return runtime.launch(kernel, gpu.arch, inputs, results, batch_rank=rows.batch_rank, in_place=in_place)
 

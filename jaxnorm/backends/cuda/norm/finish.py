@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Uint32
-from cutlass.utils import SmemAllocator
+from cutlass.memory import SmemAllocator
 
 from jaxnorm.backends.cuda.norm import ptx, steps
 from jaxnorm.backends.cuda.norm.config import Tiling

@@ -9,7 +9,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Uint32
 from cutlass.jax.types import jax_to_cutlass_dtype
-from cutlass.utils import SmemAllocator
+from cutlass.memory import SmemAllocator
 
 from jaxnorm.backends.cuda.norm import ptx, steps
 from jaxnorm.backends.cuda.norm.config import Tiling

@@ -5,14 +5,14 @@ Python runs while the kernel is traced, so its loops unroll and its `if`s pick c
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int16, Int32, Int64
+from cutlass import BFloat16, Boolean, Float32, Int16, Int32, Int64
 
 Predicate = Any  # a run-time Boolean, or True where it is known to hold
-Vector = cute.TensorSSA  # float32 values in registers
+Vector: TypeAlias = cute.TensorSSA  # float32 values in registers
 
 
 @cute.jit
@@ -53,7 +53,7 @@ class Packed:
         self.bytes = length * dtype.width // 8
         self._word = Int32 if self.bytes >= 4 else Int16
         self._words = cute.make_rmem_tensor(max(1, self.bytes // 4), self._word)
-        self._values = cute.recast_tensor(self._words, dtype)
+        self._values = cute.make_tensor(cute.recast_ptr(self._words.iterator, dtype=dtype), length)
 
     @classmethod
     def of(cls, values: Vector, dtype: Any) -> "Packed":
@@ -62,7 +62,16 @@ class Packed:
         return packed
 
     def unpack(self) -> Vector:
-        return self._values.load().to(Float32)
+        if self._values.element_type is not BFloat16 or self.bytes < 4:
+            return self._values.load().to(Float32)
+        # One instruction an element, where the generic conversion takes one and a half. Being opaque, it
+        # also stays where it is written, so values that are unpacked twice wait packed in between.
+        code = "shl.b32 {$w0}, {$r0}, 16; and.b32 {$w1}, {$r0}, 0xffff0000;"
+        words = (self._words[index] for index in range(self.bytes // 4))
+        pairs = [
+            cute.arch.inline_ptx(code, write_only_types=[Int32, Int32], read_only_args=[w]) for w in words
+        ]
+        return vector_of([half.bitcast(Float32) for pair in pairs for half in pair])
 
     def load(self, space: str, address: Any, live: Predicate = True, stride: int = 16) -> "Packed":
         """Reads zeros where not `live`. The 16-byte pieces of a longer vector lie `stride` apart."""
@@ -101,7 +110,7 @@ def store_bits(address: Int64, bits: Int32, size: int, live: Predicate) -> None:
 
 
 def copy_async(shared: Int32, source: Int64, size: int, live: Predicate) -> None:
-    """Starts a copy of 4, 8 or 16 bytes to shared memory. Where not `live`, it reads nothing and writes zeros."""
+    """Starts a copy of 4, 8 or 16 bytes to shared memory. Where not `live`, it writes zeros instead."""
     cache = "cg" if size == 16 else "ca"  # only 16-byte copies may bypass L1
     arguments = [shared, source] + ([] if live is True else [select(live, Int32(size), Int32(0))])
     code = f"cp.async.{cache}.shared.global [{{$r0}}], [{{$r1}}], {size}{'' if live is True else ', {$r2}'};"

@@ -7,7 +7,7 @@ from typing import Any
 
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
-from cutlass.utils import SmemAllocator
+from cutlass.memory import SmemAllocator
 
 from jaxnorm.backends.cuda.norm import ptx
 from jaxnorm.backends.cuda.norm.config import WARP, Tiling

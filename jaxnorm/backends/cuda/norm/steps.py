@@ -4,7 +4,7 @@ from typing import Any
 
 import cutlass.cute as cute
 from cutlass import Float32, Int32
-from cutlass.utils import SmemAllocator
+from cutlass.memory import SmemAllocator
 
 from jaxnorm.backends.cuda.norm.config import Tiling
 from jaxnorm.backends.cuda.norm.ptx import Packed, Vector
@@ -12,7 +12,7 @@ from jaxnorm.spec.norm import NormSpec
 
 
 def rounded(values: Vector, dtype: Any) -> Vector:
-    return values if dtype is Float32 else values.to(dtype).to(Float32)
+    return values if dtype is Float32 else Packed.of(values, dtype).unpack()
 
 
 def scaled(values: Vector, factor: float) -> Vector:
@@ -43,6 +43,7 @@ def launch(
         block=(tiling.block_threads, 1, 1),
         cluster=(tiling.cluster, 1, 1) if tiling.cluster > 1 else None,
         min_blocks_per_mp=tiling.blocks,
+        preferred_smem_carveout=100 if tiling.blocks > 1 else None,  # left open, CuTeDSL would ask the GPU
         use_pdl=pdl,
         stream=stream,
     )

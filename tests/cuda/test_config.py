@@ -1,0 +1,53 @@
+"""Every launch configuration is one that its GPU can run."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxnorm.backends.cuda.device import DEVICES
+from jaxnorm.backends.cuda.norm import config
+
+each_gpu = pytest.mark.parametrize("gpu", DEVICES.values(), ids=lambda gpu: gpu.arch)
+seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
+sizes = st.sampled_from([2, 4])
+
+
+def widths(gpu, multiple=1):
+    most = config.max_width(gpu)
+    steps = st.sampled_from([step for step in (1, 2, 8, 128, 4096) if step % multiple == 0])
+    return steps.flatmap(lambda step: st.integers(1, most // step).map(step.__mul__)) | st.just(most)
+
+
+def assert_launchable(tiling, gpu, input_sizes, statistics):
+    assert tiling.width % tiling.vector == 0
+    assert tiling.block_threads % 32 == 0
+    assert tiling.block_threads <= 1024
+    assert tiling.threads % 32 == 0 or 32 % tiling.threads == 0
+    assert tiling.cluster <= gpu.max_cluster
+    assert tiling.elements * tiling.block_threads * tiling.blocks <= 32768  # half of the registers
+    if tiling.stages:
+        assert {tiling.vector * size for size in input_sizes} <= {4, 8, 16}
+    ring = tiling.stages * tiling.block_threads * (tiling.elements * sum(input_sizes) + 4 * statistics)
+    row_sums = 2 * 2 * 4 * tiling.cluster * tiling.block_threads // 32 + 16
+    assert tiling.blocks * (ring + row_sums) + 1024 * (tiling.blocks - 1) <= gpu.shared_bytes
+
+
+@each_gpu
+@seeded
+@given(data=st.data(), inputs=st.lists(sizes, min_size=1, max_size=3), outputs=st.lists(sizes, max_size=2))
+def test_forward_tilings_fit(gpu, data, inputs, outputs):
+    group = data.draw(st.sampled_from([1, 32, 128]))
+    tiling = config.forward_tiling(data.draw(widths(gpu, group)), inputs, outputs, group, gpu)
+    assert_launchable(tiling, gpu, inputs, statistics=0)
+    assert tiling.threads * tiling.vector % group == 0  # a group lies in one chunk
+    assert group <= 32 * tiling.vector  # and in one warp
+
+
+@each_gpu
+@seeded
+@given(data=st.data(), inputs=st.lists(sizes, min_size=2, max_size=3), outputs=st.lists(sizes, max_size=2))
+def test_backward_tilings_fit(gpu, data, inputs, outputs):
+    tiling = config.backward_tiling(data.draw(widths(gpu)), inputs, outputs, gpu)
+    assert_launchable(tiling, gpu, inputs, statistics=2)
+    blocks = config.resident_workers(tiling, gpu) * tiling.cluster
+    assert 0 < blocks <= gpu.multiprocessors * tiling.blocks

@@ -1,0 +1,49 @@
+"""`compute-sanitizer` finds no stray access and no race, on odd, narrow and clustered shapes."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import jaxnorm
+from tests.conformance.harness import F16, F32, Case, check
+
+pytestmark = pytest.mark.gpu
+
+_PACKED = jaxnorm.Fp8(32, "ue8m0", "packed32", keep_unquantized=True)
+CASES = {
+    "odd": [
+        Case("layer_norm", (7, 769), F16, bias=True),
+        Case("fused_add_rms_norm", (9, 4100)),
+        Case("rms_norm", (2, 7, 160), quantize=_PACKED, wrt=()),
+    ],
+    "narrow": [
+        Case("rms_norm", (301, 3), F32),
+        Case("layer_norm", (2, 150, 3, 128), weight=(2, 1, 3, 128), bias=True),
+    ],
+    "clustered": [Case("fused_add_layer_norm", (300, 20008), bias=True)],
+}
+
+
+@pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer")
+@pytest.mark.parametrize("kind", CASES)
+@pytest.mark.parametrize(
+    ("tool", "verdict"), [("memcheck", "ERROR SUMMARY: 0 errors"), ("racecheck", "0 hazards displayed")]
+)
+def test_the_sanitizer_is_content(tool, verdict, kind):
+    options = ["--tool", tool, "--kernel-name", "kns=jaxnorm", "--report-api-errors", "no"]
+    # One allocation a buffer, or an overrun would land unnoticed in XLA's pool.
+    environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    command = ["compute-sanitizer", *options, sys.executable, "-m", "tests.cuda.test_sanitizer", kind]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert f"checked {len(CASES[kind])} cases" in result.stdout
+    assert verdict in result.stdout
+
+
+if __name__ == "__main__":
+    for case in CASES[sys.argv[1]]:
+        check(case, "cuda")
+    print(f"checked {len(CASES[sys.argv[1]])} cases")
