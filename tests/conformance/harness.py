@@ -82,10 +82,11 @@ class Case:
 class Sample:
     """Seeded arrays and cotangents for a case. `expand` turns their distinct rows into all rows."""
 
-    def __init__(self, case):
+    def __init__(self, case, given=None):
         rng = np.random.default_rng(zlib.crc32(repr(case).encode()))
         shape, self.repeats, self.expand = list(case.shape), 1, lambda array: array
-        if math.prod(shape) > _MAX_DISTINCT_ELEMENTS and (axis := _longest_shared_axis(case)) is not None:
+        is_large = given is None and math.prod(shape) > _MAX_DISTINCT_ELEMENTS
+        if is_large and (axis := _longest_shared_axis(case)) is not None:
             rows = shape[axis]
             distinct = _MAX_DISTINCT_ELEMENTS * rows // math.prod(shape)
             shape[axis] = min(rows, max(_MIN_DISTINCT_ROWS, distinct))
@@ -103,6 +104,7 @@ class Sample:
             name: activation(t.dtype) if name in ACTIVATIONS else rng.normal(size=t.shape).astype(t.dtype)
             for name, t in case.types.items()
         }
+        self.arrays |= {name: array.astype(case.types[name].dtype) for name, array in (given or {}).items()}
         self.cotangents = tuple(None if d is None else activation(d) for d in case.result_dtypes)
 
     def arguments(self):
@@ -123,9 +125,12 @@ def _longest_shared_axis(case):
     return max(shared, key=case.shape.__getitem__, default=None)
 
 
-def check(case, backend):
-    """Runs `case` under `jax.jit`, and asserts the dtype, shape and values of each result and gradient."""
-    sample = Sample(case)
+def check(case, backend, given=None):
+    """Runs `case` under `jax.jit`, and asserts the dtype, shape and values of each result and gradient.
+
+    `given` arrays, by name, take the place of random ones.
+    """
+    sample = Sample(case, given)
     arrays, cotangents = sample.arguments()
     if case.wrt:
         (y, stream), gradients = jax.jit(case.differentiate, static_argnums=2)(arrays, cotangents, backend)

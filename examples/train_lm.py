@@ -1,0 +1,155 @@
+"""Trains a small Llama-style model on the bytes of a text, by default Python's own standard library.
+
+python examples/train_lm.py
+python examples/train_lm.py --mesh data=2,fsdp=2,sequence=2
+python examples/train_lm.py --backend cuda reference --losses losses.json
+"""
+
+import argparse
+import collections
+import functools
+import json
+import math
+import sysconfig
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from llama import HEAD_WIDTH, NORMS, Llama
+from tqdm import tqdm
+
+import jaxnorm
+
+MESH_AXES = ("data", "fsdp", "sequence")
+TOKENS = P(("data", "fsdp"), "sequence")
+
+
+def positive(text):
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
+    return int(text)
+
+
+def mesh_sizes(text):
+    given = dict(entry.partition("=")[::2] for entry in text.split(","))
+    if not given.keys() <= set(MESH_AXES):
+        raise argparse.ArgumentTypeError(f"the axes are {', '.join(MESH_AXES)}, got {text!r}")
+    return tuple(positive(given.get(axis, "1")) for axis in MESH_AXES)
+
+
+def parse(arguments):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--text", type=Path, help="the file to train on")
+    for name, default in {"steps": 200, "batch": 16, "length": 96, "width": 128, "layers": 2}.items():
+        parser.add_argument(f"--{name}", type=positive, default=default, help=f"default {default}")
+    parser.add_argument("--norm", choices=NORMS, default="jaxnorm", help="whose norm layers to use")
+    parser.add_argument("--mesh", type=mesh_sizes, default=(1, 1, 1), help="such as data=2,fsdp=2,sequence=2")
+    parser.add_argument(
+        "--backend",
+        nargs="+",
+        choices=("auto", "cuda", "ascend", "reference"),
+        default=["auto"],
+        help="with several, trains on each and compares the losses",
+    )
+    parser.add_argument("--losses", type=Path, help="a JSON file for each back end's loss at each step")
+    options = parser.parse_args(arguments)
+
+    data, fsdp, sequence = options.mesh
+    for name, divisor in {
+        "batch": data * fsdp,
+        "length": sequence,
+        "width": math.lcm(HEAD_WIDTH, fsdp),
+    }.items():
+        if getattr(options, name) % divisor:
+            parser.error(f"--{name} must be a multiple of {divisor}, got {getattr(options, name)}")
+    files = [options.text] if options.text else sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    try:
+        text = np.frombuffer(b"".join(file.read_bytes() for file in files), np.uint8)
+    except OSError as error:
+        parser.error(f"cannot read the text: {error}")
+    if text.size <= options.length:
+        parser.error(f"the text must be longer than --length {options.length}, got {text.size} bytes")
+    return options, text
+
+
+def make_mesh(sizes):
+    count = math.prod(sizes)
+    if jax.config.jax_num_cpu_devices < 0:  # without an accelerator, the CPU stands in for each device
+        jax.config.update("jax_num_cpu_devices", count)
+    if jax.device_count() < count:
+        raise SystemExit(f"--mesh needs {count} devices, and JAX finds {jax.device_count()}.")
+    return jax.make_mesh(sizes, MESH_AXES, (AxisType.Auto,) * 3, devices=jax.devices()[:count])
+
+
+def train(options, text, mesh):
+    """The loss at each step."""
+    model = Llama(
+        options.width,
+        options.layers,
+        options.norm,
+        dtype=jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16,
+        rngs=nnx.Rngs(0),
+        constrain=lambda stream: jax.lax.with_sharding_constraint(stream, NamedSharding(mesh, TOKENS)),
+    )
+    graph, parameters = nnx.split(model)
+    optimizer = optax.adamw(optax.warmup_cosine_decay_schedule(0, 3e-3, options.steps // 10, options.steps))
+    state = (parameters, optimizer.init(parameters))
+    shardings = jax.tree.map(lambda array: NamedSharding(mesh, P("fsdp") if array.ndim else P()), state)
+    state = jax.device_put(state, shardings)
+
+    def loss(parameters, tokens, following):
+        logits = nnx.merge(graph, parameters)(tokens)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, following).mean()
+
+    @functools.partial(jax.jit, donate_argnums=0, out_shardings=(shardings, None))
+    def step(state, batch):
+        parameters, moments = state
+        value, gradients = jax.value_and_grad(loss)(parameters, *batch)
+        updates, moments = optimizer.update(gradients, moments, parameters)
+        return (optax.apply_updates(parameters, updates), moments), value
+
+    rng = np.random.default_rng(0)
+
+    def draw_batch():
+        starts = rng.integers(text.size - options.length, size=(options.batch, 1))
+        windows = text[starts + np.arange(options.length + 1)].astype(np.int32)
+        return jax.device_put((windows[:, :-1], windows[:, 1:]), NamedSharding(mesh, TOKENS))
+
+    for call, count in collections.Counter(jaxnorm.explain(step, state, draw_batch())).items():
+        print(f"{count} x {call}")
+    losses = []
+    for _ in (progress := tqdm(range(options.steps), unit="step")):
+        state, value = step(state, draw_batch())
+        losses.append(float(value))
+        progress.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
+    return losses
+
+
+def main(arguments=None):
+    options, text = parse(arguments)
+    mesh = make_mesh(options.mesh)
+    print(f"Training on {text.size:,} bytes with {mesh.size} x {jax.devices()[0].device_kind}.")
+    curves = {}
+    for backend in options.backend:
+        with jaxnorm.use_backend(backend):
+            curves[backend] = train(options, text, mesh)
+        parts = np.array_split(curves[backend], min(8, options.steps))
+        print("Loss, in nats a byte:", " -> ".join(f"{part.mean():.3f}" for part in parts))
+    first, *others = curves
+    for backend in others:
+        gaps = np.abs(np.subtract(curves[backend], curves[first]))
+        print(
+            f"The losses of {first} and {backend} differ by {gaps.mean():.2g}, and at most {gaps.max():.2g}."
+        )
+    if options.losses:
+        options.losses.write_text(json.dumps(curves))
+    return curves
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""Many calls, and many row counts, leave host and device memory as they found it."""
+
+import concurrent.futures
+import gc
+import os
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxnorm
+
+pytestmark = pytest.mark.gpu
+
+WIDTH = 128
+MIB = 2**20
+
+
+def step(x, weight):
+    """Rows of ones stay ones, and each adds one to the gradient of the weight."""
+    y, pullback = jax.vjp(lambda x, weight: jaxnorm.rms_norm(x, weight, eps=0.0, backend="cuda"), x, weight)
+    return y, pullback(y)[1]
+
+
+def memory():
+    """The bytes of this process on the host, and on the GPU those that XLA has handed out."""
+    gc.collect()
+    resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return np.array(
+        [resident_pages * os.sysconf("SC_PAGE_SIZE"), jax.devices()[0].memory_stats()["bytes_in_use"]]
+    )
+
+
+def test_a_hundred_thousand_calls():
+    @jax.jit
+    def five_steps(x, weight):  # ten calls, forward and backward
+        total = 0
+        for _ in range(5):
+            x, dweight = step(x, weight)
+            total += dweight
+        return x, total
+
+    def run(times):
+        x, weight = jnp.ones((8, WIDTH)), jnp.ones(WIDTH)
+        for _ in range(times):
+            x, total = five_steps(x, weight)
+        np.testing.assert_allclose(total, 40, rtol=1e-6)
+
+    run(1000)
+    before = memory()
+    run(10_000)
+    host, device = memory() - before
+    assert host < 3 * MIB  # a leak of one smallest allocation a call would be more
+    assert device == 0
+
+
+def test_five_hundred_row_counts():
+    weight = np.ones(WIDTH, np.float32)
+
+    def check(rows):
+        y, dweight = jax.jit(step)(np.ones((rows, WIDTH), np.float32), weight)
+        np.testing.assert_allclose(y, 1, rtol=1e-6)
+        np.testing.assert_allclose(dweight, rows, rtol=1e-6)
+
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:  # XLA compiles a program for each count
+
+        def run(row_counts):
+            list(threads.map(check, row_counts))
+            jax.clear_caches()  # JAX itself keeps each of those programs
+
+        run(range(1, 101))
+        before, compiles = memory(), jaxnorm.cache_info().compiles
+        for start in range(101, 501, 100):
+            run(range(start, start + 100))
+    host, device = memory() - before
+    assert jaxnorm.cache_info().compiles == compiles
+    assert host < 20 * MIB  # keeping a kernel for each count would be more
+    assert device == 0

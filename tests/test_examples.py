@@ -1,0 +1,66 @@
+"""The examples, at sizes that take seconds."""
+
+import importlib
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+TINY = "--steps 20 --batch 4 --length 16 --width 32 --layers 1"
+
+
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent.parent / "examples")
+    return importlib.import_module
+
+
+def test_training_follows_flax_on_one_device_and_on_a_mesh(example, tmp_path, capsys, monkeypatch):
+    main = example("train_lm").main
+    monkeypatch.setattr(jax, "devices", lambda backend="cpu", devices=jax.devices: devices(backend))
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    (expected,) = main(f"{TINY} --norm flax".split()).values()
+    assert expected[-1] < expected[0] - 0.5
+
+    main([*TINY.split(), "--mesh", "data=2,fsdp=2,sequence=2", "--losses", str(tmp_path / "losses.json")])
+    np.testing.assert_allclose(
+        json.loads((tmp_path / "losses.json").read_text())["auto"], expected, rtol=1e-4
+    )
+    assert "rms_norm_backward of float32[4, 16, 32]: reference" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--mesh model=2", "the axes are data, fsdp, sequence"),
+        ("--mesh data=3", "--batch must be a multiple of 3"),
+        ("--steps 0", "must be a positive integer"),
+        ("--text missing.txt", "cannot read the text"),
+        ("--length 100000000", "the text must be longer"),
+    ],
+)
+def test_training_refuses_bad_options(example, capsys, arguments, message):
+    with pytest.raises(SystemExit):
+        example("train_lm").main(arguments.split())
+    assert message in capsys.readouterr().err
+
+
+def test_the_fp8_product_is_as_close_as_its_rounding_allows(example):
+    assert 0.03 < example("fp8_matmul").main() < 0.045
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_the_pretrained_models_follow_transformers(example, architecture):
+    """With random weights, so that nothing is downloaded."""
+    transformers = pytest.importorskip("transformers")
+    transformers.set_seed(0)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 50}
+    if architecture == "llama":
+        sizes |= {"intermediate_size": 48, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(architecture, **sizes, initializer_range=0.3)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    ours, theirs, error, _ = example("pretrained").compare(model, [3, 1, 4], 5)
+    assert ours == theirs
+    assert error < 1e-5
