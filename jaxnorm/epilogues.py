@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import source_info_util
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorm.backends.reference import fp8
@@ -21,6 +22,8 @@ from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.sharding import partitions, with_partitions
 
 __all__ = ["head_rms_norm", "quantize", "softmax", "sum_of_squares", "swiglu"]
+
+source_info_util.register_exclusion(__file__)  # errors name the caller's line, not ours
 
 # Correctly rounded for the operands that quantisation has, like div.rn but without its branch: a Newton
 # step on the reciprocal, then one on the quotient. A huge divisor is scaled down first.

@@ -13,6 +13,7 @@ from jaxnorm import epilogues
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
+_KEEP_NAN = {"xla_cpu_experimental_ynn_fusion_type": ""}  # YNNPACK's max and min skip it
 
 
 def cols(x, size):
@@ -226,7 +227,7 @@ class Problem:
     def __init__(self, case, shape, depth=72, dtype=BF16, seed=0):
         self.case, self._random = case, np.random.default_rng(seed)
         self.a = self._draw((*shape[:-1], depth), dtype)
-        self.b = self._draw((depth, shape[-1]), dtype) / dtype(2 ** round(np.log2(depth) / 2))
+        self.b = (self._draw((depth, shape[-1]), F32) / 2 ** round(np.log2(depth) / 2)).astype(dtype)
         self.captured = []
 
         def record(shape, dtype):
@@ -258,7 +259,7 @@ class Problem:
         with jax.default_device(jax.devices("cpu")[0]):
             types = jax.eval_shape(self.epilogue, acc.astype(np.float32), *self.captured)
             with jax.enable_x64():
-                expected = jax.jit(self.epilogue)(acc, *self.captured)
+                expected = jax.jit(self.epilogue, compiler_options=_KEEP_NAN)(acc, *self.captured)
         assert jax.tree.structure(results) == jax.tree.structure(types)
         for got, wanted, like in zip(*map(jax.tree.leaves, (results, expected, types)), strict=True):
             assert (got.shape, got.dtype) == (like.shape, like.dtype)

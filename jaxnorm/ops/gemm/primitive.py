@@ -1,4 +1,4 @@
-"""The primitive over `a`, `b` and the captured arrays. Its types and higher derivatives are the reference's."""
+"""The primitive over `a`, `b` and the captured arrays. Its higher derivatives are the reference's."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -59,8 +59,9 @@ def _batch(
     return results, [0] * len(results)
 
 
-def _drop_unused(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     """XLA cannot see into the kernel, so results that nothing reads are removed here."""
+    equation = rest[-1]  # JAX 0.12 passes one more argument before it
     if not any(used):
         return [False] * len(equation.invars), None
     epilogue = equation.params["epilogue"]

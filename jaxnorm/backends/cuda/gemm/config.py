@@ -148,7 +148,7 @@ class Plan:
 
     @property
     def exchange_bytes(self) -> int:
-        """Room for one warpgroup to combine groups of more than 16 rows: a row of floats for each warp and slab."""
+        """Room for a warpgroup to combine groups of over 16 rows: a row of floats a warp and slab."""
         return 4 * self.tiling.slabs * self.tiling.tile_n * 4 if self.program.crossed & WARP_BITS else 0
 
     @property
