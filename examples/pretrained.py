@@ -76,7 +76,7 @@ MODELS = {"llama": llama, "gpt2": gpt2}
 
 
 def compare(model, prompt, count):
-    """Greedy tokens from JAX and from Transformers, the relative error of the logits, and the norms' inputs."""
+    """Greedy tokens from JAX and from Transformers, the logits' relative error, and the norms' inputs."""
     if model.config.model_type not in MODELS:
         raise SystemExit(f"This example has {' and '.join(MODELS)} models, not {model.config.model_type}.")
     weights = {name: jnp.asarray(tensor.numpy()) for name, tensor in model.state_dict().items()}

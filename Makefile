@@ -1,0 +1,39 @@
+# Each target makes its own virtual environment, and needs only python3 (3.11 or newer).
+# ARGS go to the program: make demo ARGS="--steps 50", make test ARGS="tests/conformance -k fp8".
+
+PYTHON ?= python3
+TEST_VENV ?= .venv-test
+TEST_GROUPS ?= test test-torch
+
+# On a machine with an NVIDIA GPU, the extra that its driver can run.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | sed -n '1s/^\([0-9]*\)\..*/\1/p')
+EXTRA := $(if $(DRIVER),[cuda$(shell [ $(DRIVER) -ge 580 ] && echo 13 || echo 12)])
+
+# Packages are installed without bytecode, which Python then writes for the few modules it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint clean
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python examples/train_lm.py $(ARGS)
+
+test: $(TEST_VENV)/installed
+	$(TEST_VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+lint: $(TEST_VENV)/installed
+	$(TEST_VENV)/bin/ruff check
+	$(TEST_VENV)/bin/ruff format --check
+	$(TEST_VENV)/bin/mypy
+
+clean:
+	rm -rf .venv-* dist
+
+.venv-demo/installed: WANTED = demo
+$(TEST_VENV)/installed: WANTED = $(TEST_GROUPS) lint
+
+%/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxnorm needs Python 3.11 or newer; name one with PYTHON=")'
+	$(PYTHON) -m venv $*
+	$*/bin/python -m pip install --quiet 'pip>=25.1'
+	$*/bin/python -m pip install --quiet --no-compile --editable '.$(EXTRA)' $(WANTED:%=--group %) $(PINS)
+	touch $@
