@@ -1,23 +1,28 @@
 """Fused normalization and GEMM-epilogue kernels for JAX."""
 
-from jaxnorm import epilogues
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from jaxnorm.backends.base import BackendError
 from jaxnorm.backends.cache import cache_info
 from jaxnorm.backends.choice import use_backend
 from jaxnorm.backends.export import export_checks, register_kernels
-from jaxnorm.ops.explain import explain
-from jaxnorm.ops.gemm.api import flex_gemm
-from jaxnorm.ops.gemm.inline_ptx import inline_ptx
-from jaxnorm.ops.norm.api import (
-    fused_add_layer_norm,
-    fused_add_rms_norm,
-    gemma_fused_add_rms_norm,
-    gemma_rms_norm,
-    layer_norm,
-    rms_norm,
-)
-from jaxnorm.ops.quantized import Quantized
 from jaxnorm.spec.fp8 import Fp8
+
+if TYPE_CHECKING:
+    from jaxnorm import epilogues
+    from jaxnorm.ops.explain import explain
+    from jaxnorm.ops.gemm.api import flex_gemm
+    from jaxnorm.ops.gemm.inline_ptx import inline_ptx
+    from jaxnorm.ops.norm.api import (
+        fused_add_layer_norm,
+        fused_add_rms_norm,
+        gemma_fused_add_rms_norm,
+        gemma_rms_norm,
+        layer_norm,
+        rms_norm,
+    )
+    from jaxnorm.ops.quantized import Quantized
 
 __version__ = "0.1.0"
 
@@ -40,3 +45,25 @@ __all__ = [
     "rms_norm",
     "use_backend",
 ]
+
+# The operations load on first use. They need `jax.extend`, which alone takes longer than all of the above.
+_MODULES = {
+    "Quantized": "ops.quantized",
+    "epilogues": "epilogues",
+    "explain": "ops.explain",
+    "flex_gemm": "ops.gemm.api",
+    "inline_ptx": "ops.gemm.inline_ptx",
+} | {name: "ops.norm.api" for name in __all__ if name.endswith("_norm")}
+
+if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'jaxnorm' has no attribute {name!r}")
+        module = importlib.import_module(f"jaxnorm.{_MODULES[name]}")
+        globals()[name] = module if name == _MODULES[name] else getattr(module, name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -54,10 +54,10 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
 
 @functools.cache
 def source_digest(*paths: Path) -> str:
-    """A digest of these files, and of the Python files directly in these folders."""
+    """A digest of these files, and of the Python files under these folders."""
     digest = hashlib.sha256()
     for path in paths:
-        for file in sorted(path.glob("*.py")) if path.is_dir() else [path]:
+        for file in sorted(path.rglob("*.py")) if path.is_dir() else [path]:
             digest.update(file.read_bytes())
     return digest.hexdigest()[:16]
 

@@ -25,7 +25,9 @@ KERNEL_BACKENDS = {
     "ascend-emulator": Registration("jaxnorm.backends.ascend.emulator:BACKEND", ("cpu",), automatic=False),
 }
 
-_ambient = jax.make_user_context(default_value=None)  # part of jit's cache key, unlike a plain variable
+# Unlike plain variables, these are part of jit's cache key. JAX wants them made before anything is traced.
+_ambient = jax.make_user_context(default_value=None)
+explaining = jax.make_user_context(default_value=False)
 
 
 class Choice(NamedTuple):
@@ -69,10 +71,12 @@ def choose(requested: str, platform: str, why_not: Callable[[str], str | None]) 
                 f"backend={name!r} runs on the {' or '.join(platforms)} platform, but this computation is "
                 f"for {platform}. Move its arrays there, or use backend='auto'."
             )
-    unavailable = load(name).unavailable()
+    backend = load(name)
+    unavailable = backend.unavailable()
     reason = unavailable or why_not(name)
     if reason is None:
-        return Choice(name, "a kernel serves this call")
+        caveat = getattr(backend, "caveat", None)
+        return Choice(name, f"a kernel serves this call; {caveat}" if caveat else "a kernel serves this call")
     if requested != "auto":
         raise BackendError(f"backend={name!r} cannot serve this call: {reason}.")
     if unavailable:

@@ -11,10 +11,10 @@ from jax.interpreters import ad, batching
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from jaxnorm.backends.base import BackendError
-from jaxnorm.backends.choice import Choice
-from jaxnorm.ops.lowering import PLANNERS, Plan, register_planner
+from jaxnorm.backends.choice import Choice, explaining
+from jaxnorm.ops.lowering import NO_MESH, PLANNERS, Plan, register_planner
 
-_explaining = jax.make_user_context(default_value=False)  # part of jit's cache key, so no trace is reused
+_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 
 class Call(NamedTuple):
@@ -56,7 +56,7 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
     def of_arrays(given: dict[int, Any]) -> None:
         fn(*tree.unflatten(given.get(i, leaf) for i, leaf in enumerate(leaves)))
 
-    with _explaining(True):
+    with explaining(True):
         traced = jax.make_jaxpr(of_arrays)(arrays)
     equations = list(_equations(traced.jaxpr))
     placed = [a for a in (*arrays.values(), *traced.consts) if _is_placed(a)]
@@ -71,7 +71,7 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
             types = [operand.aval for operand in equation.invars]
             mesh = equation.ctx.cur_abstract_mesh
             manual = math.prod(mesh.shape[axis] for axis in mesh.manual_axes)
-            with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            with jax.sharding.use_abstract_mesh(NO_MESH):
                 plan = planner(types, platform, max(1, devices // manual), **equation.params)
             calls.append(Call(plan.operation, types[0].shape, types[0].dtype, *plan.choice))
     return calls
@@ -88,10 +88,7 @@ def mark_reference(array: jax.Array, operation: str, requested: str, reason: str
         reason = "backend='reference' was asked for"
     elif requested != "auto":
         raise BackendError(f"backend={requested!r} cannot serve this call: {reason}.")
-    return _marker_p.bind(array, operation=operation, reason=reason) if _explaining.value else array
-
-
-_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+    return _marker_p.bind(array, operation=operation, reason=reason) if explaining.value else array
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:

@@ -21,12 +21,14 @@ class Plan(NamedTuple):
     operation: str  # what `explain` calls it
     choice: Choice
     run: Callable[..., Any]
+    keeps_sharding: bool = False  # whether `run` needs the shardings in its operands' types
 
 
 # (operand types, platform, devices, **parameters) -> a plan that runs on the flat operands
 Planner = Callable[..., Plan]
 
 PLANNERS: dict[Primitive, Planner] = {}
+NO_MESH = AbstractMesh((), ())
 
 
 def register_planner(primitive: Primitive, plan: Planner) -> None:
@@ -36,15 +38,17 @@ def register_planner(primitive: Primitive, plan: Planner) -> None:
     mlir.register_lowering(primitive, partial(_lower, plan), platform="cuda")  # a branch of its own in export
 
 
-def _lower(plan: Planner, ctx: mlir.LoweringRuleContext, *operands: Any, **parameters: Any) -> list[Any]:
+def _lower(planner: Planner, ctx: mlir.LoweringRuleContext, *operands: Any, **parameters: Any) -> list[Any]:
     platform = " or ".join(ctx.platforms or ctx.module_context.platforms)
-    devices = free_devices(ctx)
+    with jax.sharding.use_abstract_mesh(NO_MESH):
+        plan = planner(ctx.avals_in, platform, free_devices(ctx), **parameters)
+    rule = mlir.lower_fun(lambda *flat: jax.tree.leaves(plan.run(*flat)))
+    if plan.keeps_sharding:
+        return list(rule(ctx, *operands))
     # Traced without sharding in its types, the function may reshape freely. XLA propagates the
     # shardings through it, between the constraints on the operands and on the results.
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-        function = plan(ctx.avals_in, platform, devices, **parameters).run
-        plain = ctx.replace(avals_in=[ShapedArray(a.shape, a.dtype) for a in ctx.avals_in])
-        results = mlir.lower_fun(lambda *flat: jax.tree.leaves(function(*flat)))(plain, *operands)
+    with jax.sharding.use_abstract_mesh(NO_MESH):
+        results = rule(ctx.replace(avals_in=[ShapedArray(a.shape, a.dtype) for a in ctx.avals_in]), *operands)
     return [
         lower_with_sharding_in_types(ctx, r, aval) for r, aval in zip(results, ctx.avals_out, strict=True)
     ]

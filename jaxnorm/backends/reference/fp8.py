@@ -1,5 +1,6 @@
 """FP8 group quantisation, and the layouts of its scales."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,8 +14,10 @@ from jaxnorm.spec.fp8 import FP8_MAX, MIN_AMAX, Fp8
 from jaxnorm.spec.sharding import partitions, with_partitions
 
 
-def quantize(y: jax.Array, fp8: Fp8) -> tuple[jax.Array, jax.Array]:
-    """The values and scales of `y`, which is already rounded to its output dtype."""
+def quantize(
+    y: jax.Array, fp8: Fp8, divide: Callable[[jax.Array, jax.Array], jax.Array] = divide_exactly
+) -> tuple[jax.Array, jax.Array]:
+    """The values and scales of `y`, which is already rounded to its output dtype. `divide` must round correctly."""
     y = without_derivative(y.astype(jnp.float32), fp8.keep_unquantized)
     groups = _grouped(y, fp8)
     # Magnitudes order as their bits do, with NaN on top. XLA's float maximum can drop a NaN.
@@ -23,7 +26,7 @@ def quantize(y: jax.Array, fp8: Fp8) -> tuple[jax.Array, jax.Array]:
     amax = lax.bitcast_convert_type(largest, jnp.float32)
     if fp8.scale_format == "float32":
         limit = jnp.full_like(amax, FP8_MAX)
-        scales, inverse = divide_exactly(amax, limit), divide_exactly(limit, amax)
+        scales, inverse = divide(amax, limit), divide(limit, amax)
     else:
         exponent = _ceil_exponent(amax * np.float32(1 / FP8_MAX))
         finite = exponent < 255
