@@ -23,6 +23,8 @@ MESH_KINDS = {
     "mixed": (AxisType.Explicit, AxisType.Auto),
 }
 
+_QUICK = {"xla_backend_optimization_level": 0}  # LLVM's share of compiling, which has no say in partitioning
+
 
 def make_mesh(kind, shape=(2, 4)):
     devices = np.array(jax.devices("cpu")[: math.prod(shape)]).reshape(shape)
@@ -51,7 +53,7 @@ def with_gradients(function):
 def on_reference(function, *arguments):
     """On one device. tests/conformance holds the reference to float64."""
     with jaxnorm.use_backend("reference"):
-        return jax.jit(function)(*arguments)
+        return jax.jit(function, compiler_options=_QUICK)(*arguments)
 
 
 def assert_close(actual, expected):
@@ -69,7 +71,7 @@ class Run:
     """Compiles and runs a function. `traffic` counts the elements of each kind of collective's results."""
 
     def __init__(self, function, *arguments, **jit_options):
-        compiled = jax.jit(function, **jit_options).lower(*arguments).compile()
+        compiled = jax.jit(function, **jit_options).lower(*arguments).compile(_QUICK)
         self.text = compiled.as_text()
         self.traffic = traffic(self.text)
         opaque.take_work()
