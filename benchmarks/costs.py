@@ -25,7 +25,7 @@ _COMPILED = {
 }
 
 
-def _in_fresh_process(code, **environment):
+def in_fresh_process(code, **environment):
     """What `code` prints, as JSON. It lowers for a GPU without touching one."""
     environment = {"JAX_PLATFORMS": "cpu", "JAXNORM_CUDA_ARCH": "sm_90a", **environment}
     done = subprocess.run(
@@ -63,8 +63,8 @@ def print_compile_times(*row_counts):
 def _compiling():
     code = "from benchmarks.costs import print_compile_times as run; run({})"
     with tempfile.TemporaryDirectory() as cache:
-        cold, *others = _in_fresh_process(code.format("8192, 1, 100003"), JAXNORM_CACHE_DIR=cache)
-        warm = _in_fresh_process(code.format("8192"), JAXNORM_CACHE_DIR=cache)
+        cold, *others = in_fresh_process(code.format("8192, 1, 100003"), JAXNORM_CACHE_DIR=cache)
+        warm = in_fresh_process(code.format("8192"), JAXNORM_CACHE_DIR=cache)
 
     def count(runs):
         return sum(len(seconds) for run in runs for seconds in run.values())
@@ -81,7 +81,7 @@ def _compiling():
 
 def _importing():
     # The first run writes the bytecode that an installed package has.
-    seconds = [_in_fresh_process(_TIME_IMPORT, PYTHONDONTWRITEBYTECODE="") for _ in range(4)][1:]
+    seconds = [in_fresh_process(_TIME_IMPORT, PYTHONDONTWRITEBYTECODE="") for _ in range(4)][1:]
     return [("milliseconds to import jaxnorm after jax", 1e3 * statistics.median(seconds), 50)]
 
 

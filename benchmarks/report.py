@@ -82,7 +82,7 @@ def _cell(row: dict[str, Any], name: str) -> str:
     if name not in row.get("microseconds", ()):
         return "failed" if name in row.get("errors", ()) else ""
     scratch = row.get("scratch_mib", {}).get(name)
-    return f"{row['microseconds'][name]:.1f}" + (f", {scratch:.0f} MiB" if scratch else "")
+    return f"{row['microseconds'][name]:.1f}" + ("" if scratch is None else f", {scratch:.0f} MiB")
 
 
 def _verdict(target: Any) -> str:

@@ -116,7 +116,7 @@ def _verdict(target: Target, figures: dict[str, float]) -> tuple[str, float | No
     subject = "" if target.subject == "jaxnorm" else f"{target.subject} "
     words = f"{subject}{'scratch ' * (target.quantity == 'scratch_mib')}{words} {target.peer}"
     ours, theirs = figures.get(target.subject), figures.get(target.peer)
-    if not ours or not theirs:
+    if ours is None or not theirs:
         return words, None, None
     ratio = theirs / ours if target.speedup else ours / theirs
     return words, round(ratio, 3), ratio >= target.bound if target.speedup else ratio <= target.bound
