@@ -90,7 +90,7 @@ def quantize(acc: jax.Array, spec: Fp8 | None = None, *, dtype: DTypeLike = jnp.
     spec.scales_shape(acc.shape)  # raises if the groups do not fit
     dtype = checks.float_dtype("dtype", dtype)
     y = round_to(acc, dtype)
-    values, scales = fp8.quantize(y, spec)
+    values, scales = fp8.quantize(y, spec, _divide)
     return Quantized(values, scales, acc.astype(dtype) if spec.keep_unquantized else None, spec)
 
 

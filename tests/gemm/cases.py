@@ -69,11 +69,26 @@ def activations(acc, draw):
     return jax.nn.gelu(acc, approximate=False) + jax.nn.softplus(acc) - jax.nn.elu(acc) * jnp.tanh(acc)
 
 
-def arithmetic(acc, draw):
-    steps = jnp.floor(acc) + jnp.ceil(acc) * jnp.round(acc * 2) - lax.round(acc * 2) * jnp.sign(acc)
-    roots = jnp.sqrt(jnp.abs(acc)) + lax.rsqrt(acc**2 + 1) + jnp.exp2(acc) / (acc**4 + 3) ** 2
-    bits = lax.bitcast_convert_type(acc.astype(F32), jnp.int32)
-    return steps + roots, jnp.maximum((bits >> 23 & 255) - 127, -3) * 3 ^ 5
+def every_operation(acc, draw):
+    """On one column in 64, which keeps the kernel small."""
+    x, y = cols(acc, 64)[..., 0], cols(acc, 64)[..., 9]
+    positive = jnp.abs(x) + 1
+    floats = [
+        f(x) for f in (jnp.floor, jnp.ceil, jnp.round, lax.round, jnp.sign, jnp.exp2, jnp.expm1, lax.erf)
+    ]
+    floats += [f(x) for f in (lax.erfc, jnp.sin, jnp.cos, jnp.atan, jnp.tanh, jax.nn.sigmoid, jnp.exp)]
+    floats += [
+        f(positive) for f in (jnp.sqrt, lax.rsqrt, jnp.log, jnp.log1p, lambda p: p**y, lambda p: p**-3)
+    ]
+    floats += [lax.clamp(-1.0, x, 0.5), lax.reduce_precision(x.astype(F32) / 4096, 5, 10), x.astype(BF16) * 3]
+    signed, unsigned = (y * 64).astype(jnp.int32), lax.bitcast_convert_type(x.astype(F32), jnp.uint32)
+    integers = [
+        jnp.maximum(abs(signed) >> 2, -signed * 3) ^ 5,
+        jnp.minimum(signed << 3 | 1, ~signed & 77) - 2,
+    ]
+    integers += [jnp.minimum(unsigned >> 3, unsigned + 1), signed.astype(jnp.uint8), signed.astype(F16)]
+    masks = [(x == y) | (x >= 1) & ~(y <= 0), (signed != 2) ^ (unsigned > 2**30), y.astype(bool)]
+    return floats, integers, masks
 
 
 def specials(acc, draw):
@@ -199,7 +214,7 @@ CASES = SHIPPED | {
     residual: (1, 128),
     float32_residual: (1, 8),
     activations: (1, 8),
-    arithmetic: (1, 8),
+    every_operation: (1, 64),
     specials: (32, 8),
     column_groups: (1, 256),
     row_groups: (16, 8),

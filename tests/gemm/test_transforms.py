@@ -195,6 +195,12 @@ def test_sharded_depth_or_columns_give_right_values(emulated, monkeypatch, kind,
     assert_gradients(got[1], jax.jit(gradient(plain_layer))(*args))
 
 
+def test_auto_leaves_an_ambiguous_mesh_to_xla(emulated):
+    _, placed = sharded(arguments(M), (P("x"), P(), P(), P("x")), AxisType.Auto)
+    (call,) = jaxnorm.explain(partial(layer, backend="auto"), *placed)
+    assert call.backend == "reference" and "several Auto axes" in call.reason
+
+
 def test_groups_of_rows_do_not_cross_devices(emulated):
     mesh, placed = sharded(arguments(M)[:2], (P(("x", "y")), P()), AxisType.Auto)
     with jax.set_mesh(mesh), pytest.raises(jaxnorm.BackendError, match="16 rows would cross devices"):

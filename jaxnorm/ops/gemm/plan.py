@@ -37,14 +37,22 @@ def plan_gemm(
             call = arranged().call
         except Unsupported as error:
             return str(error)
-        return cuda.why_not(call) or (cuda.why_slower(call) if backend == "auto" else None)
+        if backend != "auto":
+            return cuda.why_not(call)
+        return cuda.why_not(call) or _why_risky(types[0].sharding.mesh) or cuda.why_slower(call)
 
     chosen = choice.choose(backend, platform, why_not)
     if chosen.name == "reference":
-        return Plan(
-            "flex_gemm", chosen, functools.partial(meaning, epilogue=epilogue, transpose_b=transpose_b)
-        )
+        reference = functools.partial(meaning, epilogue=epilogue, transpose_b=transpose_b)
+        return Plan("flex_gemm", chosen, reference, keeps_sharding=True)  # as the epilogue was traced
     return Plan("flex_gemm", chosen, functools.partial(arranged().run, cuda.launch))
+
+
+def _why_risky(mesh: Any) -> str | None:
+    """The kernel gathers `b` and repeats the work along any mesh axis that does not split the rows."""
+    if sum(mesh.shape[name] > 1 for name in mesh.auto_axes) > 1:
+        return "a mesh with several Auto axes hides whether K or N is sharded; use Explicit axes or shard_map"
+    return None
 
 
 class Arrangement:

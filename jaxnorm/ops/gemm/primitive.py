@@ -6,26 +6,16 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval, xla
+from jax.interpreters import ad, batching, partial_eval, xla
 
-from jaxnorm.backends.custom_call import free_devices
 from jaxnorm.backends.reference.gemm import product
 from jaxnorm.ops.gemm.plan import meaning, plan_gemm
-from jaxnorm.ops.lowering import PLANNERS
-from jaxnorm.ops.lowering import _lower as lower_planned
+from jaxnorm.ops.lowering import register_planner
 from jaxnorm.spec.epilogue.graph import Epilogue
 from jaxnorm.spec.sharding import varying_alike
 
 flex_gemm_p = Primitive("jaxnorm_flex_gemm")
 flex_gemm_p.multiple_results = True
-
-
-def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, **parameters: Any) -> Any:
-    platform = " or ".join(ctx.platforms or ctx.module_context.platforms)
-    plan = plan_gemm(ctx.avals_in, platform, free_devices(ctx), **parameters)
-    if plan.choice.name == "reference":  # the user's function was traced with sharding in its types
-        return mlir.lower_fun(plan.run)(ctx, *operands)
-    return lower_planned(lambda *_: plan, ctx, *operands)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **parameters: Any) -> Any:
@@ -79,9 +69,7 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
 
 flex_gemm_p.def_impl(partial(xla.apply_primitive, flex_gemm_p))
 flex_gemm_p.def_abstract_eval(lambda *_, epilogue, **__: epilogue.jaxpr.out_avals)
-mlir.register_lowering(flex_gemm_p, _lower)
-mlir.register_lowering(flex_gemm_p, _lower, platform="cuda")  # a branch of its own in export
-PLANNERS[flex_gemm_p] = plan_gemm
+register_planner(flex_gemm_p, plan_gemm)
 ad.primitive_jvps[flex_gemm_p] = _jvp
 batching.fancy_primitive_batchers[flex_gemm_p] = _batch
 partial_eval.dce_rules[flex_gemm_p] = _drop_unused

@@ -163,7 +163,7 @@ class Builder:
 
     def _is_power_of_two(self, number: int) -> bool:
         known = self._known(number)
-        return isinstance(known, np.float32) and math.frexp(known)[0] == 0.5 and 2**-126 <= known <= 2**126
+        return isinstance(known, np.float32) and math.frexp(known)[0] == 0.5 and abs(math.log2(known)) < 127
 
     def _unclamped(self, number: int, limit: float) -> tuple[int, ...]:
         """The argument of a clamp to [-limit, limit], which the hardware's FP8 cast does for free."""

@@ -104,7 +104,7 @@ def unified(layouts: Sequence[Layout]) -> Layout:
 
 def anchored(layout: Layout, total: int) -> Layout:
     """Place each broadcast digit just below the digit before it: a statistic spreads over its group."""
-    digits = []
+    digits: list[Digit] = []
     for digit in layout:
         above = digits[-1].stride if digits else total
         if not digit.stride and above % digit.size:

@@ -148,8 +148,8 @@ class _Translator:
                 return [self.index(source, dict(enumerate(ranges)))]
             case "split" | "unstack":
                 sizes = [int(size) for size in params.get("sizes", [1] * len(operation.outputs))]
-                ranges = (range(sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes)))
-                return [self.index(source, {params["axis"]: indices}) for indices in ranges]
+                parts = (range(sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes)))
+                return [self.index(source, {params["axis"]: indices}) for indices in parts]
             case _ if name.startswith("reduce_") and name[7:] in _REDUCTIONS:
                 return [self.reduce(source, name[7:], params["axes"])]
         raise Unsupported(_SUPPORTED)

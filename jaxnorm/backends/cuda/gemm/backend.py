@@ -9,7 +9,7 @@ from jaxnorm.backends.cuda.gemm.config import Plan, Tiling, itemsize
 from jaxnorm.spec.epilogue.call import GemmCall
 from jaxnorm.spec.epilogue.program import Matrix
 
-_TILINGS = (
+TILINGS = (
     Tiling(128, 256, pingpong=False, cluster_m=2),
     Tiling(128, 128, pingpong=True, cluster_m=2),
 )
@@ -23,8 +23,8 @@ def why_not(call: GemmCall) -> str | None:
     if call.depth % 8 or call.cols % 8:
         width = "N" if call.program.halves == 1 else "N / 2"
         return f"TMA needs K and {width} to be multiples of 8, got {call.depth} and {call.cols}"
-    if not any(plan(call, tiling).fits for tiling in _TILINGS):
-        return "no tile holds both its groups of 128 rows and its groups of 256 columns or two halves"
+    if not any(plan(call, tiling).fits for tiling in TILINGS):
+        return "no tile holds both its groups of 128 rows and its groups of columns"
     return None
 
 
@@ -34,7 +34,7 @@ def why_slower(call: GemmCall) -> str | None:
 
 
 def choose_tiling(call: GemmCall) -> Tiling:
-    return next(tiling for tiling in _TILINGS if plan(call, tiling).fits)
+    return next(tiling for tiling in TILINGS if plan(call, tiling).fits)
 
 
 def plan(call: GemmCall, tiling: Tiling) -> Plan:

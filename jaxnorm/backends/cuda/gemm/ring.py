@@ -7,7 +7,7 @@ stage and the phase of its barriers follow from the number, so no loop has to ca
 from __future__ import annotations
 
 from cutlass import Int32, Int64, cute
-from cutlass.utils import SmemAllocator
+from cutlass.memory import SmemAllocator
 
 from jaxnorm.backends.cuda.gemm import ptx
 from jaxnorm.backends.cuda.gemm.config import CONSUMER_WARPS, Plan

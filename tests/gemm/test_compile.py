@@ -1,0 +1,31 @@
+"""The kernel compiles for Hopper, with no GPU."""
+
+import jax
+import pytest
+
+import jaxnorm
+from tests.gemm import cases
+
+
+def lower(problem, **options):
+    function = jax.jit(problem.function(backend="cuda", **options))
+    return function.trace(*problem.arguments).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize(
+    "case", [*cases.SHIPPED, cases.residual, cases.blocks, cases.rotary], ids=lambda case: case.__name__
+)
+def test_case_compiles(hopper, case):
+    text = lower(cases.Problem(case, cases.ragged_shape(case)), transpose_b=case is cases.residual)
+    assert "jaxnorm_cuda" in text and "dot_general" not in text
+
+
+def test_every_pointwise_operation_compiles(hopper):
+    assert "jaxnorm_cuda" in lower(cases.Problem(cases.every_operation, (8, 256)))
+
+
+def test_new_shapes_and_values_compile_nothing(hopper):
+    lower(cases.Problem(cases.vectors, (40, 128)))
+    compiles = jaxnorm.cache_info().compiles
+    lower(cases.Problem(cases.vectors, (3, 11, 120), depth=128, seed=1))
+    assert jaxnorm.cache_info().compiles == compiles

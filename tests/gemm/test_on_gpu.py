@@ -1,0 +1,93 @@
+"""The kernel against float64. `backend="cuda"` raises rather than fall back, so it is the kernel that runs.
+
+To look for races and stray accesses:
+    compute-sanitizer --tool memcheck pytest tests/gemm/test_on_gpu.py -k ragged
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxnorm
+from jaxnorm import epilogues
+from jaxnorm.backends.cuda import device
+from jaxnorm.backends.cuda.gemm import backend
+from tests.gemm import cases, test_transforms
+from tests.gemm.cases import BF16, F16, F32
+from tests.gemm.test_translate import RandomEpilogue
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def only_hopper():
+    if device.target().arch != "sm_90a":
+        pytest.skip("needs a Hopper GPU")
+
+
+def run(problem, **options):
+    problem.check(jax.device_get(jax.jit(problem.function(backend="cuda", **options))(*problem.arguments)))
+
+
+@pytest.mark.parametrize("case", cases.CASES, ids=lambda case: case.__name__)
+def test_ragged(case):
+    run(cases.Problem(case, cases.ragged_shape(case)))
+
+
+def mixed(acc, draw):
+    """A streamed operand, vectors, two halves, and groups on both axes."""
+    stream = acc * draw((*acc.shape[:-1], 1), F32) + draw(acc.shape, BF16) + draw(acc.shape[-1:], BF16)
+    narrowed = jnp.maximum(*jnp.split(stream, 2, axis=-1))
+    return stream.astype(F16), cases.cols(narrowed, 8).min(-1), cases.rows(narrowed, 32).max(1)
+
+
+@pytest.mark.parametrize("tiling", backend.TILINGS, ids=str)
+@pytest.mark.parametrize(("dtype", "transpose_b"), [(BF16, False), (F16, True)])
+def test_several_tiles_a_block(monkeypatch, tiling, dtype, transpose_b):
+    monkeypatch.setattr(backend, "choose_tiling", lambda call: tiling)
+    run(cases.Problem(mixed, (3, 1056, 3088), depth=328, dtype=dtype), transpose_b=transpose_b)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_epilogue(seed):
+    run(cases.Problem(RandomEpilogue(seed), (2, 144, 768), depth=8, seed=seed))
+
+
+def test_smallest_shapes():
+    for shape in ((8,), (1, 8), (129, 264)):
+        run(cases.Problem(cases.plain, shape, depth=8))
+
+
+def test_vmap_over_b_and_gradients():
+    layer, plain, gradient = test_transforms.layer, test_transforms.plain_layer, test_transforms.gradient
+    args = [np.stack([array, array[::-1]]) for array in test_transforms.arguments(70)]
+    test_transforms.assert_same(*(jax.jit(jax.vmap(f))(*args) for f in (layer, plain)))
+    test_transforms.assert_gradients(*(jax.jit(jax.vmap(gradient(f)))(*args) for f in (layer, plain)))
+
+
+def test_fp8_scales_are_exact_for_every_bf16_maximum():
+    """Each row's only value is one of the bf16 numbers from 2^-15 up, infinity and NaN included."""
+    a = np.zeros((0x7F82 - 0x3800, 8), np.uint16)
+    a[:, 0] = np.arange(0x3800, 0x7F82)
+    b = np.zeros((8, 128), BF16)
+    b[0] = np.linspace(1, -1, 128)
+    got, wanted = (
+        jaxnorm.flex_gemm(a.view(BF16), b, epilogues.quantize, backend=name) for name in ("cuda", "reference")
+    )
+    cases.assert_close(got.values, wanted.values)
+    np.testing.assert_array_equal(got.scales, wanted.scales)
+
+
+def test_offsets_beyond_32_bits():
+    rows, width = 2**20 + 1, 4096
+
+    @jax.jit
+    def corners(last):
+        a = jnp.zeros((rows, 8), BF16).at[-1].set(last)
+        out = jaxnorm.flex_gemm(
+            a, jnp.ones((8, width), BF16), lambda acc: acc.astype(jnp.int8), backend="cuda"
+        )
+        return out[-1].min(), out[:-1].max()
+
+    assert corners(1) == (8, 0)

@@ -1,0 +1,145 @@
+"""The epilogue compiler: its programs, run by the emulator, compute what the user's function does."""
+
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxnorm
+from jaxnorm import epilogues
+from tests.gemm import cases
+from tests.gemm.cases import BF16, F32, cols, rows
+
+
+def run_emulated(problem):
+    problem.check(jax.jit(problem.function(backend="cuda"))(*problem.arguments))
+
+
+@pytest.mark.parametrize("case", cases.CASES, ids=lambda case: case.__name__)
+def test_case(emulated, case):
+    run_emulated(cases.Problem(case, cases.ragged_shape(case, m=6), depth=16))
+    assert len(emulated) == 1
+
+
+class RandomEpilogue:
+    """A chain of random moves on a matrix. All are exact, so that any misplaced element shows."""
+
+    def __init__(self, seed):
+        self.seed = seed
+
+    def __call__(self, acc, draw):
+        self.random, self.draw, self.results = random.Random(self.seed), draw, []
+        self.room = 128  # how many of the matrix's columns a tile can hold
+        moves = [self.pointwise, self.capture, self.reduce_cols, self.reduce_rows, self.narrow, self.swap]
+        matrix = acc.reshape(-1, acc.shape[-1])
+        if self.random.random() < 0.25:
+            matrix = jnp.maximum(*jnp.split(matrix, 2, axis=1))
+        for move in self.random.choices(moves, k=4):
+            matrix = move(matrix)
+        return matrix.T if self.random.random() < 0.2 else matrix, self.results
+
+    def group(self):
+        return 2 ** self.random.randrange(1, self.room.bit_length())
+
+    def pointwise(self, x):
+        return self.random.choice(
+            [jnp.abs, jax.nn.relu, jax.nn.hard_tanh, jax.jit(lambda x: x - jnp.floor(x))]
+        )(x)
+
+    def capture(self, x):
+        (m, n), size = x.shape, self.random.choice([2, 3, 4])
+        view = self.random.choice([x, cols(x, size), rows(x, size), x.reshape(m // size, size, n // 2, 2)])
+        shape = tuple(self.random.choice([1, extent]) for extent in view.shape)
+        return (view + self.draw(shape, self.random.choice([BF16, F32]))).reshape(m, n)
+
+    def reduce(self, x, groups, axis):
+        reduced = self.random.choice([jnp.max, jnp.min, jnp.mean])(groups, axis, keepdims=True)
+        self.results += self.random.choice([[], [reduced], [reduced.squeeze(axis)]])
+        if self.random.random() < 0.5:
+            return (groups - reduced).reshape(x.shape)
+        return jnp.where(jnp.repeat(reduced, groups.shape[axis], axis).reshape(x.shape) > 0, x, -x)
+
+    def reduce_cols(self, x):
+        return self.reduce(x, cols(x, self.group()), 2)
+
+    def reduce_rows(self, x):
+        return self.reduce(x, rows(x, self.random.choice([2, 4, 8, 16, 32])), 1)
+
+    def narrow(self, x):
+        first, second = jnp.split(cols(x, self.group()), 2, axis=-1)
+        self.room //= 2
+        return (first - 2 * second).reshape(x.shape[0], -1)
+
+    def swap(self, x):
+        return jnp.concatenate(jnp.split(cols(x, self.group()), 2, axis=-1)[::-1], -1).reshape(x.shape)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_epilogue(emulated, seed):
+    run_emulated(cases.Problem(RandomEpilogue(seed), (2, 48, 768), depth=8, seed=seed))
+    assert len(emulated) == 1
+
+
+def lowered_program(emulated, case, shape=(32, 512)):
+    problem = cases.Problem(case, shape, depth=8)
+    jax.jit(problem.function(backend="cuda")).lower(*problem.arguments)
+    return emulated[-1]
+
+
+def test_captured_arrays_are_loaded_as_they_are(emulated):
+    """Not broadcast or widened first, which would cost a pass over memory."""
+
+    def case(acc, draw):
+        weight = jnp.broadcast_to(1 + draw((128,), BF16).astype(F32), (32, 4, 128))
+        return cols(acc + draw(acc.shape, BF16).astype(F32), 128) * weight
+
+    call = lowered_program(emulated, case)
+    assert [operand.dtype for operand in call.program.operands] == ["bfloat16"] * 2
+    assert call.operand_shapes == ((1, 32, 1, 512), (1, 1, 1, 128))
+
+
+def test_a_statistic_meets_a_weight_before_the_values(emulated):
+    def case(acc, draw):
+        heads = cols(acc, 64)
+        return heads * (heads.max(-1, keepdims=True) * draw((64,), F32))
+
+    run_emulated(cases.Problem(case, (5, 192)))
+
+
+def test_programs_do_not_depend_on_the_shape(emulated):
+    small, large = (lowered_program(emulated, cases.residual, shape) for shape in ((3, 384), (40, 1024)))
+    assert small.program == large.program
+
+
+def test_a_clamp_before_an_fp8_cast_is_free(emulated):
+    ops = [step.op for step in lowered_program(emulated, cases.fp8).program.steps]
+    assert "saturate" in ops and "min" not in ops
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_shipped_epilogues_follow_their_formulas(interleaved):
+    acc = np.random.default_rng(0).standard_normal((3, 64), np.float32)
+    x, weight = acc.astype(np.float64), np.linspace(0.5, 2, 16, dtype=np.float32)
+    groups = x.reshape(3, 4, 16)
+    gate, up = (x[:, ::2], x[:, 1::2]) if interleaved else (x[:, :32], x[:, 32:])
+    normalised = groups / np.sqrt((groups**2).mean(-1, keepdims=True) + 0.01) * weight
+    softmax = np.exp(groups) / np.exp(groups).sum(-1, keepdims=True)
+    cases.assert_close(epilogues.swiglu(acc, interleaved=interleaved), gate / (1 + np.exp(-gate)) * up)
+    cases.assert_close(epilogues.head_rms_norm(acc, 16, weight, eps=0.01), normalised.reshape(3, 64))
+    cases.assert_close(epilogues.softmax(acc, 16), softmax.reshape(3, 64))
+    cases.assert_close(epilogues.sum_of_squares(acc, 16), (groups**2).sum(-1))
+
+
+def test_quantize_follows_its_formula():
+    acc = np.random.default_rng(0).standard_normal((3, 256), np.float32)
+    acc[0, :128] = 0
+    y = acc.astype(BF16).astype(np.float32).reshape(3, 2, 128)
+    amax = np.maximum(np.abs(y).max(-1, keepdims=True), np.float32(1e-4))
+    got = jax.jit(lambda acc: epilogues.quantize(acc, jaxnorm.Fp8(keep_unquantized=True)))(acc)
+    np.testing.assert_array_equal(got.scales, amax[..., 0] / np.float32(448))
+    np.testing.assert_array_equal(
+        got.values, (y * (np.float32(448) / amax)).astype(cases.E4M3).reshape(3, 256)
+    )
+    np.testing.assert_array_equal(got.unquantized, acc.astype(BF16))
