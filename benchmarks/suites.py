@@ -1,6 +1,6 @@
 """The suites by name."""
 
-from benchmarks import costs, fp8, norm, transformer
+from benchmarks import costs, fp8, gemm, norm, transformer
 
 SUITES = {
     "forward": norm.forward,
@@ -8,6 +8,7 @@ SUITES = {
     "training": norm.training,
     "small": norm.small,
     "fp8": fp8.suite,
+    "gemm": gemm.suite,
     "scaling": norm.scaling,
     "chain": norm.chain,
     "transformer": transformer.suite,
