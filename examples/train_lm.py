@@ -45,7 +45,7 @@ def mesh_sizes(text):
 def parse(arguments):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--text", type=Path, help="the file to train on")
-    for name, default in {"steps": 200, "batch": 16, "length": 96, "width": 128, "layers": 2}.items():
+    for name, default in {"steps": 400, "batch": 16, "length": 96, "width": 128, "layers": 2}.items():
         parser.add_argument(f"--{name}", type=positive, default=default, help=f"default {default}")
     parser.add_argument("--norm", choices=NORMS, default="jaxnorm", help="whose norm layers to use")
     parser.add_argument("--mesh", type=mesh_sizes, default=(1, 1, 1), help="such as data=2,fsdp=2,sequence=2")
