@@ -121,9 +121,8 @@ def test_two_processes_share_a_mesh():
         from tests.native import opaque, support
         jax.config.update("jax_num_cpu_devices", 2)
         address = sys.argv[1]
-        jax.distributed.initialize(
-            address, 2, int(sys.argv[2]), coordinator_bind_address=address, cluster_detection_method="deactivate"
-        )
+        options = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
+        jax.distributed.initialize(address, 2, int(sys.argv[2]), **options)
         opaque.install()
         step, arrays = support.with_gradients(jaxnorm.layer_norm), support.normal((2, 8, 16), (16,))
         expected = jax.device_get(support.on_reference(step, *arrays))

@@ -17,7 +17,7 @@ from jaxnorm.spec.sharding import partitions, with_partitions
 def quantize(
     y: jax.Array, fp8: Fp8, divide: Callable[[jax.Array, jax.Array], jax.Array] = divide_exactly
 ) -> tuple[jax.Array, jax.Array]:
-    """The values and scales of `y`, which is already rounded to its output dtype. `divide` must round correctly."""
+    """The values and scales of `y`, already rounded to its output dtype. `divide` must round correctly."""
     y = without_derivative(y.astype(jnp.float32), fp8.keep_unquantized)
     groups = _grouped(y, fp8)
     # Magnitudes order as their bits do, with NaN on top. XLA's float maximum can drop a NaN.
