@@ -88,7 +88,7 @@ class Call {
       throw std::runtime_error("an argument names no extent of its buffer");
     }
     int64_t extent = 1;
-    for (int32_t axis = argument.first_axis; axis < argument.stop_axis; ++axis) extent *= axes[axis];
+    for (int32_t i = argument.first_axis; i < argument.stop_axis; ++i) extent *= axes[i];
     if (extent > std::numeric_limits<int32_t>::max()) {
       throw std::runtime_error("an extent of " + std::to_string(extent) + " exceeds 32 bits");
     }

@@ -13,6 +13,6 @@ struct Call {
   GlobalMemory memory;
 };
 
-inline thread_local Call* current_call = nullptr;
+extern thread_local Call* current_call;
 
 }  // namespace emulator

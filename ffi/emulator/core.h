@@ -31,7 +31,8 @@ class Core final : public CoreInterface {
     ForEachRun(transfer, kCopyOut, [&](uint8_t* global, uint8_t* ub, size_t) {
       for (size_t at = ub - ub_.data(), end = at + transfer.bytes; at < end; ++at) {
         const auto& last = last_access_[at];
-        if (!last[kCopyIn] && !last[kVectorStore]) Fault("UB byte ", at, " is copied out unwritten");
+        const bool written = last[kCopyIn] || last[kVectorStore];
+        if (!written) Fault("UB byte ", at, " is copied out unwritten");
       }
       global_.Write(global, transfer.bytes);
       std::memcpy(global, ub, transfer.bytes);

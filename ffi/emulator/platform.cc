@@ -7,6 +7,9 @@
 #include "xla/ffi/api/ffi.h"
 
 namespace emulator {
+
+thread_local Call* current_call = nullptr;
+
 namespace {
 
 XLA_FFI_Handler* handler = nullptr;

@@ -63,15 +63,18 @@ def describe_backward(
     """The kernel, or why there is none."""
     width = inputs.stream.shape[-1]
     buffers = [
-        *_mirrors(inputs, ("stream", "dy", "dstream"), Role.INPUT),
-        *_parameters(spec, inputs, ("weight",)),
-        *_mirrors(results, ("dx", "dresidual"), Role.OUTPUT),
-        *(Buffer(name, FLOAT32, width, Role.PARTIAL) for name in _given(results, ("dweight", "dbias"))),
+        *_mirrors(inputs, ("stream", "dy"), Role.INPUT),
         *(_statistic(name, Role.INPUT) for name in _given(inputs, ("mean", "rstd"))),
-        _statistic("mean_dh_h", Role.SCRATCH),
+        *(Buffer(name, FLOAT32, width, Role.PARTIAL) for name in _given(results, ("dweight", "dbias"))),
     ]
-    if spec.center:
-        buffers.append(_statistic("mean_dh", Role.SCRATCH))
+    if input_gradients := _mirrors(results, ("dx", "dresidual"), Role.OUTPUT):
+        means = ("mean_dh_h", "mean_dh") if spec.center else ("mean_dh_h",)
+        buffers += [
+            *input_gradients,
+            *_mirrors(inputs, ("dstream",), Role.INPUT),
+            *_parameters(spec, inputs, ("weight",)),
+            *(_statistic(name, Role.SCRATCH) for name in means),
+        ]
     return _planned("backward", spec, width, buffers, None if rounded_to is None else np.dtype(rounded_to))
 
 

@@ -17,7 +17,7 @@ from jaxnorm.backends.ascend.toolchain import Source
 
 _INCLUDE = ("-std=c++20", "-I", str(toolchain.FFI / "emulator/include"))
 _KERNEL_FLAGS = (
-    "-O1",  # builds in a third of the time
+    "-O1",  # tests build many kernels and run each briefly
     "-ffp-contract=off",  # each instruction rounds on its own
     "-fno-strict-aliasing",  # generated code reinterprets registers through pointers
     "-fno-delete-null-pointer-checks",  # the unified buffer starts at address zero

@@ -60,7 +60,7 @@ class AclError(RuntimeError):
 
 
 class Runtime:
-    """Runs kernels on an NPU. The emulator replaces the first four methods."""
+    """Runs kernels on an NPU. The emulator overrides all but `handler` and `launch`."""
 
     target = "jaxnorm_ascend"
     platforms: tuple[str, ...] = ("npu", "ascend")  # Huawei's PJRT plugin, and a community fork of it

@@ -32,6 +32,7 @@ def self_test(backend: Backend, device: Any) -> str | None:
     x, dy = np.random.default_rng(0).standard_normal((2, *_SHAPE), FLOAT32)
     weight = np.linspace(1, 2, _SHAPE[1], dtype=FLOAT32)[None]
 
+    @jax.disable_jit(False)
     def run() -> Any:
         return jax.device_get(
             jax.jit(lambda *a: _on_kernels(backend, *a))(*jax.device_put((x, weight, dy), device))
@@ -56,7 +57,7 @@ def _on_kernels(backend: Backend, x: Any, weight: Any, dy: Any) -> dict[str, Any
     saved = backend.forward(
         _SPEC, Rows(), ForwardInputs(x, weight=weight), ForwardOutputs(like_x, rstd=statistic)
     )
-    inputs = BackwardInputs(x, dy, saved.rstd, weight=weight)
+    inputs = BackwardInputs[Any](x, dy, saved.rstd, weight=weight)
     gradients = backend.backward(_SPEC, Rows(), inputs, BackwardOutputs(like_x, dweight=like_weight), None)
     return {"y": saved.y, "dx": gradients.dx, "dweight": gradients.dweight}
 
