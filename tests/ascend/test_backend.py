@@ -1,0 +1,153 @@
+"""When the Ascend back end is taken, what it says when it is not, and its way to a device binary."""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxnorm
+from jaxnorm.backends import choice
+from jaxnorm.backends.ascend import backend as ascend
+from jaxnorm.backends.ascend.backend import AscendBackend
+from jaxnorm.backends.ascend.runtime import Runtime
+from tests.ascend.test_conformance import PLAIN
+from tests.conformance.harness import BF16, F16, Case, check
+
+FORWARD = Case("rms_norm", PLAIN.shape, dtypes={"weight": np.float32}, wrt=())
+
+
+@pytest.fixture
+def cpu_as_npu(emulator, monkeypatch):
+    """Lets "ascend" serve the CPU platform through the emulator, with its self-test still to run."""
+    monkeypatch.setitem(
+        choice.KERNEL_BACKENDS, "ascend", choice.KERNEL_BACKENDS["ascend"]._replace(platforms=("cpu",))
+    )
+    monkeypatch.setattr(ascend, "BACKEND", AscendBackend(emulator))
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def no_cann(monkeypatch, tmp_path):
+    for name in ("BISHENG_HOME", "ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME", "LD_LIBRARY_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+
+def lower_for(platform, backend):
+    function = jax.jit(lambda arrays: FORWARD.call(arrays, backend))
+    return function.trace(FORWARD.types).lower(lowering_platforms=(platform,)).as_text()
+
+
+def test_auto_never_takes_the_emulator(emulator):
+    assert "jaxnorm_ascend" not in lower_for("cpu", "auto")
+    assert "@jaxnorm_ascend_emulator" in lower_for("cpu", "ascend-emulator")
+
+
+def test_auto_takes_the_kernel_after_one_self_test(emulator, cpu_as_npu):
+    for expected_launches in (3, 1):  # the self-test has a forward and a backward
+        before = emulator.launches()
+        check(FORWARD, "auto")
+        assert emulator.launches() - before == expected_launches
+
+
+def skip_custom_calls(source, operands, results, *_):
+    return {name: jnp.zeros(result.shape, result.dtype) for name, result in results.items()}
+
+
+@pytest.mark.parametrize(
+    ("attribute", "fault", "reason"),
+    [
+        ("launch", skip_custom_calls, "wrong y .* may be skipping custom calls"),
+        ("binary", lambda _: b"junk", "could not run .*aclrtBinaryLoadFromData"),
+    ],
+)
+def test_a_failed_self_test_leaves_the_reference(emulator, cpu_as_npu, monkeypatch, attribute, fault, reason):
+    monkeypatch.setattr(emulator, attribute, fault)
+    with pytest.warns(UserWarning, match=reason):
+        check(FORWARD, "auto")
+    with pytest.raises(jaxnorm.BackendError, match=reason):
+        check(FORWARD, "ascend")
+
+
+def test_a_kernel_that_does_not_compile_is_an_error(emulator, cpu_as_npu, tamper):
+    tamper(text=lambda text: f"#error planted\n{text}")
+    with pytest.raises(RuntimeError, match="#error planted"):
+        check(FORWARD, "auto")
+
+
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [
+        (Case("rms_norm", (2, 65536), wrt=()), r"one row of 65536 needs \d+ bytes"),
+        (Case("rms_norm", (2, 64), F16, wrt=()), "but x is float16"),
+        (Case("rms_norm", (2, 64), out_dtype=F16, wrt=()), "but y is float16"),
+        (Case("rms_norm", (5, 2, 64), weight=(2, 64), wrt=()), "one weight and bias for all rows"),
+    ],
+    ids=repr,
+)
+def test_what_no_kernel_serves_takes_the_reference(cpu_as_npu, case, reason):
+    check(case, "auto")
+    with pytest.raises(jaxnorm.BackendError, match=reason):
+        check(case, "ascend")
+
+
+def test_flex_gemm_takes_the_reference(cpu_as_npu):
+    a = jnp.ones((4, 8), BF16)
+    np.testing.assert_array_equal(jaxnorm.flex_gemm(a, a.T, lambda acc: acc + 1), 9)
+    with pytest.raises(jaxnorm.BackendError, match="GEMM"):
+        jaxnorm.flex_gemm(a, a.T, lambda acc: acc + 1, backend="ascend")
+
+
+@pytest.mark.parametrize("platform", ["npu", "ascend"])
+def test_each_missing_tool_is_named(no_cann, monkeypatch, platform):
+    monkeypatch.setitem(sys.modules, "tilelang", None)
+    monkeypatch.setenv("CXX", "clang++-99 -v")
+    with pytest.raises(jaxnorm.BackendError) as error:
+        lower_for(platform, "ascend")
+    for name in ("TileLang", "`ascend` extra", "clang++-99", "CANN", "bisheng", "libascendcl.so"):
+        assert name in str(error.value)
+
+
+@pytest.fixture
+def fake_cann(emulator, monkeypatch, tmp_path):
+    """A toolkit whose compiler and linker record their options and pass their input on."""
+    tool = f"""#!{sys.executable}
+import pathlib, sys
+*options, source, _, result = ["", "", *sys.argv]
+if result == "--version":
+    print("clang version {tmp_path}")
+else:
+    pathlib.Path(result).write_text(pathlib.Path(source).read_text() + " ".join(options))
+"""
+    (tmp_path / "bin").mkdir()
+    for name in ("bisheng", "ld.lld"):
+        (tmp_path / "bin" / name).write_text(tool)
+        (tmp_path / "bin" / name).chmod(0o755)
+    (tmp_path / "libascendcl.so").symlink_to(emulator.acl_path())
+    for name in ("BISHENG_HOME", "LD_LIBRARY_PATH", "TILELANG_CACHE_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+
+
+@pytest.mark.parametrize("platform", ["npu", "ascend"])
+def test_lowering_for_an_npu_embeds_what_bisheng_built(fake_cann, monkeypatch, platform):
+    registered = []
+    monkeypatch.setattr(
+        jax.ffi, "register_ffi_target", lambda name, _, platform: registered.append((name, platform))
+    )
+    monkeypatch.setattr(ascend, "BACKEND", AscendBackend(Runtime()))
+    monkeypatch.setattr(AscendBackend, "_self_test_failure", None)
+
+    module = lower_for(platform, "auto")
+
+    assert registered == [("jaxnorm_ascend", "npu"), ("jaxnorm_ascend", "ascend")]
+    for part in ("@jaxnorm_ascend(", "asc_copy_gm2ub_align", "--npu-arch=dav-3510", "-m aicorelinux"):
+        assert part in module
+
+
+def test_cann_without_a_jax_plugin(fake_cann, monkeypatch):
+    monkeypatch.setattr(Runtime, "platforms", ("absent",))
+    assert "install an Ascend PJRT plugin" in AscendBackend(Runtime()).unavailable()
