@@ -1,6 +1,7 @@
 """Every JAX transform reaches the kernel, once, and gives what it gives on the reference."""
 
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -66,6 +67,14 @@ def test_nested_vmap_with_per_head_weights(outer, inner):
 def test_vmap_over_an_axis_of_one_and_of_none():
     for size in (0, 1):
         checked_run(jax.vmap(with_gradients(jaxnorm.layer_norm), (0, None, None)), (size, 3, N), (N,), (N,))
+
+
+def test_the_gradient_of_a_vmap_sums_a_shared_weight_in_the_kernel():
+    """As in Equinox, which maps a layer over single tokens. A dw for each would be an activation's size."""
+    per_token = jax.vmap(jax.vmap(jax.jit(jaxnorm.layer_norm), (0, None, None)), (0, None, None))
+    run = checked_run(with_gradients(per_token), (5, 7, N), (N,), (N,))
+    (results,) = re.findall(r"= (\(.*\)) custom-call.*opaque_backward", run.text)
+    assert re.findall(r"f32\[(.*?)\]", results)[:3] == [f"35,{N}", f"1,{N}", f"1,{N}"]
 
 
 def test_each_example_gets_its_own_weight_gradient():
@@ -134,7 +143,7 @@ def test_while_loop():
 
 
 @pytest.mark.parametrize(
-    ("policy", "forward_launches"),
+    ("policy", "forward_passes"),
     [
         (None, 2),
         (jax.checkpoint_policies.dots_saveable, 2),
@@ -142,13 +151,17 @@ def test_while_loop():
         (jax.checkpoint_policies.everything_saveable, 1),
     ],
 )
-def test_checkpoint_policies(policy, forward_launches):
+def test_checkpoint_policies(policy, forward_passes):
     def block(x, weight, matrix):
         y, stream = jaxnorm.fused_add_rms_norm(jnp.tanh(x), x, weight)
         return checkpoint_name(y, "normalised") @ matrix + stream
 
-    run = checked_run(with_gradients(jax.checkpoint(block, policy=policy)), (3, N), (N,), (N, N))
-    assert run.work.launches == forward_launches + 1
+    step, shapes = with_gradients(jax.checkpoint(block, policy=policy)), [(3, N), (N,), (N, N)]
+    operations = [call.operation for call in jaxnorm.explain(step, *normal(*shapes))]
+    assert operations == ["rms_norm"] * forward_passes + ["rms_norm_backward"]
+    assert (
+        2 <= checked_run(step, *shapes).work.launches <= len(operations)
+    )  # XLA's CPU compiler may merge two
 
 
 @pytest.mark.parametrize("norm", [jaxnorm.fused_add_rms_norm, jaxnorm.fused_add_layer_norm])

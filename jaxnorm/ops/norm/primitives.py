@@ -1,4 +1,4 @@
-"""The forward and backward primitives. Their types and higher derivatives are the reference's."""
+"""The primitives of a norm and of its two passes. Their types and higher derivatives are the reference's."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -27,8 +27,10 @@ from jaxnorm.spec.sharding import varying_alike
 def forward(
     inputs: ForwardInputs[jax.Array], spec: NormSpec, statistics: bool, backend: str
 ) -> ForwardOutputs[jax.Array]:
+    """Without statistics this is a user's call; with them, the first half of its derivative."""
     flat, tree = jax.tree.flatten(inputs)
-    results = iter(forward_p.bind(*flat, tree=tree, backend=backend, spec=spec, statistics=statistics))
+    primitive = forward_p if statistics else norm_p
+    results = iter(primitive.bind(*flat, tree=tree, backend=backend, spec=spec, statistics=statistics))
     quantized = spec.quantize is not None
     present = (spec.returns_y, spec.stream_dtype is not None, statistics and spec.center, statistics)
     return ForwardOutputs._make(next(results) if p else None for p in (*present, quantized, quantized))
@@ -42,13 +44,13 @@ def backward(
     return BackwardOutputs._make(None if dtype is None else next(results) for dtype in wanted.dtypes)
 
 
-def _primitive(direction: str, meaning: Callable[..., Any], plan: Callable[..., Any]) -> Primitive:
+def _primitive(name: str, meaning: Callable[..., Any], plan: Callable[..., Any]) -> Primitive:
     """A primitive over the leaves of a named tuple `tree`, which computes `meaning` the way `plan` says."""
-    primitive = Primitive(f"jaxnorm_norm_{direction}")
+    primitive = Primitive(name)
     primitive.multiple_results = True
 
     def operation(spec: NormSpec) -> str:
-        return spec.name if direction == "forward" else f"{spec.name}_{direction}"
+        return f"{spec.name}_backward" if plan is plan_backward else spec.name
 
     def flat_meaning(*flat: Any, tree: PyTreeDef, backend: str, **options: Any) -> list[jax.Array]:
         return jax.tree.leaves(meaning(tree.unflatten(flat), **options))
@@ -67,9 +69,7 @@ def _primitive(direction: str, meaning: Callable[..., Any], plan: Callable[..., 
         return [aval.update(weak_type=False) for aval in traced.out_avals]
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any], **parameters: Any) -> Any:
-        live = {i: t for i, t in enumerate(tangents) if type(t) is not ad.Zero}
-        of_live = _of_some(partial(flat_meaning, **parameters), primals, list(live))
-        _, result_tangents = jax.jvp(of_live, [primals[i] for i in live], list(live.values()))
+        _, result_tangents = jvp_of_live(partial(flat_meaning, **parameters), primals, tangents)
         return primitive.bind(*primals, **parameters), result_tangents
 
     def transpose(cotangents: Sequence[Any], *operands: Any, **parameters: Any) -> Any:
@@ -86,6 +86,12 @@ def _primitive(direction: str, meaning: Callable[..., Any], plan: Callable[..., 
     batching.fancy_primitive_batchers[primitive] = partial(_batch, primitive)
     register_planner(primitive, flat_plan)
     return primitive
+
+
+def jvp_of_live(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    """`jax.jvp`, in only those arguments whose tangent is not a symbolic zero."""
+    live = {i: tangent for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
+    return jax.jvp(_of_some(function, primals, list(live)), [primals[i] for i in live], list(live.values()))
 
 
 def _of_some(function: Callable[..., Any], arguments: Sequence[Any], free: list[int]) -> Callable[..., Any]:
@@ -120,5 +126,6 @@ def _batch(
     return results, [0] * len(results)
 
 
-forward_p = _primitive("forward", reference.forward, plan_forward)
-backward_p = _primitive("backward", reference.backward, plan_backward)
+norm_p = _primitive("jaxnorm_norm", reference.forward, plan_forward)  # vjp.py gives it its derivative
+forward_p = _primitive("jaxnorm_norm_forward", reference.forward, plan_forward)
+backward_p = _primitive("jaxnorm_norm_backward", reference.backward, plan_backward)

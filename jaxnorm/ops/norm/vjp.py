@@ -1,13 +1,13 @@
 """Reverse mode: saves the stream, the weight and the row statistics, and computes only what is asked for."""
 
 import dataclasses
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
 
 from jaxnorm.backends.reference.norm import broadcast_axes
 from jaxnorm.backends.reference.tangents import refuse_fp8_gradient
@@ -30,9 +30,20 @@ class _Request:
     bias_axes: tuple[int, ...]
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(1, 2))
 def norm(inputs: ForwardInputs[jax.Array], spec: NormSpec, backend: str) -> ForwardOutputs[jax.Array]:
     return primitives.forward(inputs, spec, False, backend)
+
+
+def _norm_jvp(primals: Any, tangents: Any, *, tree: Any, spec: NormSpec, backend: str, **_: Any) -> Any:
+    """The `custom_vjp` enters only here, after any inner `vmap` has made its examples into rows.
+
+    Mapping a `custom_vjp` would give each example a dw of its own, rounded, and only then sum them.
+    """
+
+    def flat_norm(*flat: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(_with_vjp(tree.unflatten(flat), spec, backend))
+
+    return primitives.jvp_of_live(flat_norm, primals, tangents)
 
 
 def _norm_forward(primals: ForwardInputs[Any], spec: NormSpec, backend: str) -> tuple[Any, Any]:
@@ -96,4 +107,6 @@ def _norm_backward(spec: NormSpec, backend: str, saved: Any, cotangents: Forward
     )
 
 
-norm.defvjp(_norm_forward, _norm_backward, symbolic_zeros=True)
+_with_vjp = jax.custom_vjp(norm, nondiff_argnums=(1, 2))
+_with_vjp.defvjp(_norm_forward, _norm_backward, symbolic_zeros=True)
+ad.primitive_jvps[primitives.norm_p] = _norm_jvp
