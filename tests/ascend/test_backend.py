@@ -54,6 +54,12 @@ def test_auto_takes_the_kernel_after_one_self_test(emulator, cpu_as_npu):
         assert emulator.launches() - before == expected_launches
 
 
+def test_explain_says_how_far_the_kernels_are_verified(cpu_as_npu):
+    (call,) = jaxnorm.explain(lambda arrays: FORWARD.call(arrays, "auto"), FORWARD.types)
+    assert call.backend == "ascend"
+    assert "verified under emulation, never run on an NPU" in call.reason
+
+
 def skip_custom_calls(source, operands, results, *_):
     return {name: jnp.zeros(result.shape, result.dtype) for name, result in results.items()}
 
