@@ -79,8 +79,7 @@ def _errors() -> Iterator[tuple[str, float]]:
     x, dy, weight = (rng.normal(size=shape).astype(jnp.bfloat16) for shape in [(67, 1024)] * 2 + [1024])
     for norm in (jaxnorm.rms_norm, jaxnorm.layer_norm):
         both = _with_gradients(norm)
-        wide = (array.astype(np.float64) for array in (x, weight, dy))
-        expected = _in_float64(*wide, center=norm is jaxnorm.layer_norm)
+        expected = _in_float64(x, weight, dy, center=norm is jaxnorm.layer_norm)
         errors = [
             np.abs(np.asarray(actual, np.float64) - wanted).max() / np.abs(wanted).max()
             for actual, wanted in zip(jax.jit(both)(x, weight, dy), expected, strict=True)
@@ -93,6 +92,7 @@ def _in_float64(x: Any, weight: Any, dy: Any, center: bool) -> tuple[Any, ...]:
     def centred(v: Any) -> Any:
         return v - v.mean(-1, keepdims=True) if center else v
 
+    x, weight, dy = (array.astype(np.float64) for array in (x, weight, dy))
     rstd = ((centred(x) ** 2).mean(-1, keepdims=True) + _EPS) ** -0.5
     h, dh = centred(x) * rstd, dy * weight
     return h * weight, centred(dh - h * (dh * h).mean(-1, keepdims=True)) * rstd, (dy * h).sum(0)

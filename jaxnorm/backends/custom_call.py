@@ -42,7 +42,8 @@ def free_devices(ctx: mlir.LoweringRuleContext) -> int:
     """How many ways XLA may still split an operation: 1 on one device, and under a full `shard_map`."""
     context: Any = ctx.module_context.axis_context
     if isinstance(context, mlir.SPMDAxisContext):
-        manual = {*context.manual_axes, *ctx.avals_in[0].sharding.mesh.manual_axes}
+        operand: Any = ctx.avals_in[0]
+        manual = {*context.manual_axes, *operand.sharding.mesh.manual_axes}
         return math.prod(size for axis, size in context.mesh.shape.items() if axis not in manual)
     return getattr(context, "num_devices", 1)
 

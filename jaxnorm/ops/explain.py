@@ -54,12 +54,12 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, _ARRAYS)}
 
     def of_arrays(given: dict[int, Any]) -> None:
-        fn(*tree.unflatten(given.get(i, leaf) for i, leaf in enumerate(leaves)))
+        fn(*jax.tree.unflatten(tree, [given.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
     with explaining(True):
         traced = jax.make_jaxpr(of_arrays)(arrays)
     equations = list(_equations(traced.jaxpr))
-    placed = [a for a in (*arrays.values(), *traced.consts) if _is_placed(a)]
+    placed: list[Any] = [a for a in (*arrays.values(), *traced.consts) if _is_placed(a)]
     settings = jax.tree.leaves([list(equation.params.values()) for equation in equations])
     placements = [*(a.sharding for a in placed), *settings, jax.sharding.get_abstract_mesh()]
     devices = max(map(_device_count, placements))

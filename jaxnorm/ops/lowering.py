@@ -40,15 +40,16 @@ def register_planner(primitive: Primitive, plan: Planner) -> None:
 
 def _lower(planner: Planner, ctx: mlir.LoweringRuleContext, *operands: Any, **parameters: Any) -> list[Any]:
     platform = " or ".join(ctx.platforms or ctx.module_context.platforms)
+    types: Any = ctx.avals_in
     with jax.sharding.use_abstract_mesh(NO_MESH):
-        plan = planner(ctx.avals_in, platform, free_devices(ctx), **parameters)
+        plan = planner(types, platform, free_devices(ctx), **parameters)
     rule = mlir.lower_fun(lambda *flat: jax.tree.leaves(plan.run(*flat)))
     if plan.keeps_sharding:
         return list(rule(ctx, *operands))
     # Traced without sharding in its types, the function may reshape freely. XLA propagates the
     # shardings through it, between the constraints on the operands and on the results.
     with jax.sharding.use_abstract_mesh(NO_MESH):
-        results = rule(ctx.replace(avals_in=[ShapedArray(a.shape, a.dtype) for a in ctx.avals_in]), *operands)
+        results = rule(ctx.replace(avals_in=[ShapedArray(a.shape, a.dtype) for a in types]), *operands)
     return [
         lower_with_sharding_in_types(ctx, r, aval) for r, aval in zip(results, ctx.avals_out, strict=True)
     ]

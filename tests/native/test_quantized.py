@@ -10,7 +10,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxnorm
-from tests.conformance.harness import assert_quantized
+from tests.conformance.harness import assert_quantized, assert_same_bits
+from tests.native import opaque
 from tests.native.support import (
     MESH_KINDS,
     Run,
@@ -49,6 +50,18 @@ def test_vmap_and_scan(norm):
     for quantized, own in zip(run.results, (weight[0], weight[:, None], weight[:, None]), strict=True):
         check(quantized, on_reference(jaxnorm.rms_norm, x, own))
     assert run.work.launches == 1 + 1 + 3
+
+
+def test_export_with_symbolic_rows(norm):
+    def round_trip(x):
+        quantized = norm(x)
+        return quantized.values, quantized.scales, quantized.dequantize()
+
+    (x,) = normal((2, 5, N))
+    checks = [jax.export.DisabledSafetyCheck.custom_call(target) for target in opaque.TARGETS]
+    export = jax.export.export(jax.jit(round_trip), platforms=["cpu"], disabled_checks=checks)
+    exported = export(*jax.export.symbolic_args_specs([x], "batch, length, _"))
+    jax.tree.map(assert_same_bits, exported.call(x), jax.jit(round_trip)(x))
 
 
 @pytest.mark.parametrize("kind", MESH_KINDS)

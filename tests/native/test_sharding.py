@@ -3,6 +3,7 @@
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import NamedSharding
@@ -111,6 +112,30 @@ def test_an_fsdp_weight_is_gathered_and_nothing_else(kind):
     assert sum(run.traffic.values()) <= 4 * N  # a device's share of x is 8 * N
 
 
+@pytest.mark.parametrize(
+    "specs",
+    [
+        pytest.param([P("a", "b"), P("a"), P("a"), P(None, "a")], id="fsdp and sequence"),
+        pytest.param([P("a"), P(), P(None, "b"), P("b")], id="tensor"),
+    ],
+)
+def test_a_model_moves_no_more_activations_than_with_plain_jnp(specs):
+    """Here the shardings reach the norms only by propagation."""
+
+    def loss(x, weight, up, down):
+        x += jnp.tanh(jaxnorm.rms_norm(x, weight) @ up / N) @ down
+        return jnp.sin(jaxnorm.rms_norm(x, weight)).mean()
+
+    arrays, gradient = normal((8, 16, N), (N,), (N, 2 * N), (2 * N, N)), jax.grad(loss, (1, 2, 3))
+    sharded = placed(make_mesh("auto"), arrays, specs)
+    run = Run(gradient, *sharded)
+    with jaxnorm.use_backend("reference"):
+        plain = Run(gradient, *sharded)
+    assert_close(run.results, plain.results)
+    assert run.work.launches == 4 * 8
+    assert sum(run.traffic.values()) <= sum(plain.traffic.values()) + 2 * N
+
+
 def test_in_shardings_place_host_arrays():
     mesh, arrays = make_mesh("auto"), normal((4, 8, N), (N,))
     shardings = (NamedSharding(mesh, P("a", "b")), NamedSharding(mesh, P()))
@@ -135,6 +160,14 @@ def test_eager_calls_are_partitioned(kind, ambient_mesh):
 def test_an_unsharded_input_follows_the_sharded_one():
     run = sharded_run(jaxnorm.fused_add_rms_norm, make_mesh("explicit"), [(4, 8, N)] * 2, [P(), P("a", "b")])
     assert run.work == (16, 2 * 32)
+
+
+def test_a_host_array_meets_a_sharded_weight():
+    (x, weight), both = normal((4, N), (N,)), with_gradients(jaxnorm.rms_norm)
+    (sharded,) = placed(make_mesh("explicit"), [weight], [P("b")])
+    expected = on_reference(both, x, weight)
+    assert_close(jaxnorm.rms_norm(x, sharded), expected[0])
+    assert_close(jax.jit(both)(x, sharded), expected)
 
 
 def test_a_reduced_weight_gets_an_unreduced_gradient():

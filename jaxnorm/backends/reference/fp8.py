@@ -63,8 +63,8 @@ def arrange_scales(scales: jax.Array, fp8: Fp8) -> jax.Array:
     if fp8.scales_per_word == 1:
         padded = lax.bitcast_convert_type(exponents, scales.dtype)
         return straight_through(padded, jnp.pad(scales.astype(jnp.float32), padding)).mT
-    exponents = exponents.reshape(*lead, padded_rows, words, fp8.scales_per_word)
-    return lax.bitcast_convert_type(exponents, fp8.scales_dtype).mT
+    exponents = exponents.reshape(*lead, padded_rows, words, fp8.scales_per_word).astype(fp8.scales_dtype)
+    return (exponents << _byte_shifts(fp8, exponents.ndim)).sum(-1, promote_integers=False).mT
 
 
 def row_scales(scales: jax.Array, fp8: Fp8, shape: tuple[Any, ...]) -> jax.Array:
@@ -73,9 +73,14 @@ def row_scales(scales: jax.Array, fp8: Fp8, shape: tuple[Any, ...]) -> jax.Array
         return scales
     scales = _unsharded_matrix(scales).mT
     if fp8.scales_per_word > 1:
-        scales = lax.collapse(lax.bitcast_convert_type(scales, jnp.uint8), -2)
-        scales = lax.bitcast_convert_type(scales, jnp.float8_e8m0fnu)
+        exponents = (scales[..., None] >> _byte_shifts(fp8, scales.ndim + 1)) & 0xFF
+        scales = lax.bitcast_convert_type(lax.collapse(exponents.astype(jnp.uint8), -2), jnp.float8_e8m0fnu)
     return scales[..., : shape[-2], : shape[-1] // fp8.group_size]
+
+
+def _byte_shifts(fp8: Fp8, rank: int) -> np.ndarray:
+    """Where a word's exponents lie. A bitcast between sizes would not survive a symbolic export."""
+    return np.array(range(0, 8 * fp8.scales_per_word, 8), fp8.scales_dtype, ndmin=rank)
 
 
 def _grouped(y: jax.Array, fp8: Fp8) -> jax.Array:

@@ -75,7 +75,7 @@ def backward(
     if weight is not None:
         weighted = round_to(h, wanted.x_dtype) if spec.round_before_weight else h
         dweight = (dy * weighted).sum(broadcast_axes(weight.shape), keepdims=True) * spec.out_scale
-    gradients = (dv * spec.x_scale, dv, dweight, dy.sum(wanted.bias_axes, keepdims=True))
+    gradients: Any = (dv * spec.x_scale, dv, dweight, dy.sum(wanted.bias_axes, keepdims=True))
     return BackwardOutputs._make(
         None if dtype is None else g.astype(dtype) for g, dtype in zip(gradients, wanted.dtypes, strict=True)
     )

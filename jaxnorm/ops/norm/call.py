@@ -43,7 +43,8 @@ def _aligned(inputs: ForwardInputs[jax.Array]) -> ForwardInputs[jax.Array]:
     rank = inputs.x.ndim
     activations = jax.tree.leaves(inputs[:3])
     leader = next((a for a in activations if any(partitions(a))), inputs.x)
-    mesh = jax.typeof(leader).sharding.mesh
+    meshes = (jax.typeof(array).sharding.mesh for array in (leader, *jax.tree.leaves(inputs)))
+    mesh = next((mesh for mesh in meshes if not mesh.empty), None)  # a host array has none
 
     def align(array: jax.Array) -> jax.Array:
         array = lax.expand_dims(array, range(rank - array.ndim))

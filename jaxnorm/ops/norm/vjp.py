@@ -47,7 +47,7 @@ def _norm_jvp(primals: Any, tangents: Any, *, tree: Any, spec: NormSpec, backend
 
 
 def _norm_forward(primals: ForwardInputs[Any], spec: NormSpec, backend: str) -> tuple[Any, Any]:
-    inputs = ForwardInputs._make(p and p.value for p in primals)
+    inputs: ForwardInputs[jax.Array] = ForwardInputs._make(p and p.value for p in primals)
     saving = dataclasses.replace(spec, stream_dtype=_saved_dtype(inputs, spec))
     outputs = primitives.forward(inputs, saving, True, backend)
     stream = inputs.x if outputs.stream is None else outputs.stream
