@@ -70,8 +70,8 @@ def activations(acc, draw):
 
 
 def every_operation(acc, draw):
-    """On one column in 64, which keeps the kernel small."""
-    x, y = cols(acc, 64)[..., 0], cols(acc, 64)[..., 9]
+    """On two columns in 256, which keeps the kernel small."""
+    x, y = cols(acc, 256)[..., 0], cols(acc, 256)[..., 9]
     positive = jnp.abs(x) + 1
     floats = [
         f(x) for f in (jnp.floor, jnp.ceil, jnp.round, lax.round, jnp.sign, jnp.exp2, jnp.expm1, lax.erf)
@@ -81,6 +81,11 @@ def every_operation(acc, draw):
         f(positive) for f in (jnp.sqrt, lax.rsqrt, jnp.log, jnp.log1p, lambda p: p**y, lambda p: p**-3)
     ]
     floats += [lax.clamp(-1.0, x, 0.5), lax.reduce_precision(x.astype(F32) / 4096, 5, 10), x.astype(BF16) * 3]
+    floats += [
+        f(x) for f in (jnp.cbrt, jnp.sinh, jnp.cosh, jnp.asinh, jax.vmap(jax.vmap(jax.grad(jnp.tanh))))
+    ]
+    floats += [f(x / 16) for f in (jnp.tan, jnp.asin, jnp.acos, jnp.atanh)]
+    floats += [jnp.log2(positive), jnp.acosh(positive), jnp.atan2(x, y)]
     signed, unsigned = (y * 64).astype(jnp.int32), lax.bitcast_convert_type(x.astype(F32), jnp.uint32)
     integers = [
         jnp.maximum(abs(signed) >> 2, -signed * 3) ^ 5,
@@ -214,7 +219,7 @@ CASES = SHIPPED | {
     residual: (1, 128),
     float32_residual: (1, 8),
     activations: (1, 8),
-    every_operation: (1, 64),
+    every_operation: (1, 256),
     specials: (32, 8),
     column_groups: (1, 256),
     row_groups: (16, 8),

@@ -24,8 +24,9 @@ _ARITHMETIC = {"add", "sub", "mul", "neg", "max", "min", *COMPARISONS}
 _LOGIC = {"and", "or", "xor", "not"}
 _SHIFTS = {"shift_left", "shift_right_logical", "shift_right_arithmetic"}
 _ROUNDING = {"floor", "ceil", "round_even", "round_away"}
-_FUNCTIONS = {"sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log1p", "pow", "logistic", "tanh"}
-_FUNCTIONS |= {"erf", "erfc", "sin", "cos", "atan"}
+_FUNCTIONS = {"sqrt", "rsqrt", "cbrt", "exp", "exp2", "expm1", "log", "log2", "log1p", "pow", "logistic"}
+_FUNCTIONS |= {"erf", "erfc", "sin", "cos", "tan", "asin", "acos", "atan", "atan2"}
+_FUNCTIONS |= {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
 # The pointwise steps that a kernel must have, by the type of their arguments.
 POINTWISE = {
     "float32": _ARITHMETIC | _ROUNDING | _FUNCTIONS | {"abs", "div", "sign", "is_finite"},
@@ -35,7 +36,7 @@ POINTWISE = {
 }
 _EXACT = {"neg", "abs", "max", "min", "sign", *_ROUNDING}  # floats need no rounding after these
 _SPELLED = {"convert_element_type", "bitcast_convert_type", "reduce_precision", "select_n", "clamp", "round"}
-_SPELLED |= {"square", "integer_pow", "add_any", "inline_ptx"}
+_SPELLED |= {"square", "one_minus_square", "integer_pow", "add_any", "inline_ptx"}
 
 
 def is_pointwise(primitive: str) -> bool:
@@ -97,6 +98,11 @@ class Builder:
                 return self._apply("round_even" if to_even else "round_away", args, target)
             case "square" | "integer_pow":
                 return self._power(args[0], params.get("y", 2), target)
+            case "one_minus_square":
+                factors = [
+                    self._apply(op, [self.constant(1, target), *args], target) for op in ("add", "sub")
+                ]
+                return self._apply("mul", factors, target)
             case "div" if self._is_power_of_two(args[1]):
                 inverse = self.constant(1 / self._known(args[1]), "float32")
                 return self._apply("mul", [args[0], inverse], target)

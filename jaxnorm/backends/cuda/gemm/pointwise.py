@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from cutlass import Boolean, Float32, Int32, cute
 
@@ -69,10 +69,6 @@ _INSTRUCTIONS = {
     "uint32": _ANY_NUMBER | _INTEGER,
     "bool": _BOOL,
 }
-_LIBDEVICE: dict[str, Callable[..., Scalar]] = {
-    name: getattr(cute.math, name)
-    for name in ("log", "log1p", "expm1", "tanh", "erf", "erfc", "sin", "cos", "atan", "pow")
-}
 
 
 def constant(dtype: str, bits: int) -> Scalar:
@@ -85,8 +81,8 @@ def constant(dtype: str, bits: int) -> Scalar:
 
 def operate(op: str, dtype: str, result: type, *args: Scalar) -> Scalar:
     """Apply the JAX primitive named `op` to arguments of type `dtype`."""
-    if op in _LIBDEVICE:
-        return Float32(_LIBDEVICE[op](*args))
+    if op not in _INSTRUCTIONS[dtype]:
+        return Float32(getattr(cute.math, op)(*args))  # libdevice
     return pure(_INSTRUCTIONS[dtype][op].replace("{t}", PTX_TYPES[dtype]), result, *args)
 
 
