@@ -17,9 +17,10 @@ pytestmark = pytest.mark.gpu
 def test_a_mock_topology_partitions_both_passes(kind):
     """One GPU plays the first of eight. Collectives are mocked, so no value that crosses one is checked."""
     source = """
-        import re, sys, jax, jaxnorm, numpy as np
+        import faulthandler, re, sys, jax, jaxnorm, numpy as np
         from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
         from tests.native import support
+        faulthandler.dump_traceback_later(35, exit=True)  # whatever waits for a mock process waits for ever
         jax.config.update("jax_mock_gpu_topology", "1x8x1")
         devices = np.array(jax.devices()).reshape(2, 4)
         mesh = Mesh(devices, ("a", "b"), axis_types=support.MESH_KINDS[sys.argv[1]])
@@ -31,6 +32,7 @@ def test_a_mock_topology_partitions_both_passes(kind):
                 for a, spec in zip(arrays, specs)
             ]
             compiled = jax.jit(function).lower(*sharded).compile()
+            print("compiled for", specs, flush=True)
             text = compiled.as_text()
             calls = [line for line in text.splitlines() if 'custom_call_target="jaxnorm_cuda"' in line]
             assert len(calls) == 2, text
@@ -60,7 +62,9 @@ def test_a_mock_topology_partitions_both_passes(kind):
         assert traffic == {}, traffic
         check(jax.tree.leaves(execute()), jax.tree.leaves(support.on_reference(without_dw, x, weight)))
     """
-    run_python(source, kind, JAXNORM_BACKEND="cuda")
+    # XLA would share its autotuning among the processes.
+    flags = "--xla_gpu_shard_autotuning=false --xla_gpu_autotune_level=0"
+    run_python(source, kind, JAXNORM_BACKEND="cuda", XLA_FLAGS=flags)
 
 
 def test_a_cold_process_captures_the_kernels_in_a_cuda_graph(tmp_path):
@@ -119,6 +123,17 @@ def test_neither_donating_nor_keeping_the_inputs_costs_a_copy(norm, donate):
     assert_close(compiled(*on_device), on_reference(norm, *arrays))
     if not donate:
         np.testing.assert_array_equal(on_device[0], arrays[0])
+
+
+@pytest.mark.parametrize("width", [128, 512])
+@pytest.mark.parametrize("scale_format", ["float32", "pow2"])
+def test_the_reference_rounds_to_fp8_even_if_the_values_are_widened_again(width, scale_format):
+    """XLA's GPU compiler drops a cast there and back."""
+    norm = partial(jaxnorm.rms_norm, quantize=jaxnorm.Fp8(128, scale_format), backend="reference")
+    (x,) = normal((64, width))
+    x[:, :32] *= 1e-5  # subnormal in FP8
+    widened = np.asarray(jax.jit(lambda x: norm(x).values.astype(jnp.float32))(x))
+    np.testing.assert_array_equal(widened, widened.astype(jnp.float8_e4m3fn).astype(np.float32))
 
 
 def test_a_profile_names_the_kernels(tmp_path):
