@@ -68,6 +68,16 @@ def test_a_slice_may_be_misaligned(backend):
     Oracle({"x": buffer[1:].reshape(4, 128)}, {}, center=False).y.admits("y", y)
 
 
+def test_a_result_may_land_misaligned_on_its_own_input(backend):
+    buffer = np.random.default_rng(0).normal(size=4096 * 128 + 1).astype(BF16)
+
+    def shift(b):
+        return b.at[1:].set(jaxnorm.rms_norm(b[:-1].reshape(4096, 128), backend=backend).ravel())
+
+    y = jax.jit(shift, donate_argnums=0)(jax.device_put(buffer.copy()))[1:].reshape(4096, 128)
+    Oracle({"x": buffer[:-1].reshape(4096, 128)}, {}, center=False).y.admits("y", y)
+
+
 def test_the_steps_of_a_scan_may_be_misaligned(backend):
     x = np.random.default_rng(0).normal(size=(3, 1, 7)).astype(BF16)
     y = jax.jit(lambda x: jax.lax.map(lambda row: jaxnorm.rms_norm(row, backend=backend), x))(x)

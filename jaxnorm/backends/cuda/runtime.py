@@ -22,7 +22,7 @@ from jaxnorm.backends.custom_call import custom_call
 # Exported functions name this target, so it and its two attributes never change.
 TARGET = "jaxnorm_cuda"
 
-_ALIGNMENT = 16  # what XLA guarantees for any buffer
+_ALIGNMENT = 16  # what XLA guarantees for a whole buffer
 _SYMBOL = "cutlass_call"  # the entry point that CuTeDSL's handler looks up
 
 
@@ -47,10 +47,9 @@ def launch(
     module = build(kernel, arch, operands, results)
     result_types, result_tree = jax.tree.flatten(results)
     attributes = {"module": module, "key": hashlib.sha256(module).digest()}
-    flat = custom_call(
-        TARGET, jax.tree.leaves(operands), result_types, attributes, batch_rank=batch_rank, in_place=in_place
-    )
-    return jax.tree.unflatten(result_tree, flat)
+    buffers = _own_buffers(jax.tree.leaves(operands))
+    flat = custom_call(TARGET, buffers, result_types, attributes, batch_rank=batch_rank, in_place=in_place)
+    return jax.tree.unflatten(result_tree, _own_buffers(flat))
 
 
 def build(kernel: Kernel, arch: str, operands: Any, results: Any) -> bytes:
@@ -88,6 +87,15 @@ def register() -> None:
     }
     jax.ffi.register_ffi_target(TARGET, handlers, platform="CUDA")
     jax.ffi.register_ffi_target_as_batch_partitionable(TARGET)
+
+
+def _own_buffers(arrays: list[jax.Array]) -> list[jax.Array]:
+    """Keeps XLA from handing a kernel views into larger buffers.
+
+    It fuses a slice or an update into an FFI call whatever its offset, so a view may be misaligned, and
+    a result may overlap an operand. It does not look through a barrier on a single array.
+    """
+    return [jax.lax.optimization_barrier(array) for array in arrays]
 
 
 def _runtime_library() -> str:
