@@ -1,6 +1,6 @@
 """The suites by name."""
 
-from benchmarks import costs, fp8, gemm, norm, transformer
+from benchmarks import costs, fold, fp8, gemm, norm, transformer
 
 SUITES = {
     "forward": norm.forward,
@@ -12,5 +12,6 @@ SUITES = {
     "scaling": norm.scaling,
     "chain": norm.chain,
     "transformer": transformer.suite,
+    "fold": fold.suite,
     "costs": costs.suite,
 }

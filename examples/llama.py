@@ -10,7 +10,7 @@ import jaxnorm.flax.nnx
 
 VOCABULARY = 256
 HEAD_WIDTH = 32
-NORMS = {"jaxnorm": jaxnorm.flax.nnx.RMSNorm, "flax": nnx.RMSNorm}
+NORMS = {"jaxnorm": jaxnorm.flax.nnx.RMSNorm, "flax": nnx.RMSNorm, "folded": jaxnorm.flax.nnx.RMSNorm}
 
 
 class Junction(nnx.Module):
@@ -30,6 +30,13 @@ class Junction(nnx.Module):
         return self.open(normalised), stream
 
 
+def make_junction(in_features, width, out_features, norm, **shared):
+    layers = Junction(in_features, width, out_features, norm, **shared)
+    if norm == "folded":  # the same layers, with the add and the norm inside the two matrix products
+        return jaxnorm.flax.nnx.LinearNormLinear(layers.close, layers.norm, layers.open, fold=True)
+    return layers
+
+
 class Llama(nnx.Module):
     """`constrain` is applied to the residual stream, to say how it is sharded."""
 
@@ -42,7 +49,9 @@ class Llama(nnx.Module):
         # What each branch gives, and what the next one takes. The logits come last.
         features = [(width, 6 * width), (3 * width, 3 * width)] * layers
         features[-1] = (3 * width, VOCABULARY)
-        self.junctions = nnx.List(Junction(given, width, taken, norm, **shared) for given, taken in features)
+        self.junctions = nnx.List(
+            make_junction(given, width, taken, norm, **shared) for given, taken in features
+        )
 
     def __call__(self, tokens):
         stream = self.constrain(self.embed(tokens))

@@ -10,7 +10,7 @@ from jaxnorm.backends.export import export_checks, register_kernels
 from jaxnorm.spec.fp8 import Fp8
 
 if TYPE_CHECKING:
-    from jaxnorm import epilogues
+    from jaxnorm import epilogues, fold
     from jaxnorm.ops.explain import explain
     from jaxnorm.ops.gemm.api import flex_gemm
     from jaxnorm.ops.gemm.inline_ptx import inline_ptx
@@ -35,6 +35,7 @@ __all__ = [
     "explain",
     "export_checks",
     "flex_gemm",
+    "fold",
     "fused_add_layer_norm",
     "fused_add_rms_norm",
     "gemma_fused_add_rms_norm",
@@ -52,6 +53,7 @@ _MODULES = {
     "epilogues": "epilogues",
     "explain": "ops.explain",
     "flex_gemm": "ops.gemm.api",
+    "fold": "fold",
     "inline_ptx": "ops.gemm.inline_ptx",
 } | {name: "ops.norm.api" for name in __all__ if name.endswith("_norm")}
 

@@ -8,8 +8,9 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 
 from jaxnorm.flax.apply import Result, apply_norm
+from jaxnorm.flax.folded import Fused, HeadNorm, LinearNormLinear, NormLinear, SwiGLU
 
-__all__ = ["LayerNorm", "RMSNorm", "patch"]
+__all__ = ["Fused", "HeadNorm", "LayerNorm", "LinearNormLinear", "NormLinear", "RMSNorm", "SwiGLU", "patch"]
 
 Model = TypeVar("Model", bound=nnx.Module)
 

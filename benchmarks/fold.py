@@ -1,0 +1,82 @@
+"""The folded norm: one chain against its two bare GEMMs, and the transformer's gradient."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks import transformer
+from benchmarks.case import Case, Contender, Random, at_most, faster
+from jaxnorm import fold
+
+CHAINS = {"narrow": (16384, 1024, 3072), "wide": (8192, 4096, 14336)}  # rows, width, projected width
+
+
+def _bare(x, w_out, stream, gain, w_in):
+    return x @ w_out @ w_in
+
+
+def _unfused(x, w_out, stream, gain, w_in):
+    return transformer.separate_add(transformer.flax_norm, x, w_out, stream, gain, [w_in])
+
+
+def _chain(name, limit):
+    rows, width, projected = CHAINS[name]
+    w_out, w_in = (Random((width, columns), scale=width**-0.5) for columns in (width, projected))
+    inputs = (
+        Random((rows, width)),
+        w_out,
+        Random((rows, width)),
+        Random((width,), scale=0.1, mean=1.0),
+        w_in,
+    )
+    contenders = [
+        Contender("cublas", _bare),
+        Contender("jaxnorm", fold.linear_norm_linear),
+        Contender("jaxnorm, separate norm", functools.partial(fold.linear_norm_linear, fold=False)),
+        Contender("xla", _unfused),
+    ]
+    return Case(f"{name} chain", inputs, contenders, [at_most(limit, "cublas")])
+
+
+def loss(layers, stream, *, fused_swiglu=True, **options):
+    """The function of `transformer.loss`."""
+    chain = functools.partial(fold.linear_norm_linear, **options)
+    hidden = w_down = None
+    for layer in layers:
+        w_qkv = (*(fold.HeadNorm(layer[name], layer[f"{name}_norm"]) for name in "qk"), layer["v"])
+        if hidden is None:
+            qkv, stream = fold.norm_linear(stream, layer["attention_norm"], w_qkv)
+        else:
+            qkv, stream = chain(hidden, w_down, stream, layer["attention_norm"], w_qkv)
+        attended = jax.nn.dot_product_attention(
+            *(a.reshape(*a.shape[:2], -1, layer["q_norm"].size) for a in qkv),
+            is_causal=True,
+            implementation="cudnn" if jax.default_backend() == "gpu" else "xla",
+        ).reshape(stream.shape)
+        w_ins, w_down = (layer["gate"], layer["up"]), layer["down"]
+        if fused_swiglu:
+            hidden, stream = chain(attended, layer["out"], stream, layer["mlp_norm"], fold.SwiGLU(*w_ins))
+        else:
+            (gate, up), stream = chain(attended, layer["out"], stream, layer["mlp_norm"], w_ins)
+            hidden = jax.nn.silu(gate) * up
+    return jnp.square((stream + hidden @ w_down).astype(jnp.float32)).mean()
+
+
+def gradient(name, **options):
+    return Contender(name, jax.grad(functools.partial(loss, **options), (0, 1)))
+
+
+def _step(model, speedup):
+    contenders = [
+        gradient("jaxnorm"),
+        gradient("jaxnorm, XLA's SwiGLU", fused_swiglu=False),
+        gradient("jaxnorm, separate norm", fold=False),
+        transformer.gradient("flax", transformer.flax_norm),
+    ]
+    targets = [faster(speedup, "flax"), at_most(1, "flax", quantity="scratch_mib")]
+    return Case(f"{model} gradient", transformer.MODELS[model].inputs(), contenders, targets, "wall")
+
+
+def suite():
+    return [_chain("narrow", 1.15), _chain("wide", 1.03), _step("narrow", 1.08), _step("wide", 1.05)]

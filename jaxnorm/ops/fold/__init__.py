@@ -1,0 +1,1 @@
+"""RMSNorm folded into the GEMMs on either side of it."""

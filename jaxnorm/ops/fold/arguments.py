@@ -1,0 +1,65 @@
+"""Checks a chain's arrays, and puts its parameters where its rows are."""
+
+from typing import Any
+
+import jax
+
+from jaxnorm.ops import checks
+from jaxnorm.ops.fold.linear import Linear
+from jaxnorm.spec.sharding import partitions, varying_alike, with_partitions
+
+
+def array(name: str, value: Any, *shapes: tuple[Any, ...]) -> jax.Array:
+    """An array of one of `shapes`, if any are given."""
+    checked = checks.float_array(name, value)
+    if checked.dtype.itemsize > 4:
+        raise TypeError(f"{name} must be bfloat16, float16 or float32, got {checked.dtype}.")
+    if shapes and checked.shape not in shapes:
+        raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes))}, got {checked.shape}.")
+    return checked
+
+
+def rows(name: str, value: Any) -> jax.Array:
+    checked = array(name, value)
+    if checked.ndim == 0 or checked.shape[-1] == 0:
+        raise ValueError(f"{name} must have a last axis that is not empty, got shape {checked.shape}.")
+    return checked
+
+
+def eps(value: Any) -> float:
+    if (checked := checks.constant("eps", value)) < 0:
+        raise ValueError(f"eps must not be negative, got {checked}.")
+    return checked
+
+
+def linear(name: str, value: Any, depth: int, dtype: Any = None) -> Linear:
+    """A `Linear` or a bare matrix, for rows of `depth` elements."""
+    kernel, bias = (value.kernel, value.bias) if isinstance(value, Linear) else (value, None)
+    kernel = rows(name, kernel)
+    if kernel.shape[:-1] != (depth,):
+        raise ValueError(f"{name} must have shape ({depth}, N), got {kernel.shape}.")
+    if dtype is not None and kernel.dtype != dtype:
+        raise TypeError(
+            f"{name} must be {dtype} like the other factors, got {kernel.dtype}. Cast it with .astype."
+        )
+    return Linear(kernel, None if bias is None else array(f"the bias of {name}", bias, kernel.shape[1:]))
+
+
+def placed(activations: Any, parameters: Any) -> tuple[Any, Any]:
+    """Splits all rows alike, gathers FSDP parameters, and aligns `shard_map`'s varying axes.
+
+    Outside a `custom_vjp`, these transpose to the right reductions of the gradients.
+    """
+    leaves = jax.tree.leaves(activations)
+    leader = next((leaf for leaf in leaves if any(partitions(leaf)[:-1])), leaves[0])
+    splits, mesh = partitions(leader)[:-1], jax.typeof(leader).sharding.mesh
+
+    def free(entry: Any) -> Any:
+        axes = tuple(axis for axis in jax.tree.leaves(entry) if axis not in jax.tree.leaves(splits))
+        return axes[0] if len(axes) == 1 else axes or None
+
+    activations = jax.tree.map(
+        lambda a: with_partitions(a, (*splits, free(partitions(a)[-1])), mesh), activations
+    )
+    parameters = jax.tree.map(lambda p: with_partitions(p, tuple(map(free, partitions(p)))), parameters)
+    return varying_alike((activations, parameters))

@@ -1,0 +1,78 @@
+"""SwiGLU's result, whose derivative belongs in the backward GEMM of the layer that reads it."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jaxnorm.ops.fold import arguments
+from jaxnorm.ops.fold.linear import Linear
+from jaxnorm.ops.fold.steps import Steps, dot, partial_sums, sharded_like, wide
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Gated:
+    """`silu(gate) * up`. Pass it on as the next chain's `x`, multiply it with `@`, or take its `value`.
+
+    The first two fuse the derivative. The other leaves serve that alone: do not change them or `value`.
+    """
+
+    value: Any
+    _gate: Any
+    _up: Any
+    # Ones: a factor on each row of gate and up. Its cotangent is the sum that the norm's backward needs.
+    _unit: Any
+    _steps: Steps = dataclasses.field(metadata={"static": True})
+
+    def __matmul__(self, kernel: Any) -> jax.Array:
+        linear = arguments.linear("the right side of @", kernel, self.value.shape[-1], self.value.dtype)
+        if self._steps.backend == "reference":
+            return linear.apply(self.value)
+        return _multiply(*arguments.placed(self, linear))
+
+
+def value_of(x: jax.Array | Gated) -> jax.Array:
+    return x.value if isinstance(x, Gated) else x
+
+
+def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return jax.nn.silu(gate) * up
+
+
+def swiglu_backward(gate: jax.Array, up: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+    sigmoid = jax.nn.sigmoid(gate)
+    dup = cotangent * sigmoid * gate
+    return up * (cotangent * sigmoid + dup * (1 - sigmoid)), dup
+
+
+def linear_backward(x: jax.Array | Gated, linear: Linear, cotangent: jax.Array) -> tuple[Any, Linear]:
+    """The cotangents of the input and of the parameters."""
+    dlinear = linear.gradient(value_of(x), cotangent)
+    if not isinstance(x, Gated):
+        return sharded_like(dot(cotangent, linear.kernel, transpose_b=True), x), dlinear
+
+    def epilogue(acc: jax.Array) -> tuple[jax.Array, ...]:
+        gate, up = wide(x._gate), wide(x._up)
+        dgate, dup = swiglu_backward(gate, up, acc)
+        return (
+            dgate.astype(cotangent.dtype),
+            dup.astype(cotangent.dtype),
+            partial_sums(dgate * gate + dup * up),
+        )
+
+    dgate, dup, sums = x._steps.gemm(cotangent, linear.kernel, epilogue, transpose_b=True)
+    dgate, dup = sharded_like(dgate, x._gate), sharded_like(dup, x._up)
+    return Gated(None, dgate, dup, sums.sum(-1, keepdims=True), x._steps), dlinear
+
+
+@jax.custom_vjp
+def _multiply(x: Gated, linear: Linear) -> jax.Array:
+    return linear.apply(x.value)
+
+
+_multiply.defvjp(
+    lambda x, linear: (linear.apply(x.value), (x, linear)),
+    lambda saved, cotangent: linear_backward(saved[0], saved[1], cotangent),
+)

@@ -1,0 +1,37 @@
+"""A linear layer's parameters."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import lax
+
+from jaxnorm.ops.fold.steps import dot, row, sharded_like, wide
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Linear:
+    """`x @ kernel + bias`. Wherever one is expected, a bare matrix stands for one with no bias."""
+
+    kernel: Any
+    bias: Any = None
+
+    def biased(self, acc: jax.Array) -> jax.Array:
+        return acc if self.bias is None else acc + row(self.bias, acc)
+
+    def apply(self, x: jax.Array) -> jax.Array:
+        return self.biased(wide(dot(x, self.kernel))).astype(x.dtype)
+
+    def gradient(self, x: jax.Array, cotangent: jax.Array) -> "Linear":
+        # Not by transposing `dot`: that ends in a transpose, with which XLA's CPU back end sums in bfloat16.
+        rows, sharding = tuple(range(x.ndim - 1)), jax.typeof(self.kernel).sharding
+        out_sharding = sharding if sharding.mesh.explicit_axes else None
+        dkernel = lax.dot_general(x, cotangent, ((rows, rows), ((), ())), out_sharding=out_sharding)
+        if self.bias is None:
+            return Linear(dkernel)
+        return Linear(dkernel, sharded_like(wide(cotangent).sum(rows).astype(self.bias.dtype), self.bias))
+
+
+def is_linear(node: Any) -> bool:
+    return isinstance(node, Linear)

@@ -1,0 +1,94 @@
+"""The NNX modules compute what the layers in them do, and train the same parameters."""
+
+import importlib
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from jaxnorm.flax import nnx as layers
+from tests.fold import model
+
+X = np.random.default_rng(0).normal(size=(2, 16, 32)).astype(np.float32)
+
+
+class Block(nnx.Module):
+    def __init__(self, **shared):
+        shared["rngs"], init = nnx.Rngs(0), nnx.initializers.normal(1)
+        self.linears = nnx.List(nnx.Linear(32, 32, bias_init=init, **shared) for _ in range(5))
+        self.first = layers.RMSNorm(32, zero_centered_scale=True, scale_init=init, **shared)
+        self.second = nnx.RMSNorm(32, use_scale=False, epsilon=0.5, **shared)
+        self.head = nnx.RMSNorm(8, scale_init=init, epsilon=0.25, **shared)
+        self.activation = nnx.PReLU()
+
+    def plain(self, x):
+        gate, up, down, q, v = self.linears
+        x += down(jax.nn.silu(gate(self.first(x))) * up(self.first(x)))
+        y = self.second(x)
+        return self.head(q(y).reshape(2, 16, 4, 8)).reshape(x.shape), self.activation(v(y)), v(y), x
+
+    def folded(self, x):
+        gate, up, down, q, v = self.linears
+        projections = (layers.HeadNorm(q, self.head), layers.Fused(v, self.activation), v)
+        hidden, x = layers.NormLinear(self.first, layers.SwiGLU(gate, up))(x)
+        results, x = layers.LinearNormLinear(down, self.second, projections, fold=True)(hidden, x)
+        return *results, x
+
+
+def test_results_and_gradients_are_those_of_the_layers():
+    def run(method):
+        def loss(block):
+            results = method(block, X)
+            return sum(jnp.sin(result).sum() for result in results), results
+
+        return nnx.jit(nnx.grad(loss, has_aux=True))(Block())
+
+    model.assert_close(run(Block.folded), run(Block.plain), 1e-4)
+
+
+@pytest.mark.parametrize("stream", [jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
+def test_dtypes_are_those_of_the_layers(stream, dtype):
+    block = Block(dtype=dtype)
+    ours, theirs = (jax.eval_shape(f, X.astype(stream)) for f in (block.folded, block.plain))
+    assert [ours[i].dtype for i in (0, 2, 3)] == [theirs[i].dtype for i in (0, 2, 3)]
+
+
+def test_the_parameters_are_the_layers_own():
+    gate, up, down, *_ = (block := Block()).linears
+    chain = layers.LinearNormLinear(down, block.head, {"mlp": layers.SwiGLU(gate, up)})
+    paths = {"/".join(path) for path, _ in nnx.to_flat_state(nnx.state(chain))}
+    linears = ("linear", "projections/mlp/gate", "projections/mlp/up")
+    assert paths == {"norm/scale", *(f"{name}/{leaf}" for name in linears for leaf in ("kernel", "bias"))}
+    assert chain.linear.kernel is down.kernel
+
+
+@pytest.mark.parametrize(
+    ("norm", "linear", "message"),
+    [
+        (nnx.LayerNorm, nnx.Linear, "RMSNorm itself, got LayerNorm"),
+        (lambda *a, **k: nnx.RMSNorm(*a, reduction_axes=(1, 2), **k), nnx.Linear, "default reduction_axes"),
+        (nnx.RMSNorm, lambda *a, **k: nnx.LoRALinear(*a, lora_rank=2, **k), "itself, got LoRALinear"),
+        (nnx.RMSNorm, lambda *a, **k: nnx.Linear(*a, precision="highest", **k), "default precision"),
+    ],
+)
+def test_layers_that_compute_something_else_are_refused(norm, linear, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        layers.NormLinear(norm(32, rngs=nnx.Rngs(0)), linear(32, 8, rngs=nnx.Rngs(0)))(X)
+
+
+def test_the_example_follows_flax(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    monkeypatch.setattr(jax, "devices", lambda backend="cpu", devices=jax.devices: devices(backend))
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    main, tiny = (
+        importlib.import_module("train_lm").main,
+        "--steps 20 --batch 4 --length 16 --width 32 --layers 1",
+    )
+    expected = main(f"{tiny} --norm flax".split())["auto"]
+    actual = main(f"{tiny} --norm folded --mesh data=2,fsdp=2".split())["auto"]
+    np.testing.assert_allclose(actual, expected, rtol=1e-4)
+    assert "flex_gemm" in capsys.readouterr().out

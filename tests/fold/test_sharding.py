@@ -1,0 +1,71 @@
+"""Data-parallel and FSDP sharding give what one device gives."""
+
+import re
+from functools import partial
+
+import jax
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from tests.fold import model
+
+ROWS = P(("data", "fsdp"), "sequence")
+folded = partial(model.folded, fold=True)
+
+
+@pytest.fixture(scope="module")
+def problem():
+    drawn = model.draw(rows=(4, 32))
+    return drawn, model.exact(drawn)
+
+
+def make_mesh(axis_type):
+    return jax.make_mesh(
+        (2, 2, 2), ("data", "fsdp", "sequence"), (axis_type,) * 3, devices=jax.devices("cpu")
+    )
+
+
+def place(drawn, mesh, rows, weights):
+    parameters = jax.device_put(drawn[0], NamedSharding(mesh, weights))
+    parameters["v_gain"] = jax.device_put(
+        parameters["v_gain"], P()
+    )  # an epilogue's own, so plain JAX's rules hold
+    return parameters, *jax.device_put(drawn[1:], NamedSharding(mesh, rows))
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("weights", [P(), P("fsdp")], ids=["replicated", "fsdp"])
+def test_no_activation_is_gathered(problem, axis_type, weights):
+    (drawn, expected), mesh = problem, make_mesh(axis_type)
+    with jax.set_mesh(mesh):
+        arguments = place(drawn, mesh, ROWS, weights)
+        compiled = model.with_gradients(folded).lower(*arguments).compile()
+        results, gradients = compiled(*arguments)
+    model.assert_close((results, gradients), expected)
+    assert results[-1].sharding.is_equivalent_to(arguments[1][1].sharding, 3)
+    assert not re.findall(r"= \w+\[\d+,\d+,\d+[\d,]*\]\S* all-gather", compiled.as_text())
+    if axis_type is AxisType.Explicit:
+        assert gradients[0]["up"].kernel.sharding.is_equivalent_to(NamedSharding(mesh, weights), 2)
+
+
+@pytest.mark.parametrize(
+    ("columns", "rows", "residual"),
+    [("q k v gate up", "out down", P()), ("out down", "q gate up", P("data", None, "fsdp"))],
+    ids=["as in Megatron", "the stream's width"],
+)
+def test_tensor_parallel_weights_and_a_residual_of_another_sharding(problem, columns, rows, residual):
+    (drawn, expected), mesh = problem, make_mesh(AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        parameters, (x, stream), cotangents = place(drawn, mesh, P("data"), P())
+        for names, spec in ((columns, P(None, "fsdp")), (rows, P("fsdp"))):
+            parameters |= {name: jax.device_put(parameters[name], spec) for name in names.split()}
+        step = model.with_gradients(lambda *arguments: jax.reshard(folded(*arguments), P("data")))
+        model.assert_close(step(parameters, (x, jax.device_put(stream, residual)), cotangents), expected)
+
+
+def test_inside_shard_map(problem):
+    (drawn, expected), mesh = problem, make_mesh(AxisType.Explicit)
+    mapped = jax.shard_map(folded, mesh=mesh, in_specs=(P(), ROWS, ROWS), out_specs=ROWS)
+    with jax.set_mesh(mesh):
+        model.assert_close(model.with_gradients(mapped)(*place(drawn, mesh, ROWS, P())), expected)

@@ -1,0 +1,153 @@
+"""Every form of the chain has the gradients of the plain layers, under every transform."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxnorm
+from jaxnorm import epilogues, fold
+from tests.fold import model
+
+folded = partial(model.folded, fold=True)
+
+
+@pytest.fixture(scope="module")
+def problem():
+    drawn = model.draw()
+    return drawn, model.exact(drawn)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [folded, model.folded, partial(model.folded, backend="reference"), jax.checkpoint(folded)],
+    ids=["folded", "separate", "reference", "checkpoint"],
+)
+def test_all_gradients(problem, function):
+    model.assert_close(model.with_gradients(function)(*problem[0]), problem[1])
+
+
+def test_vmap(problem):
+    model.assert_close(model.with_gradients(jax.vmap(folded, (None, 0, 0)))(*problem[0]), problem[1])
+
+
+def test_vmap_over_one_weight_counts_the_shared_results_once(problem):
+    def ensemble(layer):
+        def run(p, x, stream):
+            gates = jnp.stack([p["gate"].kernel, p["gate"].kernel * 2, -p["gate"].kernel])
+            members = jax.vmap(lambda gate: layer(p | {"gate": fold.Linear(gate)}, x, stream))(gates)
+            return [result.sum(0) for result in members]
+
+        return run
+
+    actual = model.with_gradients(ensemble(folded))(*problem[0])
+    model.assert_close(actual, model.exact(problem[0], ensemble(model.unfused)))
+
+
+@pytest.mark.parametrize("drawn", [{"biases": True}, {"rows": (), "width": 24, "hidden": 7}], ids=str)
+def test_biases_and_odd_shapes(drawn):
+    problem = model.draw(**drawn)
+    model.assert_close(model.with_gradients(folded)(*problem), model.exact(problem))
+
+
+def test_no_rows():
+    results, (gradients, *_) = model.with_gradients(folded)(*model.draw(rows=(2, 0)))
+    assert all(result.shape == (2, 0, 32) for result in results)
+    assert not any(gradient.any() for gradient in jax.tree.leaves(gradients))
+
+
+def test_scan_over_checkpointed_layers(problem):
+    def stacked(layer):
+        def run(p, x, stream):
+            def step(carry, p):
+                q, k, v, stream = layer(p, *carry)
+                return (q * k + v, stream), None
+
+            layers = jax.tree.map(lambda a: jnp.stack([a, a * 0.5]), p)
+            return [*jax.lax.scan(jax.checkpoint(step), (x, stream), layers)[0]] * 2
+
+        return run
+
+    actual = model.with_gradients(stacked(folded))(*problem[0])
+    model.assert_close(actual, model.exact(problem[0], stacked(model.unfused)))
+
+
+def test_a_checkpoint_policy_saves_the_gemms(problem):
+    def gemms(policy):
+        layer = model.with_gradients(jax.checkpoint(folded, policy=policy))
+        return sum(call.operation == "flex_gemm" for call in jaxnorm.explain(layer, *problem[0]))
+
+    forward, backward = 7, 2
+    assert gemms(None) == 2 * forward + backward
+    assert gemms(jax.checkpoint_policies.save_only_these_names("flex_gemm")) == forward + backward
+
+
+def gated_layers(use):
+    """A first layer whose `Gated` goes to `use`, and the same in plain layers."""
+
+    def ours(p, x, stream):
+        hidden, stream = fold.norm_linear(stream, p["mlp"], fold.SwiGLU(p["gate"], p["up"]))
+        return [stream + x, *use(hidden, lambda gated: gated.value, p["down"].kernel)]
+
+    def theirs(p, x, stream):
+        y = model.norm(stream, p["mlp"], x.dtype)
+        hidden = jax.nn.silu(model.linear(y, p["gate"])) * model.linear(y, p["up"])
+        return [stream + x, *use(hidden, lambda hidden: hidden, p["down"].kernel)]
+
+    return ours, theirs
+
+
+def carried(hidden, value, w):
+    return [jax.lax.scan(lambda h, _: (h, h @ w), hidden, length=2)[1].sum(0)]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda hidden, value, w: [hidden @ w, jnp.sin(hidden @ w)],
+        lambda hidden, value, w: [jnp.sin(value(hidden)) @ w, hidden @ w],
+        carried,
+    ],
+    ids=["twice", "also as a value", "as a carry"],
+)
+def test_every_use_of_a_gated_result(problem, use):
+    (parameters, activations, cotangents), (ours, theirs) = problem[0], gated_layers(use)
+    parameters = {name: parameters[name] for name in ("mlp", "gate", "up", "down")}
+    drawn = parameters, activations, cotangents[: len(jax.eval_shape(theirs, parameters, *activations))]
+    model.assert_close(model.with_gradients(ours)(*drawn), model.exact(drawn, theirs))
+
+
+@pytest.mark.parametrize("used", [0, 3], ids=["one projection", "the stream"])
+def test_unused_results(problem, used):
+    def gradients(layer):
+        return jax.jit(jax.grad(lambda p: jnp.sin(layer(p, *problem[0][1])[used]).sum()))(problem[0][0])
+
+    jax.tree.map(partial(np.testing.assert_allclose, atol=2e-4), gradients(folded), gradients(model.unfused))
+
+
+def test_second_derivatives(problem):
+    parameters, (x, stream), _ = problem[0]
+
+    def curvature(layer):
+        slope = jax.grad(lambda p, stream: sum(jnp.sin(r).sum() for r in layer(p, x, stream)), 1)
+        return jax.jit(jax.grad(lambda p: jnp.square(slope(p, stream)).sum()))(parameters)
+
+    model.assert_close(curvature(folded), curvature(model.unfused), 1e-4)
+
+
+def test_a_quantised_result_and_a_captured_index(problem):
+    p, (x, stream), _ = problem[0]
+    spec = jaxnorm.Fp8(32, keep_unquantized=True)
+
+    def ours(w, order):
+        def epilogue(z):
+            return epilogues.quantize(z * order, spec, dtype=jnp.float32)
+
+        return fold.norm_linear(stream, p["mlp"], {"q": fold.Fused(w, epilogue)})[0]["q"].dequantize().sum()
+
+    def theirs(w, order):
+        return (model.norm(stream, p["mlp"], x.dtype) @ w * order).sum()
+
+    model.assert_close(*(jax.grad(jax.jit(f))(p["q"].kernel, np.arange(32)) for f in (ours, theirs)))
