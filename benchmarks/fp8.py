@@ -6,7 +6,7 @@ import math
 import jax
 
 import jaxnorm
-from benchmarks import norm, xla
+from benchmarks import floor, norm, xla
 from benchmarks.case import Case, Contender, at_most, faster
 
 LAYOUTS = {"row": "float32", "column": "float32", "packed16": "ue8m0", "packed32": "ue8m0"}
@@ -24,7 +24,7 @@ def _case(name, shape, layout):
     scale_bytes = math.prod(spec.scales_shape(shape)) * spec.scales_dtype.itemsize / math.prod(shape)
     moved = (3 if name == "rms_norm" else 7) + scale_bytes  # an element, where a copy moves 4
     contenders = [
-        Contender("floor", xla.copy, factor=moved / 4),
+        *floor.copy(moved / 4),
         Contender("jaxnorm", functools.partial(getattr(jaxnorm, name), quantize=spec)),
     ]
     targets = [at_most(1.08, "floor")]

@@ -5,7 +5,7 @@ import functools
 import jax
 
 import jaxnorm
-from benchmarks import peers, xla
+from benchmarks import floor, peers, xla
 from benchmarks.case import Case, Contender, Random, at_most, faster
 
 LARGE_SHAPES = [
@@ -44,7 +44,7 @@ def label(name, shape):
 
 def _forward(name, shape, targets=()):
     contenders = [
-        Contender("floor", xla.copy, factor=2 if "fused_add" in name else 1),
+        *floor.copy(2 if "fused_add" in name else 1),
         Contender("jaxnorm", getattr(jaxnorm, name)),
         *(Contender("xla", spelling) for spelling in SPELLINGS[name]),
         *peers.FORWARD[name],
@@ -58,7 +58,7 @@ def _pullback(x, weight, dy):
 
 def _backward(shape, targets=()):
     contenders = [
-        Contender("floor", xla.add),
+        *floor.add(),
         Contender("jaxnorm", lambda pullback, dy: pullback(dy), setup=_pullback),
         Contender("xla", xla.recomputing_backward),
         Contender("xla", xla.backward_from_rstd, setup=xla.save_rstd),
@@ -91,7 +91,7 @@ def training():
             label(name, shape),
             (*inputs(name, shape), Random(shape)),
             [
-                Contender("floor", xla.copy_then_add),
+                *floor.copy_and_add(),
                 Contender("jaxnorm", functools.partial(_both_passes, getattr(jaxnorm, name))),
                 *(Contender("xla", functools.partial(_both_passes, norm)) for norm in SPELLINGS[name]),
                 *peers.TRAINING[name],

@@ -88,6 +88,8 @@ def _measure(
                     clock.record(key, call)
                     recorded.append((key, case.contenders[key[2]]))
         for key, contender in recorded:
+            if not clock.kernels(key):
+                errors[key] = "the profiler saw nothing run"
             times.setdefault(key, clock.microseconds(key))
             if show_kernels:
                 print(f"\n{key[1]}, {contender.name}: {report.kernel_summary(clock.kernels(key))}", end="")

@@ -1,25 +1,10 @@
-"""The norms as a careful user would write them in jax.numpy, and the floors."""
+"""The norms as a careful user would write them in jax.numpy."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 EPS = 1e-6
-
-
-def copy(x, *_):
-    """One read and one write. XLA would drop a plain copy."""
-    return -x
-
-
-def add(x, *others):
-    """Two reads and one write."""
-    return x + others[-1]
-
-
-def copy_then_add(x, *others):
-    y, x, others = lax.optimization_barrier((-x, x, others))
-    return y, add(x, *others)
 
 
 def rstd(x):
