@@ -1,6 +1,5 @@
 """Many calls, and many row counts, leave host and device memory as they found it."""
 
-import concurrent.futures
 import gc
 import os
 from pathlib import Path
@@ -59,22 +58,21 @@ def test_a_hundred_thousand_calls():
 def test_five_hundred_row_counts():
     weight = np.ones(WIDTH, np.float32)
 
-    def check(rows):
-        y, dweight = jax.jit(step)(np.ones((rows, WIDTH), np.float32), weight)
-        np.testing.assert_allclose(y, 1, rtol=1e-6)
-        np.testing.assert_allclose(dweight, rows, rtol=1e-6)
+    def run(row_counts):
+        """In one program, since XLA takes much longer to compile one for each count."""
+        batches = [np.ones((rows, WIDTH), np.float32) for rows in row_counts]
+        results = jax.jit(lambda batches, weight: [step(x, weight) for x in batches])(batches, weight)
+        for rows, (y, dweight) in zip(row_counts, results, strict=True):
+            np.testing.assert_allclose(y, 1, rtol=1e-6)
+            np.testing.assert_allclose(dweight, rows, rtol=1e-6)
+        jax.clear_caches()  # JAX itself keeps a trace for each shape
 
-    with concurrent.futures.ThreadPoolExecutor(4) as threads:  # XLA compiles a program for each count
-
-        def run(row_counts):
-            list(threads.map(check, row_counts))
-            jax.clear_caches()  # JAX itself keeps each of those programs
-
-        run(range(1, 101))
-        before, compiles = memory(), jaxnorm.cache_info().compiles
-        for start in range(101, 501, 100):
-            run(range(start, start + 100))
+    run(range(1, 501, 10))
+    run(range(2, 501, 10))
+    before, compiles = memory(), jaxnorm.cache_info().compiles
+    for first in range(3, 11):
+        run(range(first, 501, 10))
     host, device = memory() - before
     assert jaxnorm.cache_info().compiles == compiles
-    assert host < 20 * MIB  # keeping a kernel for each count would be more
+    assert host < 20 * MIB  # keeping the kernels of each count would be more
     assert device == 0
