@@ -50,6 +50,11 @@ def constant(name: str, value: Any) -> float:
     return float(value)
 
 
+def fits_float32(name: str, number: float) -> None:
+    if abs(number) > float(np.finfo(np.float32).max):
+        raise ValueError(f"{name} must be finite in float32, in which this call computes, got {number}.")
+
+
 def switch(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, got {value!r}.")

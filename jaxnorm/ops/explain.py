@@ -69,7 +69,7 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
     for equation in equations:
         if planner := PLANNERS.get(equation.primitive):
             types = [operand.aval for operand in equation.invars]
-            mesh = equation.ctx.cur_abstract_mesh
+            mesh = types[0].sharding.mesh
             manual = math.prod(mesh.shape[axis] for axis in mesh.manual_axes)
             with jax.sharding.use_abstract_mesh(NO_MESH):
                 plan = planner(types, platform, max(1, devices // manual), **equation.params)

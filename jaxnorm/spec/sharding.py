@@ -24,7 +24,7 @@ def with_partitions(array: jax.Array, wanted: tuple[Any, ...], mesh: Any = None)
 
 
 def varying_alike(arrays: Tree) -> Tree:
-    """Inside `shard_map`, gives all arrays the same varying axes. This transposes to a weight's one `psum`."""
+    """Inside `shard_map`, gives all arrays the same varying axes. It transposes to a weight's one `psum`."""
 
     def varying(array: jax.Array) -> frozenset[Any]:
         return jax.typeof(array).manual_axis_type.varying

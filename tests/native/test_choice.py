@@ -194,3 +194,11 @@ def test_the_command_fails_on_a_wrong_result(monkeypatch, capsys):
     monkeypatch.setattr(jaxnorm, "rms_norm", lambda x, w: jaxnorm.gemma_rms_norm(x, w))
     assert command.main() == 1
     assert capsys.readouterr().out.count("FAILED") == 1
+
+
+@pytest.mark.parametrize("name", ["eps", "weight_offset", "x_scale", "out_scale"])
+def test_a_constant_must_fit_the_precision_of_the_call(name):
+    with pytest.raises(ValueError, match=f"{name} must be finite in float32"):
+        jaxnorm.rms_norm(X, X[0], **{name: 1e39})
+    with jax.enable_x64():
+        assert np.isfinite(jaxnorm.rms_norm(np.float64(X), X[0], **{name: 1e39}, backend="reference")).all()

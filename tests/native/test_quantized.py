@@ -91,7 +91,7 @@ def test_shards_that_end_inside_a_group(automatic_kernels, norm, kind):
 
 @pytest.mark.parametrize("manual", ["ab", "a"])
 def test_shard_map(norm, manual):
-    mesh, arrays, rows = make_mesh("explicit"), normal((8, 5, N), (N,)), P(tuple(manual))
+    mesh, arrays, rows = make_mesh("mixed"), normal((8, 5, N), (N,)), P(tuple(manual))
     mapped = jax.shard_map(norm, mesh=mesh, in_specs=(rows, P()), out_specs=rows, axis_names=set(manual))
     run = Run(mapped, *placed(mesh, arrays, [P(("a", "b")), P()]))
     check(run.results, on_reference(jaxnorm.rms_norm, *arrays))

@@ -36,7 +36,9 @@ def quantize(
             scales = lax.bitcast_convert_type(exponent.astype(jnp.uint8), jnp.float8_e8m0fnu)
     values = jnp.clip(groups * inverse[..., None], -FP8_MAX, FP8_MAX)  # the cast alone overflows to NaN
     scales = straight_through(scales, groups[..., 0])  # so that differentiating them raises too
-    return values.astype(jnp.float8_e4m3fn).reshape(y.shape), arrange_scales(scales, fp8)
+    # On GPUs XLA drops a cast to FP8 that is cast back, which would leave the values unquantised.
+    values = lax.optimization_barrier(values.astype(jnp.float8_e4m3fn).reshape(y.shape))
+    return values, arrange_scales(scales, fp8)
 
 
 def dequantize(values: jax.Array, scales: jax.Array, fp8: Fp8) -> jax.Array:

@@ -21,7 +21,7 @@ from jaxnorm.spec.norm import (
 def forward(
     inputs: ForwardInputs[jax.Array], spec: NormSpec, statistics: bool = False
 ) -> ForwardOutputs[jax.Array]:
-    dtype, wide = inputs.x.dtype, _compute_dtype(inputs, spec)
+    dtype, wide = inputs.x.dtype, compute_dtype(inputs, spec)
     x, x2, residual, weight, bias = jax.tree.map(lambda a: a.astype(wide), inputs)
 
     v = x
@@ -92,6 +92,6 @@ def _gain(weight: jax.Array | None, spec: NormSpec) -> jax.Array | float:
     return (weight + spec.weight_offset if spec.weight_offset else weight) * spec.out_scale
 
 
-def _compute_dtype(inputs: ForwardInputs[jax.Array], spec: NormSpec) -> np.dtype:
+def compute_dtype(inputs: ForwardInputs[jax.Array], spec: NormSpec) -> np.dtype:
     dtypes = [spec.out_dtype, spec.stream_dtype, *(a.dtype for a in jax.tree.leaves(inputs))]
     return np.dtype(np.float64 if any(d is not None and d.itemsize == 8 for d in dtypes) else np.float32)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
 from jaxnorm.backends.choice import requested_backend
@@ -83,7 +84,7 @@ def _checked_spec(center: bool, inputs: ForwardInputs[jax.Array], arguments: dic
         if not isinstance(quantize, Fp8):
             raise TypeError(f"quantize must be a jaxnorm.Fp8 or None, got {quantize!r}.")
         quantize.scales_shape(inputs.x.shape)
-    return NormSpec(
+    spec = NormSpec(
         center=center,
         axes=checks.negative_axes(arguments["axis"], inputs.x.shape),
         out_dtype=dtype_or("out_dtype", inputs.x),
@@ -93,3 +94,7 @@ def _checked_spec(center: bool, inputs: ForwardInputs[jax.Array], arguments: dic
         quantize=quantize,
         **numbers,
     )
+    if reference.compute_dtype(inputs, spec) == np.float32:
+        for name, number in numbers.items():
+            checks.fits_float32(name, number)
+    return spec
