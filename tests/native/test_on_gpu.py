@@ -50,7 +50,7 @@ def test_a_mock_topology_partitions_both_passes(kind):
         traffic, _ = run(step, [x, weight], [rows, P()])
         assert set(traffic) == {"all-reduce"} and traffic["all-reduce"] <= 2 * 512, traffic
 
-        # Each sample's dw needs no other device, so here it can be checked: the sum over this one's slots.
+        # Each sample's dw needs no other device, so here it can be checked.
         x, weight = support.normal((8, 256, 512), (8, 1, 512))
         traffic, execute = run(step, [x, weight], [P(("a", "b"))] * 2)
         assert traffic == {}, traffic
