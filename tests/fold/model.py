@@ -1,5 +1,7 @@
 """Two chains with every kind of projection, folded and as plain layers."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -71,6 +73,7 @@ def unfused(p, x, stream):
     return [head_norm(q, p["q_gain"], 1e-6), head_norm(k, p["k_gain"], 0.1), v, stream]
 
 
+@functools.cache
 def with_gradients(model):
     def run(parameters, activations, cotangents):
         results, pullback = jax.vjp(model, parameters, *activations)

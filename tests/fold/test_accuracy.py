@@ -1,5 +1,6 @@
 """Results and gradients against float64, beside those of the unfused layers in the same dtype."""
 
+import functools
 from functools import partial
 
 import jax
@@ -13,12 +14,11 @@ from tests.fold import model
 GPU = pytest.mark.gpu
 
 
-def with_outliers(problem):
-    """Two channels of 1e4 in every fourth row, as trained models have."""
+def with_outliers(problem, channels=(3, 77)):
+    """Channels of about 1e4 in every row. The stream's cotangent would hide the norm's, so it is zero."""
     parameters, (x, stream), cotangents = problem
-    stream = stream.copy()
-    stream[:, ::4, [3, 77]] = [1e4, -1e4]
-    return parameters, (x, stream), cotangents
+    stream[..., channels] = np.copysign(1e4 + 1e3 * np.float32(x[..., channels]), stream[..., channels])
+    return parameters, (x, stream), [*cotangents[:3], 0 * cotangents[3]]
 
 
 def with_wide_stream(problem):
@@ -26,24 +26,37 @@ def with_wide_stream(problem):
     return parameters, (x, stream.astype(np.float32)), cotangents
 
 
-def error_ratios(problem, **options):
-    expected = model.exact(problem)
-    ours, theirs = (
-        model.errors(model.with_gradients(function)(*problem), expected)
-        for function in (partial(model.folded, **options), model.unfused)
-    )
-    return {name: ours[name] / theirs[name] for name in ours}
+@functools.cache
+def folded(**options):
+    return partial(model.folded, **options)
 
 
-def assert_as_accurate(problem, **options):
-    assert {name: r for name, r in error_ratios(problem, **options).items() if not r <= 1.5} == {}
+def pooled_errors(problems, **options):
+    """Ours and the unfused layers', for each array. With outliers, a gain's gradient is as good as one
+    number, and the ratio of two single rounding errors says nothing: so sum over several problems."""
+    functions = [model.with_gradients(function) for function in (folded(**options), model.unfused)]
+    runs = [[*(jax.device_get(f(*problem)) for f in functions), model.exact(problem)] for problem in problems]
+    ours, theirs, expected = jax.tree.map(lambda *arrays: np.stack(arrays), *runs)
+    return model.errors(ours, expected), model.errors(theirs, expected)
 
 
-@pytest.mark.parametrize("change", [tuple, with_outliers], ids=["random", "outliers"])
+def assert_as_accurate(problems, **options):
+    ours, theirs = pooled_errors(problems, **options)
+    assert {name: ours[name] / theirs[name] for name in ours if not ours[name] <= 1.5 * theirs[name]} == {}
+
+
+STREAMS = {
+    "random": tuple,
+    "two outliers": with_outliers,
+    "one outlier": partial(with_outliers, channels=[3]),
+}
+
+
+@pytest.mark.parametrize("stream", STREAMS)
 @pytest.mark.parametrize("backend", ["auto", pytest.param("cuda", marks=GPU)])
-def test_bfloat16_is_within_half_again_of_the_unfused_error(change, backend):
-    problem = change(model.draw((2, 144), 256, 384, 128, jnp.bfloat16))
-    assert_as_accurate(problem, fold=True, backend=backend)
+def test_bfloat16_is_within_half_again_of_the_unfused_error(stream, backend):
+    drawn = (model.draw((1, 48), 256, 128, 128, jnp.bfloat16, seed=seed) for seed in range(48))
+    assert_as_accurate(map(STREAMS[stream], drawn), fold=True, backend=backend)
 
 
 @GPU
@@ -51,7 +64,7 @@ def test_bfloat16_is_within_half_again_of_the_unfused_error(change, backend):
     ("drawn", "change", "options"),
     [
         ({"rows": (3, 37), "width": 192, "hidden": 200, "head": 64, "biases": True}, tuple, {}),
-        ({"rows": (2, 1072)}, with_wide_stream, {}),
+        ({"rows": (2, 1072), "width": 768}, with_wide_stream, {}),
         ({"rows": (2, 144)}, tuple, {"fold": False}),
         ({"rows": (2, 144), "dtype": np.float16}, tuple, {}),
     ],
@@ -59,7 +72,7 @@ def test_bfloat16_is_within_half_again_of_the_unfused_error(change, backend):
 )
 def test_the_kernels_are_as_accurate(drawn, change, options):
     problem = change(model.draw(**{"width": 256, "hidden": 384, "head": 128, "dtype": jnp.bfloat16} | drawn))
-    assert_as_accurate(problem, backend="cuda", **options)
+    assert_as_accurate([problem], backend="cuda", **options)
 
 
 @pytest.mark.parametrize("backend", ["auto", "reference", pytest.param("cuda", marks=GPU)])
@@ -78,7 +91,7 @@ def test_a_gain_of_zero_has_its_gradient_and_a_row_of_zeros_stays_zero():
         parameters[name][::2] = 0
     x[0, 0] = stream[0, 0] = 0
     problem = parameters, (x, stream), cotangents
-    results, gradients = model.with_gradients(partial(model.folded, fold=True))(*problem)
+    results, gradients = model.with_gradients(folded(fold=True))(*problem)
     model.assert_close((results, gradients), model.exact(problem))
     assert not any(result[0, 0].any() for result in results)
 
@@ -86,5 +99,5 @@ def test_a_gain_of_zero_has_its_gradient_and_a_row_of_zeros_stays_zero():
 def test_nan_stays_in_its_row():
     parameters, (x, stream), _ = model.draw()
     stream[1, 5, 0] = np.nan
-    for result in jax.jit(partial(model.folded, fold=True))(parameters, x, stream):
+    for result in jax.jit(folded(fold=True))(parameters, x, stream):
         assert np.argwhere(np.isnan(result).any(-1)).tolist() == [[1, 5]]

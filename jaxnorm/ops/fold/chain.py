@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 
+from jaxnorm.backends.reference.rounding import round_to
 from jaxnorm.ops.fold.gated import linear_backward, value_of
 from jaxnorm.ops.fold.linear import Linear, is_linear
 from jaxnorm.ops.fold.mapping import mapped_alike
@@ -54,7 +55,7 @@ def forward(options: Options, inputs: Inputs) -> tuple[tuple[list[Any], Any], Sa
     else:
 
         def epilogue(acc: jax.Array) -> tuple[jax.Array, ...]:
-            s = linear.biased(acc) + wide(residual)
+            s = round_to(linear.biased(acc) + wide(residual), residual.dtype)
             return (s * row(gain, s)).astype(dtype), s.astype(residual.dtype), partial_sums(s * s)
 
         rows, stream, squares = steps.gemm(value_of(x), linear.kernel, epilogue)

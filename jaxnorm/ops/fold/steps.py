@@ -73,7 +73,7 @@ def _rms_norm(eps: float, out_dtype: Any, stream_dtype: Any) -> NormSpec:
         out_dtype=out_dtype,
         stream_dtype=stream_dtype,
         round_before_weight=False,
-        round_residual=False,
+        round_residual=stream_dtype is not None,
         quantize=None,
     )
 
