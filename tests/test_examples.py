@@ -30,6 +30,10 @@ def test_training_follows_flax_on_one_device_and_on_a_mesh(example, tmp_path, ca
     )
     assert "rms_norm_backward of float32[4, 16, 32]: reference" in capsys.readouterr().out
 
+    folded = main(f"{TINY} --norm folded --mesh data=2,fsdp=2".split())["auto"]
+    np.testing.assert_allclose(folded, expected, rtol=1e-4)
+    assert "flex_gemm" in capsys.readouterr().out
+
 
 @pytest.mark.parametrize(
     ("arguments", "message"),

@@ -1,8 +1,5 @@
 """The NNX modules compute what the layers in them do, and train the same parameters."""
 
-import importlib
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -78,17 +75,3 @@ def test_the_parameters_are_the_layers_own():
 def test_layers_that_compute_something_else_are_refused(norm, linear, message):
     with pytest.raises((TypeError, ValueError), match=message):
         layers.NormLinear(norm(32, rngs=nnx.Rngs(0)), linear(32, 8, rngs=nnx.Rngs(0)))(X)
-
-
-def test_the_example_follows_flax(monkeypatch, capsys):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
-    monkeypatch.setattr(jax, "devices", lambda backend="cpu", devices=jax.devices: devices(backend))
-    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
-    main, tiny = (
-        importlib.import_module("train_lm").main,
-        "--steps 20 --batch 4 --length 16 --width 32 --layers 1",
-    )
-    expected = main(f"{tiny} --norm flax".split())["auto"]
-    actual = main(f"{tiny} --norm folded --mesh data=2,fsdp=2".split())["auto"]
-    np.testing.assert_allclose(actual, expected, rtol=1e-4)
-    assert "flex_gemm" in capsys.readouterr().out

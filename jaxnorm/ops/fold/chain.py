@@ -41,6 +41,7 @@ class Saved(NamedTuple):
     inputs: Inputs
     stream: jax.Array
     rstd: jax.Array
+    normalised: jax.Array | None  # if a norm kernel made it
     projections: list[Any]
 
 
@@ -65,7 +66,8 @@ def forward(options: Options, inputs: Inputs) -> tuple[tuple[list[Any], Any], Sa
     results, saved = zip(*(projection.forward(normalised) for projection in projections), strict=True)
     stream = sharded_like(stream, residual)
     outputs = mapped_alike((list(results), stream))
-    return outputs, Saved(inputs._replace(residual=None), stream, rstd, list(saved))
+    kept = None if options.fold else rows
+    return outputs, Saved(inputs._replace(residual=None), stream, rstd, kept, list(saved))
 
 
 def _backward(options: Options, saved: Saved, cotangents: Any) -> tuple[Inputs]:
@@ -80,8 +82,9 @@ def _backward(options: Options, saved: Saved, cotangents: Any) -> tuple[Inputs]:
     if options.fold_backward and all(term is not None for term in dots) and has_row_groups:
         dsum, dresidual, dgain, normalised = _folded_backward(steps, saved, factors, _total(dots), dstream)
     else:
-        dtype = _linears(projections)[0].kernel.dtype
-        normalised = (wide(saved.stream) * saved.rstd * row(gain, saved.stream)).astype(dtype)
+        if (normalised := saved.normalised) is None:
+            dtype = _linears(projections)[0].kernel.dtype
+            normalised = (wide(saved.stream) * saved.rstd * row(gain, saved.stream)).astype(dtype)
         dy = _input_cotangent(factors) if factors else jnp.zeros_like(normalised)
         dsum, dresidual, dgain = steps.norm_backward(saved.stream, saved.rstd, gain, dy, dstream)
 
