@@ -66,7 +66,7 @@ def compile_all(work: dict[Key, tuple[Case, Contender]]) -> dict[Key, futures.Fu
     """
     compiled: dict[Key, futures.Future] = {}
     shared: dict[Any, futures.Future] = {}
-    cores = os.cpu_count() or 1
+    cores = min(os.cpu_count() or 1, 16)  # each process takes a CUDA context
     with (
         futures.ProcessPoolExecutor(cores, multiprocessing.get_context("spawn")) as processes,
         futures.ThreadPoolExecutor(cores) as threads,

@@ -1,7 +1,6 @@
 """Results as JSON and as Markdown tables."""
 
 import collections
-import importlib
 import json
 import platform
 import shutil
@@ -22,8 +21,8 @@ def environment() -> dict[str, str]:
         query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
         found["driver"] = subprocess.run(query, capture_output=True, text=True).stdout.partition("\n")[0]
     for name in ("jaxnorm", "jax", "flax", "cutlass", "torch", "quack"):
-        if name in sys.modules:
-            found[name] = str(importlib.import_module(name).__version__)
+        if version := getattr(sys.modules.get(name), "__version__", None):
+            found[name] = str(version)
     return found
 
 

@@ -65,7 +65,7 @@ def _progress(step: str) -> Iterator[None]:
 def _measure(
     cases: list[tuple[Case, list[programs.Key]]], compiled: dict[programs.Key, Any], show_kernels: bool
 ) -> dict[str, Row]:
-    times, errors, recorded = {}, {}, []
+    times, errors = {}, {}
 
     def warm_calls(case: Case, keys: list[programs.Key]) -> Iterator[tuple[programs.Key, timing.Call]]:
         sets = programs.input_sets(case)
@@ -75,24 +75,26 @@ def _measure(
             except Exception as error:
                 errors[key] = _summary(error)
 
-    by_wall = [(case, keys) for case, keys in cases if case.clock == "wall" or not programs.on_gpu()]
-    for case, keys in by_wall:
-        times |= timing.wall_times(dict(warm_calls(case, keys)))
-
-    traced = [entry for entry in cases if programs.on_gpu() and (show_kernels or entry not in by_wall)]
-    if traced:
+    for case, keys in cases:
+        if case.clock == "wall" or not programs.on_gpu():
+            times |= timing.wall_times(dict(warm_calls(case, keys)))
+            if not (show_kernels and programs.on_gpu()):
+                continue
         clock = timing.DeviceClock()
-        with clock.recording():
-            for case, keys in traced:
+        try:
+            with clock.recording():
                 for key, call in warm_calls(case, keys):
                     clock.record(key, call)
-                    recorded.append((key, case.contenders[key[2]]))
-        for key, contender in recorded:
+        except Exception as error:
+            errors |= {key: _summary(error) for key in keys if key not in times}
+            continue
+        for key in (key for key in keys if key not in errors):
             if not clock.kernels(key):
                 errors[key] = "the profiler saw nothing run"
             times.setdefault(key, clock.microseconds(key))
             if show_kernels:
-                print(f"\n{key[1]}, {contender.name}: {report.kernel_summary(clock.kernels(key))}", end="")
+                name = case.contenders[key[2]].name
+                print(f"\n{case.name}, {name}: {report.kernel_summary(clock.kernels(key))}", end="")
     return {case.name: _row(case, keys, times, errors, compiled) for case, keys in cases}
 
 

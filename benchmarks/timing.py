@@ -35,7 +35,7 @@ def wall_times(calls: dict[Hashable, Call]) -> dict[Hashable, float]:
         call.wait(result)
         return (time.perf_counter() - begin) / count
 
-    counts = {key: math.ceil(_ROUND_SECONDS / seconds(call, 2)) + 1 for key, call in calls.items()}
+    counts = {key: math.ceil(_ROUND_SECONDS / seconds(call, 2)) + 3 for key, call in calls.items()}
     rounds = [{key: seconds(call, counts[key]) for key, call in calls.items()} for _ in range(7)]
     return {key: 1e6 * statistics.median(times[key] for times in rounds) for key in calls}
 
