@@ -1,7 +1,10 @@
+import dataclasses
+
 import jax
 import pytest
 
 from jaxnorm.backends import choice
+from jaxnorm.backends.cuda import device
 from jaxnorm.backends.cuda.gemm import backend
 from tests.gemm import emulation
 
@@ -30,3 +33,10 @@ def emulated(monkeypatch):
     monkeypatch.setattr(backend, "launch", launch)
     with jax.default_device(jax.devices("cpu")[0]):
         yield calls
+
+
+@pytest.fixture
+def few_multiprocessors(monkeypatch):
+    """Small problems then take the large tiles, and several a block."""
+    target = device.target
+    monkeypatch.setattr(device, "target", lambda: dataclasses.replace(target(), multiprocessors=2))

@@ -15,8 +15,11 @@ def lower(problem, **options):
 @pytest.mark.parametrize(
     "case", [*cases.SHIPPED, cases.residual, cases.blocks, cases.rotary], ids=lambda case: case.__name__
 )
-def test_case_compiles(hopper, case):
-    text = lower(cases.Problem(case, cases.ragged_shape(case)), transpose_b=case is cases.residual)
+def test_case_compiles(hopper, few_multiprocessors, case):
+    text = lower(
+        cases.Problem(case, cases.ragged_shape(case, 384, 768), depth=1024),
+        transpose_b=case is cases.residual,
+    )
     assert "jaxnorm_cuda" in text and "dot_general" not in text
 
 

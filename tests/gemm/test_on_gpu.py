@@ -12,7 +12,7 @@ import pytest
 import jaxnorm
 from jaxnorm import epilogues
 from jaxnorm.backends.cuda import device
-from jaxnorm.backends.cuda.gemm import backend
+from jaxnorm.backends.cuda.gemm import tuning
 from tests.gemm import cases, test_transforms
 from tests.gemm.cases import BF16, F16, F32
 from tests.gemm.test_translate import RandomEpilogue
@@ -31,8 +31,8 @@ def run(problem, **options):
 
 
 @pytest.mark.parametrize("case", cases.CASES, ids=lambda case: case.__name__)
-def test_ragged(case):
-    run(cases.Problem(case, cases.ragged_shape(case)))
+def test_ragged(few_multiprocessors, case):
+    run(cases.Problem(case, cases.ragged_shape(case, 370, 744), depth=456))
 
 
 def mixed(acc, draw):
@@ -42,11 +42,12 @@ def mixed(acc, draw):
     return stream.astype(F16), cases.cols(narrowed, 8).min(-1), cases.rows(narrowed, 32).max(1)
 
 
-@pytest.mark.parametrize("tiling", backend.TILINGS, ids=str)
+@pytest.mark.parametrize("tiling", tuning.STEP_TIMES, ids=lambda t: f"{t.tile_m}x{t.tile_n}-{t.pingpong}")
 @pytest.mark.parametrize(("dtype", "transpose_b"), [(BF16, False), (F16, True)])
 def test_several_tiles_a_block(monkeypatch, tiling, dtype, transpose_b):
-    monkeypatch.setattr(backend, "choose_tiling", lambda call: tiling)
-    run(cases.Problem(mixed, (3, 1056, 3088), depth=328, dtype=dtype), transpose_b=transpose_b)
+    monkeypatch.setattr(tuning, "STEP_TIMES", {tiling: 1.0})
+    case = mixed if tiling.tile_n % 128 == 0 else cases.tiles  # two halves need 64 columns each
+    run(cases.Problem(case, (3, 1056, 3088), depth=328, dtype=dtype), transpose_b=transpose_b)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -91,3 +92,17 @@ def test_offsets_beyond_32_bits():
         return out[-1].min(), out[:-1].max()
 
     assert corners(1) == (8, 0)
+
+
+def test_misaligned_views():
+    """XLA hands a custom call a slice of a larger buffer without copying it."""
+    problem = cases.Problem(cases.residual, (40, 128))
+    function = problem.function(backend="cuda")
+
+    @jax.jit
+    def of_views(*padded):
+        return function(
+            *(x[1:].reshape(like.shape) for x, like in zip(padded, problem.arguments, strict=True))
+        )
+
+    problem.check(jax.device_get(of_views(*(np.pad(x.ravel(), (1, 0)) for x in problem.arguments))))

@@ -21,9 +21,7 @@ UNSUPPORTED = {
     r"`reduce_max`.*not consecutive": lambda acc: acc.reshape(-1, 2, 32, 768).max(1),
     r"`slice`.*equal parts": lambda acc: acc[:, 1:],
     r"`slice`.*between rows": lambda acc: acc[::2],
-    r"`add`.*unrelated positions": lambda acc: (
-        cols(acc, 4).reshape(256, -1, 2, 2).mT + acc.reshape(256, -1, 2, 2)
-    ),
+    r"`add`.*unrelated positions": lambda acc: acc.reshape(-1, 2, 2).mT + acc.reshape(-1, 2, 2),
     r"`mul`.*pairs elements": lambda acc: cols(acc, 2)[..., None] * cols(acc, 2)[..., None, :],
     r"`div`.*lacks it for int32.*inline_ptx": lambda acc: lax.div(acc.astype(jnp.int32), 3),
     r"`cond`.*control flow": lambda acc: lax.cond(True, jnp.abs, jnp.negative, acc),
@@ -73,6 +71,17 @@ def test_other_calls_take_the_reference(emulated, message, shape, epilogue):
     with pytest.raises(jaxnorm.BackendError, match=message):
         jaxnorm.flex_gemm(a, b, epilogue, backend="cuda")
     assert_close(jaxnorm.flex_gemm(a, b, epilogue), epilogue(jnp.dot(a, b, preferred_element_type=F32)))
+
+
+def test_auto_takes_xla_only_where_tiles_are_few(emulated):
+    def backend(m, n, k):
+        types = jax.ShapeDtypeStruct((m, k), BF16), jax.ShapeDtypeStruct((k, n), BF16)
+        return jaxnorm.explain(partial(jaxnorm.flex_gemm, epilogue=epilogues.swiglu), *types, platform="cpu")[
+            0
+        ].backend
+
+    assert backend(16, 1024, 8192) == "reference"
+    assert backend(8192, 14336, 4096) == backend(16384, 4096, 1024) == "cuda"
 
 
 def test_other_gpus_take_the_reference(emulated, monkeypatch):

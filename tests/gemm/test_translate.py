@@ -143,3 +143,17 @@ def test_quantize_follows_its_formula():
         got.values, (y * (np.float32(448) / amax)).astype(cases.E4M3).reshape(3, 256)
     )
     np.testing.assert_array_equal(got.unquantized, acc.astype(BF16))
+
+
+def test_xla_computes_what_does_not_depend_on_the_product(emulated):
+    """Random bits, constants inside a helper, and a result that is no function of the product at all."""
+    key, table = jax.random.key(0), jnp.arange(64.0)
+    keep = jax.jit(lambda: jax.random.bernoulli(key, 0.5, (6, 64)) & (table > 9))
+
+    def case(acc, draw):
+        return jnp.where(keep(), jnp.tril(acc, 40), 0), draw((3,), F32).sum()
+
+    problem = cases.Problem(case, (6, 64))
+    wanted = problem.function(backend="reference")(*problem.arguments)
+    jax.tree.map(cases.assert_close, problem.function(backend="cuda")(*problem.arguments), wanted)
+    assert len(emulated) == 1

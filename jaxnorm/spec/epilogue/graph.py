@@ -21,7 +21,7 @@ class Value:
     shape: tuple[int, ...]
     dtype: Any
     producer: Operation | None = None
-    literal: np.ndarray | None = None
+    literal: Any = None
 
     @property
     def size(self) -> int:
@@ -103,8 +103,10 @@ class Epilogue:
         value = Value(aval.shape, aval.dtype, producer)
         self._numbers[value] = len(self._numbers)
         if literal is not None:
-            value.literal = np.asarray(literal, aval.dtype)
-            self._key.append((aval, value.literal.tobytes()))
+            value.literal = literal if isinstance(literal, jax.Array) else np.asarray(literal, aval.dtype)
+            self._key.append(
+                (aval, id(literal) if isinstance(literal, jax.Array) else value.literal.tobytes())
+            )
         return value
 
     def _inline(self, closed: Any, inputs: Sequence[Value], caller: Any) -> list[Value]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from jax.extend import core
 
 from jaxnorm.spec.epilogue import layout as layouts
@@ -93,7 +94,9 @@ class _Translator:
     def place(self, operation: Operation) -> str | None:
         """Add the operation to the program if it belongs there. Returns why it must follow the kernel."""
         if any(core.jaxprs_in_params(operation.params)):
-            raise Unsupported(f"{operation.describe()} is control flow; use jnp.where")
+            raise Unsupported(
+                f"{operation.describe()} holds a function of its own, as control flow does; use jnp.where"
+            )
         if reasons := [self.after[value] for value in operation.inputs if value in self.after]:
             return reasons[0]
         if any(value in self.held for value in operation.inputs):
@@ -187,7 +190,7 @@ class _Translator:
 
     def recompute(self, value: Value, layout: Layout) -> int:
         """A captured value from what it was made of, so that XLA need not write it to memory."""
-        if value.literal is not None and value.size == 1:
+        if isinstance(value.literal, np.ndarray) and value.size == 1:
             return self.builder.constant(value.literal.reshape(()), value.dtype)
         if (operation := value.producer) is not None:
             name, inputs = operation.name, operation.inputs

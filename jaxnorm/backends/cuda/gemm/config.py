@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from jaxnorm.spec.epilogue.call import GemmCall
 from jaxnorm.spec.epilogue.program import Bits, Matrix, Program, compress
 
 TILE_K = 64  # 128 bytes, the widest swizzle
 CONSUMER_WARPS = 8
 SLAB_ROWS = 64  # of one wgmma
 WARP_ROWS = 16  # of a slab, held by one warp
-BOX_BYTES = 128  # the widest row of a swizzled TMA box
-STORE_BUFFER_BYTES = WARP_ROWS * BOX_BYTES
+BUFFER_BYTES = WARP_ROWS * 128  # for a TMA box of the widest swizzle
 
 # Who holds an element of the accumulator. All other bits of its position choose a register.
 LANE_BITS = Bits(rows=0b000111, cols=0b110)
 WARP_BITS = Bits(rows=0b110000)
+REGISTER_BITS = ~(LANE_BITS | WARP_BITS)
 
 _SHARED_BYTES = 227 * 1024
 _BARRIER_BYTES = 1024
@@ -41,6 +45,7 @@ class Tiling:
     cluster_n: int = 1
     raster: int = 8  # cluster rows that are walked together, to reuse `b` from L2
     store_buffers: int = 2  # for each warp
+    load_buffers: int = 2
 
     @property
     def cluster_size(self) -> int:
@@ -59,6 +64,13 @@ class Tiling:
         return (self.tile_m + self.tile_n) * TILE_K * 2
 
 
+class Box(NamedTuple):
+    """A thread's units in a part of an operand or result that is moved at once."""
+
+    array: int
+    units: tuple[Bits, ...]
+
+
 def itemsize(matrix: Matrix) -> int:
     return jnp.dtype(matrix.dtype).itemsize
 
@@ -74,6 +86,18 @@ class Plan:
     tiling: Tiling
     aligned_operands: tuple[bool, ...]
     aligned_results: tuple[bool, ...]
+
+    @classmethod
+    def of(cls, call: GemmCall, tiling: Tiling) -> Plan:
+        def aligned(matrices: Sequence[Matrix], shapes: Sequence[tuple[int, ...]]) -> tuple[bool, ...]:
+            return tuple(s[-1] * itemsize(m) % 16 == 0 for m, s in zip(matrices, shapes, strict=True))
+
+        operands = aligned(call.program.operands, call.operand_shapes)
+        return cls(call.program, tiling, operands, aligned(call.program.results, call.result_shapes))
+
+    @property
+    def accumulator_registers(self) -> int:
+        return self.tiling.slabs * self.tiling.tile_n // 2
 
     @property
     def tile_cols(self) -> int:
@@ -92,11 +116,18 @@ class Plan:
             )
         )
 
-    def registers(self, varies: Bits) -> list[Bits]:
-        """The positions of a thread's distinct elements of a value, relative to its first."""
-        rows = [SLAB_ROWS * slab + row for slab in range(self.tiling.slabs) for row in (0, 8)]
-        cols = [col for col in range(self.tile_cols) if not col & LANE_BITS.cols]
-        held = (Bits(r, h, c) for r in rows for h in range(self.program.halves) for c in cols)
+    def units(self, varies: Bits) -> list[Bits]:
+        """The positions of a thread's distinct units of a value, in the order of the epilogue.
+
+        A unit is a pair of neighbouring columns, or one element where the value ignores column bit 0.
+        """
+        held = (
+            Bits(SLAB_ROWS * slab + row, half, col)
+            for slab in range(self.tiling.slabs)
+            for col in range(0, self.tile_cols, 8)
+            for half in range(self.program.halves)
+            for row in (0, 8)
+        )
         return [position for position in held if not position & ~varies]
 
     def box_bytes(self, matrix: Matrix) -> int:
@@ -104,47 +135,45 @@ class Plan:
         if matrix.varies.rows != -1 or matrix.varies.cols >= 0:
             return 0
         width = compress(self.tile_cols, matrix.varies.cols) * itemsize(matrix)
-        return next((box for box in (BOX_BYTES, 64, 32) if width and width % box == 0), 0)
-
-    def boxes(self, matrix: Matrix) -> list[list[Bits]]:
-        """A thread's positions in `matrix`, sorted into boxes from left to right."""
-        boxes: dict[tuple[int, int], list[Bits]] = {}
-        for position in self.registers(matrix.varies):
-            byte = compress(position.cols, matrix.varies.cols) * itemsize(matrix)
-            boxes.setdefault((byte // self.box_bytes(matrix), position.half), []).append(position)
-        return [boxes[key] for key in sorted(boxes)]
+        return next((box for box in (128, 64, 32) if width and width % box == 0), 0)
 
     @cached_property
-    def staged_results(self) -> tuple[int, ...]:
-        """The results that leave through shared memory and TMA. Threads store the others themselves."""
-        results = enumerate(self.program.results)
-        return tuple(i for i, matrix in results if self.aligned_results[i] and self.box_bytes(matrix))
+    def queued_operands(self) -> list[int]:
+        """The operands that come by TMA through shared memory. Threads load the others themselves."""
+        return self._queued(self.program.operands, self.aligned_operands)
 
     @cached_property
-    def streamed_operands(self) -> tuple[int, ...]:
-        """The full-size operands that follow `a` and `b` through the ring of stages."""
-        operands, chosen = self.program.operands, list[int]()
-        for i, matrix in enumerate(operands):
-            if self.aligned_operands[i] and self.box_bytes(matrix) == BOX_BYTES:
-                trial = [*chosen, i]
-                if self._have_registers(trial) and len(self._deliveries(trial)) < self.stages:
-                    chosen = trial
-        return tuple(chosen)
+    def queued_results(self) -> list[int]:
+        return self._queued(self.program.results, self.aligned_results)
 
     @cached_property
-    def early_operands(self) -> tuple[int, ...]:
-        """The vectors that are loaded before the main loop. What is left is loaded where it is used."""
-        operands, chosen = self.program.operands, list[int]()
-        for i in sorted(range(len(operands)), key=self._operand_registers):
-            is_vector = not (operands[i].varies.rows and self.box_bytes(operands[i]))
-            if is_vector and self._have_registers([*self.streamed_operands, *chosen, i]):
-                chosen.append(i)
-        return tuple(chosen)
+    def operand_boxes(self) -> list[Box]:
+        return self._boxes(self.program.operands, self.queued_operands)
 
     @cached_property
-    def deliveries(self) -> list[list[tuple[int, list[Bits]]]]:
-        """For each stage that follows a tile's main loop, its boxes as (operand, positions)."""
-        return self._deliveries(self.streamed_operands)
+    def result_boxes(self) -> list[Box]:
+        return self._boxes(self.program.results, self.queued_results)
+
+    @cached_property
+    def early_operands(self) -> list[int]:
+        """The small operands for which there are registers all through the main loop."""
+        spare = _DATA_REGISTERS - self.accumulator_registers
+        direct = [i for i in range(len(self.program.operands)) if i not in self.queued_operands]
+        direct.sort(key=self._registers)
+        totals = itertools.accumulate(map(self._registers, direct))
+        return [i for i, total in zip(direct, totals, strict=True) if total <= spare]
+
+    @property
+    def load_buffers(self) -> int:
+        return min(self.tiling.load_buffers, len(self.operand_boxes))
+
+    @property
+    def store_buffers(self) -> int:
+        return min(self.tiling.store_buffers, len(self.result_boxes))
+
+    @property
+    def warp_bytes(self) -> int:
+        return (self.load_buffers + self.store_buffers) * BUFFER_BYTES
 
     @property
     def exchange_bytes(self) -> int:
@@ -152,25 +181,22 @@ class Plan:
         return 4 * self.tiling.slabs * self.tiling.tile_n * 4 if self.program.crossed & WARP_BITS else 0
 
     @property
-    def store_bytes(self) -> int:
-        """Room for one warp's boxes on their way out."""
-        return self.tiling.store_buffers * STORE_BUFFER_BYTES if self.staged_results else 0
-
-    @property
     def stages(self) -> int:
-        taken = _BARRIER_BYTES + 2 * self.exchange_bytes + CONSUMER_WARPS * self.store_bytes
+        taken = _BARRIER_BYTES + 2 * self.exchange_bytes + CONSUMER_WARPS * self.warp_bytes
         return min(8, (_SHARED_BYTES - taken) // self.tiling.stage_bytes)
 
-    def _deliveries(self, operands: list[int] | tuple[int, ...]) -> list[list[tuple[int, list[Bits]]]]:
-        boxes = [(i, box) for i in operands for box in self.boxes(self.program.operands[i])]
-        per_stage = self.tiling.stage_bytes // (self.tiling.tile_m * BOX_BYTES)
-        return [boxes[i : i + per_stage] for i in range(0, len(boxes), per_stage)]
+    def _queued(self, matrices: Sequence[Matrix], aligned: Sequence[bool]) -> list[int]:
+        return [i for i, matrix in enumerate(matrices) if aligned[i] and self.box_bytes(matrix)]
 
-    def _operand_registers(self, index: int) -> int:
-        matrix = self.program.operands[index]
-        pairs_share = matrix.varies.cols & 1 and itemsize(matrix) < 4
-        return len(self.registers(matrix.varies)) // (2 if pairs_share else 1)
+    def _boxes(self, matrices: Sequence[Matrix], queued: Sequence[int]) -> list[Box]:
+        units: dict[tuple[int, ...], list[Bits]] = {}
+        for unit in self.units(~Bits()):
+            for i in (i for i in queued if not unit & ~matrices[i].varies):
+                byte = compress(unit.cols, matrices[i].varies.cols) * itemsize(matrices[i])
+                key = i, unit.rows // SLAB_ROWS, unit.half, byte // self.box_bytes(matrices[i])
+                units.setdefault(key, []).append(unit)
+        return [Box(key[0], tuple(held)) for key, held in units.items()]
 
-    def _have_registers(self, operands: list[int]) -> bool:
-        accumulator = self.tiling.slabs * self.tiling.tile_n // 2
-        return accumulator + sum(map(self._operand_registers, operands)) <= _DATA_REGISTERS
+    def _registers(self, operand: int) -> int:
+        matrix = self.program.operands[operand]
+        return len(self.units(matrix.varies)) * (2 if matrix.varies.cols & 1 and itemsize(matrix) == 4 else 1)

@@ -1,7 +1,6 @@
 """Evaluating an epilogue program on one thread's share of the accumulator, while the kernel is traced.
 
-Elements are computed on demand and remembered, so the code comes out in the order of the stores
-and few temporaries are alive at once.
+Elements are computed on demand and remembered, so the code comes out in the order in which it is needed.
 """
 
 from __future__ import annotations
@@ -12,13 +11,12 @@ from collections.abc import Callable, Sequence
 from cutlass import Int32, cute
 
 from jaxnorm.backends.cuda.gemm import pointwise, ptx
-from jaxnorm.backends.cuda.gemm.config import LANE_BITS, SLAB_ROWS, WARP_BITS, Plan
+from jaxnorm.backends.cuda.gemm.config import LANE_BITS, REGISTER_BITS, SLAB_ROWS, WARP_BITS, Plan
 from jaxnorm.backends.cuda.gemm.ptx import Scalar
-from jaxnorm.backends.cuda.gemm.transfer import Thread, Words, unit_of, units
+from jaxnorm.backends.cuda.gemm.transfer import Thread, Words
 from jaxnorm.spec.epilogue.program import Bits, Step
 
 _EXCHANGE_BARRIER = 3  # and the next, one for each warpgroup
-_REGISTER_BITS = ~(LANE_BITS | WARP_BITS)
 
 
 def _lane_distance(bit: Bits) -> int:
@@ -41,17 +39,19 @@ class Interpreter:
         thread: Thread,
         slabs: Sequence[cute.Tensor],
         fetch: Callable[[int, Bits], Words],
-        exchange: Int32,
     ) -> None:
-        self._plan, self._thread, self._slabs, self._fetch, self._exchange = (
-            plan,
-            thread,
-            slabs,
-            fetch,
-            exchange,
-        )
+        self._plan, self._thread, self._slabs, self._fetch = plan, thread, slabs, fetch
         self._steps = plan.program.steps
         self._known: dict[tuple[int, Bits], Scalar] = {}
+        self._totals: dict[tuple[int, Bits], Scalar] = {}  # of reductions, so far
+        self._added: set[tuple[int, Bits]] = set()
+
+    def accumulate(self, unit: Bits) -> None:
+        """Add a unit to every reduction now, lest what its terms are made of wait in registers."""
+        for number, step in enumerate(self._steps):
+            for term in (unit, unit | Bits(cols=1)) if step.op == "reduce" else ():
+                if not term & ~(step.varies | step.detail[1]) and (number, term) not in self._added:
+                    self._add(number, term & step.varies, [term])
 
     def result(self, index: int, unit: Bits) -> Words:
         """A unit of a result, packed for memory."""
@@ -79,12 +79,14 @@ class Interpreter:
                 return pointwise.constant(step.dtype, step.detail)
             case "load":
                 dtype = self._plan.program.operands[step.detail].dtype
-                return pointwise.unpack(dtype, self._fetch(step.detail, unit_of(position)), position.cols & 1)
+                return pointwise.unpack(
+                    dtype, self._fetch(step.detail, position & ~Bits(cols=1)), position.cols & 1
+                )
             case "reduce" if step.detail[1] & WARP_BITS:
                 self._reduce_across_warps(number)
                 return self._known[number, position]
             case "reduce":
-                return self._reduce_in_warp(step, position)
+                return self._reduce_in_warp(number, position)
             case "pick":
                 return self._pick(step, position)
             case "join" if step.detail & LANE_BITS:
@@ -109,11 +111,21 @@ class Interpreter:
         chains = [functools.reduce(combine, values[i::4]) for i in range(4)] if len(values) > 8 else values
         return functools.reduce(combine, chains)
 
-    def _reduce_in_warp(self, step: Step, position: Bits) -> Scalar:
-        bits = step.detail[1]
-        held = [self._value(step.args[0], position | rest) for rest in _subsets(bits & _REGISTER_BITS)]
-        total = self._combine(step, held)
-        for bit in (bits & LANE_BITS).singles():
+    def _terms(self, number: int, position: Bits) -> list[Bits]:
+        """What a thread has yet to add to one of its elements of a reduction."""
+        terms = (position | rest for rest in _subsets(self._steps[number].detail[1] & REGISTER_BITS))
+        return [term for term in terms if (number, term) not in self._added]
+
+    def _add(self, number: int, position: Bits, terms: Sequence[Bits]) -> None:
+        step, key = self._steps[number], (number, position)
+        values = [self._totals[key]] if key in self._totals else []
+        self._totals[key] = self._combine(step, values + [self._value(step.args[0], term) for term in terms])
+        self._added.update((number, term) for term in terms)
+
+    def _reduce_in_warp(self, number: int, position: Bits) -> Scalar:
+        self._add(number, position, self._terms(number, position))
+        step, total = self._steps[number], self._totals[number, position]
+        for bit in (step.detail[1] & LANE_BITS).singles():
             total = self._combine(step, [total, ptx.shuffle("bfly", total, _lane_distance(bit))])
         return total
 
@@ -131,13 +143,13 @@ class Interpreter:
         def address(of_warp: Int32, unit: Bits) -> Int32:
             row = unit.rows // SLAB_ROWS * 4 + of_warp
             col = unit.half * plan.tile_cols + unit.cols + thread.col
-            return self._exchange + row * row_bytes + col * 4
+            return thread.exchange + row * row_bytes + col * 4
 
         def meet() -> None:
             cute.arch.barrier(barrier_id=_EXCHANGE_BARRIER + thread.warpgroup, number_of_threads=128)
 
-        held = units(plan.registers(step.varies))
-        partial = {unit: [self._reduce_in_warp(step, unit | col) for col in pair] for unit in held}
+        held = plan.units(step.varies)
+        partial = {unit: [self._reduce_in_warp(number, unit | col) for col in pair] for unit in held}
         meet()  # the last exchange has been read
         for unit in held:
             text = f"@$1 st.shared.{suffix} [$0], {ptx.operand_list(2, len(pair))};"

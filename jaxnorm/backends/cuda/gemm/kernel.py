@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, cute
-from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
+from cutlass import Float32, Int32, Int64, cute
+from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
+from cutlass.memory import SmemAllocator
 
 from jaxnorm.backends.cuda.gemm import ptx, tma
-from jaxnorm.backends.cuda.gemm.config import BOX_BYTES, CONSUMER_WARPS, SLAB_ROWS, TILE_K, Plan
-from jaxnorm.backends.cuda.gemm.epilogue import Arrays, TileEpilogue, delivered_boxes, describe_arrays
+from jaxnorm.backends.cuda.gemm.config import CONSUMER_WARPS, SLAB_ROWS, TILE_K, Plan
+from jaxnorm.backends.cuda.gemm.epilogue import Arrays, TileEpilogue, describe_arrays
 from jaxnorm.backends.cuda.gemm.ring import Ring
 from jaxnorm.backends.cuda.gemm.schedule import Problem, Schedule, count_clusters
 from jaxnorm.backends.cuda.gemm.transfer import Thread
@@ -47,7 +48,10 @@ class GemmKernel:
         problem = Problem(batch=a.shape[2], rows=a.shape[0], cols=b.shape[0], depth=a.shape[1])
         down, across = count_clusters(plan, problem)
         clusters = cutlass.min(problem.batch * down * across, self.multiprocessors // tiling.cluster_size)
-        self.kernel(
+        name = f"jaxnorm_flex_gemm_{tiling.tile_m}x{tiling.tile_n}"
+        _kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
+        _kernel(
+            self,
             tma.load_map(a, self.a_layout(tiling.tile_m), tiling.cluster_n),
             tma.load_map(b, self.b_layout(plan.tile_cols), tiling.cluster_m),
             tuple(describe_arrays(plan, operands[2:], results)),
@@ -61,10 +65,6 @@ class GemmKernel:
             use_pdl=self.pdl,
         )
 
-    @cute.kernel
-    def kernel(self, a: tma.TensorMap, b: tma.TensorMap, arrays: Any, problem: Any) -> None:
-        _Block(self, a, b, Arrays(*arrays), Problem(*problem)).run()
-
     @property
     def element(self) -> Any:
         return cutlass.BFloat16 if self.dtype == "bfloat16" else cutlass.Float16
@@ -74,6 +74,11 @@ class GemmKernel:
 
     def b_layout(self, cols: int) -> cute.ComposedLayout:
         return tma.box_layout(self.element, (cols, TILE_K), contiguous=int(self.transpose_b))
+
+
+@cute.kernel
+def _kernel(gemm: cutlass.Constexpr, a: tma.TensorMap, b: tma.TensorMap, arrays: Any, problem: Any) -> None:
+    _Block(gemm, a, b, Arrays(*arrays), Problem(*problem)).run()
 
 
 class _Block:
@@ -86,14 +91,25 @@ class _Block:
         self.a, self.b, self.arrays = a, b, arrays
         self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         self.schedule = Schedule(self.plan, problem)
-        stores = CONSUMER_WARPS * self.plan.store_bytes
-        self.ring = Ring(self.plan, extra_bytes=stores + 2 * self.plan.exchange_bytes)
-        start = self.ring.address(self.plan.stages)
-        self.buffers = start + self.warp * self.plan.store_bytes
-        self.exchange = start + stores + (self.warp >> 2) * self.plan.exchange_bytes
+        plan, allocator = self.plan, SmemAllocator()
+        size = (
+            plan.stages * self.tiling.stage_bytes + CONSUMER_WARPS * plan.warp_bytes + 2 * plan.exchange_bytes
+        )
+        memory = Int32(allocator.allocate(size, byte_alignment=1024).toint())
+        barriers = allocator.allocate_array(Int64, 2 * plan.stages + CONSUMER_WARPS * plan.load_buffers)
+        self.ring = Ring(plan, memory, barriers)
+        self.queue_barriers = barriers + 2 * plan.stages
+
+    def initialize(self) -> None:
+        for tensor_map in (self.a, self.b):
+            cpasync.prefetch_descriptor(tensor_map[0])
+        self.ring.initialize()
+        for i in range(CONSUMER_WARPS * self.plan.load_buffers):
+            cute.arch.mbarrier_init(self.queue_barriers + i, 1)
+        cute.arch.mbarrier_init_fence()
 
     def run(self) -> None:
-        ptx.when(cute.arch.thread_idx()[0] == 0, self.ring.initialize)
+        ptx.when(cute.arch.thread_idx()[0] == 0, self.initialize)
         if self.tiling.cluster_size > 1:
             cute.arch.cluster_arrive_relaxed()
             cute.arch.cluster_wait()
@@ -135,19 +151,11 @@ class _Block:
                     self.b, (tile.n, k, half, tile.batch), target, barrier, tiling.cluster_m, schedule.rank_m
                 )
 
-        for delivery in range(len(plan.deliveries)):
-            for i, positions, box in delivered_boxes(plan, self.ring, delivery, Int32(0)):
-                tma.prefetch(self.arrays.operands[i], box.index(tile, 0, positions[0]), box.tensor)
-        ptx.loop(0, schedule.depth_steps, 1, load_step)
-        for delivery, boxes in enumerate(plan.deliveries):
-            step = first + schedule.depth_steps + delivery
-            stage, barrier = self.ring.acquire(step, len(boxes) * tiling.tile_m * BOX_BYTES)
-            for i, positions, box in delivered_boxes(plan, self.ring, delivery, stage):
-                tma.load(self.arrays.operands[i], box.index(tile, 0, positions[0]), box.tensor, barrier)
+        ptx.loop(0, schedule.tile_steps, 1, load_step)
 
     def consume(self) -> None:
         cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS)
-        thread = Thread(self.plan, self.warp)
+        thread = Thread(self.plan, self.warp, self.ring.address(self.plan.stages), self.queue_barriers)
         first, stride = (thread.warpgroup, 2) if self.tiling.pingpong else (0, 1)
         ptx.loop(first, self.schedule.tiles, stride, lambda turn: self.compute_tile(thread, turn))
         cute.arch.cp_async_bulk_wait_group(0, read=True)
@@ -156,7 +164,7 @@ class _Block:
         tiling, ring, first = self.tiling, self.ring, turn * self.schedule.tile_steps
         shape = self.mma().partition_shape_C((SLAB_ROWS, tiling.tile_n))
         slabs = [cute.make_rmem_tensor(shape, Float32) for _ in range(tiling.slabs)]
-        end = first + self.schedule.depth_steps
+        end = first + self.schedule.tile_steps
 
         def next_step(step: Int32) -> None:
             self.multiply(thread, slabs, ring.wait(step), accumulate=True)
@@ -167,20 +175,18 @@ class _Block:
             mine = _TURN_BARRIER + thread.warpgroup
             ptx.when(turn > 0, lambda: cute.arch.barrier(barrier_id=mine, number_of_threads=256))
         self.multiply(thread, slabs, ring.wait(first), accumulate=False)
-        epilogue = TileEpilogue(self.plan, self.arrays, thread, self.schedule.tile(turn))  # in their shadow
+        # Finding the tile and starting its loads hide behind those first wgmmas.
+        earlier = turn >> 1 if tiling.pingpong else turn
+        epilogue = TileEpilogue(self.plan, self.arrays, thread, self.schedule.tile(turn), earlier)
         ptx.loop(first + 1, end, 1, next_step)
-        # A barrier's phase is one bit. The other warpgroup would mistake it if it ran a lap ahead of these.
-        delivered = [ring.wait(end + delivery) for delivery in range(len(self.plan.deliveries))]
         if tiling.pingpong:
             other = _TURN_BARRIER + 1 - thread.warpgroup
             is_followed = turn + 1 < self.schedule.tiles
             ptx.when(is_followed, lambda: cute.arch.barrier_arrive(barrier_id=other, number_of_threads=256))
+        epilogue.loads.prefetch()
         warpgroup.wait_group(0)
         ring.release(end - 1)
-        for delivery, stage in enumerate(delivered):
-            epilogue.receive(ring, delivery, stage)
-            ring.release(end + delivery)
-        epilogue.run(slabs, self.buffers, self.exchange)
+        epilogue.run(slabs)
 
     def mma(self) -> cute.TiledMma:
         b_major = OperandMajorMode.K if self.gemm.transpose_b else OperandMajorMode.MN

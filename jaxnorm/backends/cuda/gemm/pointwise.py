@@ -124,6 +124,9 @@ def pack(dtype: str, values: Sequence[Scalar], saturate: bool = False) -> list[S
         values = [_convert(value, "bool", "int32") for value in values]
     if dtype == "float8_e4m3fn" and not saturate:  # the hardware always saturates, and JAX gives NaN
         values = [_unless_beyond(value, 464.0, Float32(math.nan)) for value in values]
+    if dtype in ("bfloat16", "float16") and len(values) == 1:
+        # ptxas pairs up lone casts of the accumulator next to its wgmma, and then serialises all wgmmas.
+        values = [pure("add.rn.f32 $0, $1, 0f80000000;", Float32, *values)]
     low, high = values[0], values[-1]
     if dtype in ("bfloat16", "float16"):
         return [

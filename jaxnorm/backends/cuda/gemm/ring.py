@@ -6,36 +6,28 @@ stage and the phase of its barriers follow from the number, so no loop has to ca
 
 from __future__ import annotations
 
-from cutlass import Int32, Int64, cute
-from cutlass.memory import SmemAllocator
+from cutlass import Int32, cute
 
 from jaxnorm.backends.cuda.gemm import ptx
 from jaxnorm.backends.cuda.gemm.config import CONSUMER_WARPS, Plan
 
 
 class Ring:
-    """`extra_bytes` for the epilogue follow the last stage."""
+    """The stages start at the address `memory`, and take two of `barriers` each."""
 
-    def __init__(self, plan: Plan, extra_bytes: int) -> None:
-        allocator = SmemAllocator()
-        self.tiling, self.stages = plan.tiling, plan.stages
-        self._memory = allocator.allocate(
-            self.stages * self.tiling.stage_bytes + extra_bytes, byte_alignment=1024
-        )
-        self._full = allocator.allocate_array(Int64, self.stages, byte_alignment=8)
-        self._empty = allocator.allocate_array(Int64, self.stages, byte_alignment=8)
+    def __init__(self, plan: Plan, memory: Int32, barriers: cute.Pointer) -> None:
+        self.tiling, self.stages, self._memory = plan.tiling, plan.stages, memory
+        self._full, self._empty = barriers, barriers + self.stages
 
     def initialize(self) -> None:
-        """Call from one thread, and synchronise the cluster before the first step."""
         readers = CONSUMER_WARPS // 2 if self.tiling.pingpong else CONSUMER_WARPS
         for stage in range(self.stages):
             cute.arch.mbarrier_init(self._full + stage, 1)
             # A multicast writes to the neighbours' stages too, so their readers count.
             cute.arch.mbarrier_init(self._empty + stage, readers * self.tiling.cluster_size)
-        cute.arch.mbarrier_init_fence()
 
     def address(self, stage: Int32) -> Int32:
-        return Int32(self._memory.toint()) + stage * self.tiling.stage_bytes
+        return self._memory + stage * self.tiling.stage_bytes
 
     def acquire(self, step: Int32, size: int) -> tuple[Int32, cute.Pointer]:
         """Producer: wait for a free stage. Returns it, and the barrier that awaits `size` bytes."""

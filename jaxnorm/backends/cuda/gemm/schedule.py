@@ -45,8 +45,7 @@ class Schedule:
         self._first, rank = ptx.divide(cute.arch.block_idx()[0], tiling.cluster_size)
         self._stride = cute.arch.grid_dim()[0] // tiling.cluster_size
         self.rank_n, self.rank_m = ptx.divide(rank, tiling.cluster_m)
-        self.depth_steps = cute.ceil_div(problem.depth, TILE_K)
-        self.tile_steps = self.depth_steps + len(plan.deliveries)
+        self.tile_steps = cute.ceil_div(problem.depth, TILE_K)
         remaining = problem.batch * self._down * self._across - self._first
         self.tiles = ptx.divide(remaining + self._stride - 1, self._stride)[0]
 

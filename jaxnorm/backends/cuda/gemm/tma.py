@@ -44,7 +44,7 @@ def store_map(tensor: cute.Tensor, layout: cute.ComposedLayout) -> TensorMap:
 
 
 def shared_tensor(address: Int32, dtype: Any, layout: cute.ComposedLayout) -> cute.Tensor:
-    pointer = cute.make_ptr(dtype, address, cute.AddressSpace.smem, assumed_align=1024)
+    pointer = cute.make_ptr(dtype, address, cutlass.AddressSpace.smem, assumed_align=1024)
     return cute.make_tensor(cute.recast_ptr(pointer, layout.inner, dtype), layout.outer)
 
 

@@ -1,19 +1,25 @@
 """Moving an epilogue's operands into registers and its results out of them.
 
-A *unit* is what one instruction moves for a thread: two neighbouring elements where the matrix has
-column bit 0, else one. It is named by the position of its first element and held as packed words.
+A unit (see `Plan.units`) is what one instruction moves for a thread. It is held as packed words.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import cutlass
 from cutlass import Int32, Int64, cute
 
 from jaxnorm.backends.cuda.gemm import ptx, tma
-from jaxnorm.backends.cuda.gemm.config import LANE_BITS, WARP_BITS, WARP_ROWS, Plan, itemsize
+from jaxnorm.backends.cuda.gemm.config import (
+    CONSUMER_WARPS,
+    LANE_BITS,
+    WARP_BITS,
+    WARP_ROWS,
+    Box,
+    Plan,
+    itemsize,
+)
 from jaxnorm.backends.cuda.gemm.ptx import Scalar
 from jaxnorm.backends.cuda.gemm.schedule import Tile
 from jaxnorm.spec.epilogue.program import Bits, Matrix, compress
@@ -22,9 +28,12 @@ Words = list[Scalar]
 
 
 class Thread:
-    """Where a consumer thread's first element lies in a tile."""
+    """Where a consumer thread's first element lies in a tile, and its share of shared memory."""
 
-    def __init__(self, plan: Plan, warp: Int32) -> None:
+    def __init__(self, plan: Plan, warp: Int32, memory: Int32, barriers: cute.Pointer) -> None:
+        self.buffers = memory + warp * plan.warp_bytes
+        self.exchange = memory + CONSUMER_WARPS * plan.warp_bytes + (warp >> 2) * plan.exchange_bytes
+        self.barriers = barriers + warp * plan.load_buffers
         self.warp, self.warpgroup, self.lane = warp, warp >> 2, cute.arch.lane_idx()
         self.warp_row = (warp & 3) * WARP_ROWS
         if not plan.tiling.pingpong:
@@ -36,14 +45,6 @@ class Thread:
         """Whether this thread leads those that differ from it in `bits` alone."""
         bits &= LANE_BITS | WARP_BITS
         return (self.row & bits.rows | self.col & bits.cols) == 0
-
-
-def unit_of(position: Bits) -> Bits:
-    return position & ~Bits(cols=1)
-
-
-def units(positions: Sequence[Bits]) -> list[Bits]:
-    return [position for position in positions if position == unit_of(position)]
 
 
 def _access(matrix: Matrix) -> tuple[str, int]:
@@ -91,32 +92,34 @@ class GlobalTile:
 
 
 class SharedBox:
-    """A thread's view of a TMA box of `rows` rows at `address` in shared memory."""
+    """A thread's view of its warp's TMA box at `address` in shared memory."""
 
-    def __init__(self, plan: Plan, matrix: Matrix, rows: int, address: Int32) -> None:
-        self._plan, self._matrix, self._rows, self._address = plan, matrix, rows, address
-        self._width = plan.box_bytes(matrix)
+    def __init__(self, plan: Plan, matrix: Matrix, thread: Thread, address: Int32) -> None:
+        self._plan, self._matrix, self._thread, self._address = plan, matrix, thread, address
+        self.width = plan.box_bytes(matrix)
         # ldmatrix and stmatrix move the four units of a 16 x 16 block at once.
         self._by_blocks = itemsize(matrix) == 2 and matrix.varies.cols & 15 == 15
 
     @staticmethod
-    def layout(plan: Plan, matrix: Matrix, rows: int) -> cute.ComposedLayout:
-        return tma.box_layout(_bits_type(matrix), (rows, plan.box_bytes(matrix) // itemsize(matrix)))
+    def layout(plan: Plan, matrix: Matrix) -> cute.ComposedLayout:
+        return tma.box_layout(_bits_type(matrix), (WARP_ROWS, plan.box_bytes(matrix) // itemsize(matrix)))
 
     @property
     def tensor(self) -> cute.Tensor:
-        layout = self.layout(self._plan, self._matrix, self._rows)
-        return tma.shared_tensor(self._address, _bits_type(self._matrix), layout)
+        return tma.shared_tensor(
+            self._address, _bits_type(self._matrix), self.layout(self._plan, self._matrix)
+        )
 
-    def index(self, tile: Tile, row: Int32, position: Bits) -> tuple[Any, ...]:
-        """The indices in the tensor map of the box that holds `position` and the tile's row `row`."""
-        col = compress(tile.n * self._plan.tile_cols + position.cols, self._matrix.varies.cols)
-        down = ptx.divide(tile.m * self._plan.tiling.tile_m + row, self._rows)[0]
-        return down, ptx.divide(col, self._width // itemsize(self._matrix))[0], position.half, tile.batch
+    def index(self, tile: Tile, box: Box) -> tuple[Any, ...]:
+        """The box's indices in its tensor map."""
+        first = box.units[0]
+        row = tile.m * self._plan.tiling.tile_m + self._thread.warp_row + first.rows
+        byte = self._byte(tile.n * self._plan.tile_cols + first.cols)
+        return ptx.divide(row, WARP_ROWS)[0], ptx.divide(byte, self.width)[0], first.half, tile.batch
 
-    def read(self, thread: Thread, wanted: Sequence[Bits]) -> dict[Bits, Words]:
+    def read(self, box: Box) -> dict[Bits, Words]:
         found = {}
-        for group, address in self._accesses(thread, thread.warp_row, wanted):
+        for group, address in self._accesses(box):
             if self._by_blocks:
                 text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
                 words = ptx.effect(text, [Int32] * 4, address)
@@ -127,29 +130,29 @@ class SharedBox:
                 found[group[0]] = ptx.effect(text, [Int32] * count, address)
         return found
 
-    def write(self, thread: Thread, held: dict[Bits, Words]) -> None:
-        """Fill a box of one warp's rows. Lanes that hold the same element all write it."""
-        for group, address in self._accesses(thread, 0, list(held)):
+    def write(self, box: Box, held: dict[Bits, Words]) -> None:
+        """Lanes that hold the same element all write it."""
+        for group, address in self._accesses(box):
             words = [word for unit in group for word in held[unit]]
             op = f"st.shared.{_access(self._matrix)[0]}"
             op = "stmatrix.sync.aligned.m8n8.x4.shared.b16" if self._by_blocks else op
             ptx.effect(f"{op} [$0], {ptx.operand_list(1, len(words))};", [], address, *words)
 
-    def _accesses(self, thread: Thread, top: Any, wanted: Sequence[Bits]) -> list[tuple[list[Bits], Int32]]:
+    def _accesses(self, box: Box) -> list[tuple[list[Bits], Int32]]:
         """The units that each instruction moves, and the address that this lane gives it."""
-        lane, width = thread.lane, self._width
+        lane, width = self._thread.lane, self.width
         if self._by_blocks:
-            row, col = top + (lane & 15), (lane >> 4) * 8
+            row, col = lane & 15, (lane >> 4) * 8
             block = [Bits(), Bits(rows=8), Bits(cols=8), Bits(rows=8, cols=8)]
         else:
-            row, col, block = top + (lane >> 2), thread.col, [Bits()]
-        own = self._address + row * width + (self._byte(col) ^ tma.swizzle(row, width))
+            row, col, block = lane >> 2, self._thread.col, [Bits()]
+        own = row * width + (self._byte(col) ^ tma.swizzle(row, width))
         return [
             (
                 [unit | corner for corner in block],
-                (own ^ self._byte(unit.cols) % width) + unit.rows % self._rows * width,
+                self._address + (own ^ self._byte(unit.cols) % width) + unit.rows % WARP_ROWS * width,
             )
-            for unit in wanted
+            for unit in box.units
             if not unit & block[-1]
         ]
 
