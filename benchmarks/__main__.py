@@ -24,6 +24,7 @@ def main() -> None:
     parser.add_argument(
         "--out", type=Path, help="the JSON file to update; by default benchmarks/results/<card>"
     )
+    parser.add_argument("--patience", type=float, default=900, metavar="SECONDS", help="for all compiling")
     parser.add_argument("--report", type=Path, metavar="JSON", help="only print and plot earlier results")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
@@ -42,7 +43,9 @@ def main() -> None:
         if results["environment"]["card"] != card:
             parser.error(f"{path} holds results of {results['environment']['card']}, and this is {card}")
         suites = arguments.suites or list(SUITES)
-        for suite, rows in run.run(suites, arguments.match, arguments.without, arguments.kernels):
+        for suite, rows in run.run(
+            suites, arguments.match, arguments.without, arguments.kernels, arguments.patience
+        ):
             if rows:
                 print(f"\n{report.table(suite, rows)}", flush=True)
                 results["environment"] |= report.environment()

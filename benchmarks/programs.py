@@ -8,6 +8,8 @@ import itertools
 import math
 import multiprocessing
 import os
+import sys
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -18,6 +20,7 @@ import jaxnorm
 from benchmarks.case import Case, Contender, Random
 from benchmarks.suites import SUITES
 from benchmarks.timing import Call
+from jaxnorm.backends.cuda import device
 
 Key = tuple[str, str, int]  # a suite, a case of it, and the index of a contender
 
@@ -47,80 +50,116 @@ def _generator(leaf: Random) -> Any:
     return jax.jit(draw).lower(0).compile()
 
 
-def lower(case: Case, contender: Contender) -> list[Any]:
-    """Its setup, if it has one, and its function. On a GPU a call that no kernel serves is an error."""
+def lower(case: Case, contender: Contender, cuda: bool) -> list[Any]:
+    """Its setup, if it has one, and its function. For CUDA, a call that no kernel serves is an error."""
     types = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), case.inputs)
     stages = []
-    with jaxnorm.use_backend("cuda" if on_gpu() else "auto"):
+    with jaxnorm.use_backend("cuda" if cuda else "auto"):
         for function in filter(None, (contender.setup, contender.function)):
-            stages.append(jax.jit(function).lower(*types))
+            traced = jax.jit(function).trace(*types)
+            stages.append(
+                traced.lower() if on_gpu() or not cuda else traced.lower(lowering_platforms=("cuda",))
+            )
             types = stages[-1].out_info
     return stages
 
 
-def compile_all(work: dict[Key, tuple[Case, Contender]]) -> dict[Key, futures.Future]:
+def compile_all(work: dict[Key, tuple[Case, Contender]], patience: float) -> dict[Key, futures.Future]:
     """The executables of each JAX contender, or the error that stopped them.
 
     Kernels compile in other processes, since CuTeDSL holds the interpreter, and arrive through the disk
-    caches. XLA compiles in threads of this one, so that its autotuner has the GPU to itself.
+    caches. XLA compiles in threads of this one, so that its autotuner has the GPU to itself. After
+    `patience` seconds, measuring starts with whatever is ready.
     """
-    compiled: dict[Key, futures.Future] = {}
-    shared: dict[Any, futures.Future] = {}
-    cores = min(os.cpu_count() or 1, 16)  # each process takes a CUDA context
-    with (
-        futures.ProcessPoolExecutor(cores, multiprocessing.get_context("spawn")) as processes,
-        futures.ThreadPoolExecutor(cores) as threads,
-    ):
-        # The last suites hold the largest programs, which should start first.
-        keys = sorted(reversed(work), key=lambda key: work[key][1].needs is not None)
-        with_kernels = [key for key in keys if on_gpu() and _has_kernels(work[key][1])]
-        building = {processes.submit(_build_kernels, key): key for key in with_kernels}
-        for leaf in {leaf for case, _ in work.values() for leaf in jax.tree.leaves(case.inputs)}:
-            threads.submit(_generator, leaf)
+    start, cores = time.perf_counter(), min(os.cpu_count() or 1, 16)
 
-        in_jax = [key for key in keys if work[key][1].needs is None]
-        built = map(building.get, futures.as_completed(f for f, key in building.items() if key in in_jax))
-        for key in itertools.chain((key for key in in_jax if key not in with_kernels), built):
-            case, contender = work[key]
-            identity = (contender.function, contender.setup, repr(case.inputs))
-            if identity not in shared:
-                shared[identity] = _compile(case, contender, threads)
-            compiled[key] = shared[identity]
-        for module in {contender.needs for _, contender in work.values()} - {None}:
-            with contextlib.suppress(Exception):  # slow, so done while others compile; calls record a failure
-                importlib.import_module(module)
-    return compiled
+    def left() -> float:
+        return max(0.0, start + patience - time.perf_counter())
+
+    def reached(stage: str) -> None:
+        print(f" {stage} {time.perf_counter() - start:.1f} s,", end="", file=sys.stderr, flush=True)
+
+    def build(keys: list[Key], share: float) -> dict[futures.Future, Key]:
+        if not keys or not on_gpu():
+            return {}
+        context, arch = multiprocessing.get_context("spawn"), device.target().arch
+        pool = futures.ProcessPoolExecutor(math.ceil(cores * share), context, _keep_jax_off_the_gpu, (arch,))
+        return {pool.submit(_build_kernels, key): key for key in keys}
+
+    keys = list(reversed(work))  # the last suites hold the largest programs, which should start first
+    in_jax = [key for key in keys if work[key][1].needs is None]
+    quacks = build([key for key in keys if work[key][1].needs == "quack"], 3 / 8)
+    ours = build([key for key in in_jax if work[key][1].name.startswith("jaxnorm")], 5 / 8)
+
+    threads, compiled, shared = futures.ThreadPoolExecutor(cores), {}, {}
+
+    def submit(key: Key) -> None:
+        case, contender = work[key]
+        identity = (contender.function, contender.setup, repr(case.inputs))
+        if identity not in shared:
+            shared[identity] = _compile(case, contender, threads)
+        compiled[key] = shared[identity]
+
+    for leaf in {leaf for case, _ in work.values() for leaf in jax.tree.leaves(case.inputs)}:
+        threads.submit(_generator, leaf)
+    for key in (key for key in in_jax if key not in ours.values()):
+        submit(key)
+    with contextlib.suppress(TimeoutError):
+        for future in futures.as_completed(ours, left()):
+            submit(ours[future])
+    reached("kernels")
+    for module in {contender.needs for _, contender in work.values()} - {None}:
+        with contextlib.suppress(Exception):  # slow, so done while others compile; calls record a failure
+            importlib.import_module(module)
+    reached("imports")
+    futures.wait(shared.values(), left())
+    reached("XLA")
+    futures.wait(quacks, left())
+    reached("all")
+
+    threads.shutdown(wait=False, cancel_futures=True)
+    for process in multiprocessing.active_children():
+        process.kill()
+        process.join()
+    late = _failed(TimeoutError(f"not compiled within --patience {patience:g}"))
+    ready = {key: future for key, future in compiled.items() if future.done() and not future.cancelled()}
+    return {key: ready.get(key, late) for key in in_jax}
 
 
-def _has_kernels(contender: Contender) -> bool:
-    return contender.name.startswith("jaxnorm") or contender.needs == "quack"
+def _failed(error: Exception) -> futures.Future:
+    future = futures.Future()
+    future.set_exception(error)
+    return future
 
 
 def _compile(case: Case, contender: Contender, threads: futures.Executor) -> futures.Future:
     try:
-        stages = lower(case, contender)
+        stages = lower(case, contender, on_gpu())
     except Exception as error:
-        failed = futures.Future()
-        failed.set_exception(error)
-        return failed
+        return _failed(error)
     return threads.submit(lambda: [stage.compile() for stage in stages])
 
 
+def _keep_jax_off_the_gpu(arch: str) -> None:
+    jax.config.update("jax_platforms", "cpu")
+    os.environ["JAXNORM_CUDA_ARCH"] = arch
+
+
 def _build_kernels(key: Key) -> None:
+    """An error here goes unheard: the main process meets it again, and records it."""
     suite, name, index = key
     case = next(case for case in SUITES[suite]() if case.name == name)
     contender = case.contenders[index]
-    with contextlib.suppress(Exception):  # the main process meets it again, and records it
-        if contender.needs is None:
-            lower(case, contender)
-            return
-        import torch
+    if contender.needs is None:
+        lower(case, contender, cuda=True)
+        return
+    import torch
 
-        def empty(leaf: Random) -> Any:
-            return torch.empty(leaf.shape, dtype=getattr(torch, jnp.dtype(leaf.dtype).name), device="cuda")
+    def empty(leaf: Random) -> Any:
+        return torch.empty(leaf.shape, dtype=getattr(torch, jnp.dtype(leaf.dtype).name), device="cuda")
 
-        _torch_call(contender, [jax.tree.map(empty, case.inputs)]).finish()
-        torch.cuda.empty_cache()
+    _torch_call(contender, [jax.tree.map(empty, case.inputs)]).finish()
+    torch.cuda.empty_cache()
 
 
 def warm_call(contender: Contender, executables: futures.Future | None, sets: list[Any]) -> Call:

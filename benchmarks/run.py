@@ -17,7 +17,7 @@ Row = dict[str, Any]
 
 
 def run(
-    suites: list[str], pattern: str, without: Collection[str], show_kernels: bool
+    suites: list[str], pattern: str, without: Collection[str], show_kernels: bool, patience: float
 ) -> Iterator[tuple[str, dict[str, Row]]]:
     """Each suite's rows by case name, as soon as they are measured."""
     chosen = {name: [item for item in SUITES[name]() if re.search(pattern, item.name)] for name in suites}
@@ -30,7 +30,7 @@ def run(
         if contender.name not in without and _installed(contender)
     }
     with _progress(f"compiling {len(work)} contenders"):
-        compiled = programs.compile_all(work)
+        compiled = programs.compile_all(work, patience)
 
     with futures.ThreadPoolExecutor() as background:
         probes = {

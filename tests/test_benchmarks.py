@@ -55,7 +55,9 @@ def test_a_run_reports_the_best_spelling_each_target_and_a_failing_peer(monkeypa
     monkeypatch.setattr(programs, "on_gpu", lambda: False)
     monkeypatch.setattr(timing, "wall_times", lambda calls: {key: 20 if key[2] else 10 for key in calls})
 
-    report.save({"environment": {}, "suites": dict(run.run(["trial"], "", (), False))}, tmp_path / "out.json")
+    report.save(
+        {"environment": {}, "suites": dict(run.run(["trial"], "", (), False, 600))}, tmp_path / "out.json"
+    )
     results = json.loads((tmp_path / "out.json").read_text())
     row = results["suites"]["trial"]["tiny"]
     assert row["microseconds"] == {"jaxnorm": 10, "xla": 20}
