@@ -17,9 +17,13 @@ WIDTH = 128
 MIB = 2**20
 
 
+def norm(x, weight):
+    return jaxnorm.rms_norm(x, weight, eps=0.0, backend="cuda")
+
+
 def step(x, weight):
     """Rows of ones stay ones, and each adds one to the gradient of the weight."""
-    y, pullback = jax.vjp(lambda x, weight: jaxnorm.rms_norm(x, weight, eps=0.0, backend="cuda"), x, weight)
+    y, pullback = jax.vjp(norm, x, weight)
     return y, pullback(y)[1]
 
 
@@ -58,13 +62,17 @@ def test_a_hundred_thousand_calls():
 def test_five_hundred_row_counts():
     weight = np.ones(WIDTH, np.float32)
 
+    def program(batches, weight):  # gradients are slow to trace, so only some counts get one
+        return [norm(x, weight) for x in batches], [step(x, weight) for x in batches[::10]]
+
     def run(row_counts):
         """In one program, since XLA takes much longer to compile one for each count."""
         batches = [np.ones((rows, WIDTH), np.float32) for rows in row_counts]
-        results = jax.jit(lambda batches, weight: [step(x, weight) for x in batches])(batches, weight)
-        for rows, (y, dweight) in zip(row_counts, results, strict=True):
+        ys, steps = jax.jit(program)(batches, weight)
+        for y in ys:
             np.testing.assert_allclose(y, 1, rtol=1e-6)
-            np.testing.assert_allclose(dweight, rows, rtol=1e-6)
+        for y, dweight in steps:
+            np.testing.assert_allclose(dweight, len(y), rtol=1e-6)
         jax.clear_caches()  # JAX itself keeps a trace for each shape
 
     run(range(1, 501, 10))
