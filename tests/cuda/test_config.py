@@ -24,7 +24,9 @@ def assert_launchable(tiling, gpu, input_sizes, statistics):
     assert tiling.block_threads <= 1024
     assert tiling.threads % 32 == 0 or 32 % tiling.threads == 0
     assert tiling.cluster <= gpu.max_cluster
-    assert tiling.elements * tiling.block_threads * tiling.blocks <= 32768  # half of the registers
+    assert tiling.block_threads * tiling.blocks <= 1536  # what sm_89 and sm_120 hold
+    if not tiling.stages:
+        assert (tiling.elements + 16) * tiling.block_threads * tiling.blocks <= 65536  # registers
     if tiling.stages:
         assert {tiling.vector * size for size in input_sizes} <= {4, 8, 16}
     ring = tiling.stages * tiling.block_threads * (tiling.elements * sum(input_sizes) + 4 * statistics)
@@ -37,7 +39,8 @@ def assert_launchable(tiling, gpu, input_sizes, statistics):
 @given(data=st.data(), inputs=st.lists(sizes, min_size=1, max_size=3), outputs=st.lists(sizes, max_size=2))
 def test_forward_tilings_fit(gpu, data, inputs, outputs):
     group = data.draw(st.sampled_from([1, 32, 128]))
-    tiling = config.forward_tiling(data.draw(widths(gpu, group)), inputs, outputs, group, gpu)
+    all_sizes = config.Sizes(inputs, outputs, data.draw(st.lists(sizes, max_size=2)))
+    tiling = config.forward_tiling(data.draw(widths(gpu, group)), all_sizes, group, gpu)
     assert_launchable(tiling, gpu, inputs, statistics=0)
     assert tiling.threads * tiling.vector % group == 0  # a group lies in one chunk
     assert group <= 32 * tiling.vector  # and in one warp
@@ -47,7 +50,7 @@ def test_forward_tilings_fit(gpu, data, inputs, outputs):
 @seeded
 @given(data=st.data(), inputs=st.lists(sizes, min_size=2, max_size=3), outputs=st.lists(sizes, max_size=2))
 def test_backward_tilings_fit(gpu, data, inputs, outputs):
-    tiling = config.backward_tiling(data.draw(widths(gpu)), inputs, outputs, gpu)
+    tiling = config.backward_tiling(data.draw(widths(gpu)), config.Sizes(inputs, outputs), gpu)
     assert_launchable(tiling, gpu, inputs, statistics=2)
     blocks = config.resident_workers(tiling, gpu) * tiling.cluster
     assert 0 < blocks <= gpu.multiprocessors * tiling.blocks

@@ -30,7 +30,7 @@ class Kernel(Protocol):
     """A frozen dataclass. Its repr and the source of its folder are its cache key."""
 
     def __call__(self, stream: cuda.CUstream, operands: Any, results: Any, /) -> None:
-        """The launcher, as CuTeDSL traces it. It gets pytrees of row-major tensors, with every extent dynamic."""
+        """The launcher that CuTeDSL traces. It gets pytrees of row-major tensors with dynamic extents."""
 
 
 def launch(

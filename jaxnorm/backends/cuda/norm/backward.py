@@ -50,12 +50,13 @@ class Backward:
         parameter = next((p for p in (inputs.weight, outputs.dbias) if p is not None), None)
         extents = Extents.of(self.rows, inputs.stream, parameter)
         groups = extents.outer * extents.inner
-        tiles = (extents.shared + (self.tiling.rows - 1)) // self.tiling.rows
+        tiles = steps.ceil_div(extents.shared, self.tiling.rows)
         workers = cutlass.min(Uint32(self.resident_workers) // groups, tiles)
         scratch = next((p for p in partials if p is not None), None)
         if scratch is not None:
             workers = cutlass.min(workers, Uint32(math.prod(scratch.shape[:-1])) // groups)
-        workers = cutlass.max(workers, Uint32(1))
+        rounds = steps.ceil_div(tiles, cutlass.max(workers, Uint32(1)))
+        workers = steps.ceil_div(tiles, rounds)  # as few as need no more rounds, so that the last one is full
 
         arguments = (self, pointers(inputs), pointers(outputs), pointers(partials), extents, workers)
         name = f"{self.spec.name}_backward"
@@ -88,10 +89,10 @@ class Backward:
 
         activations = {"stream": inputs.stream, "dy": inputs.dy, "dstream": inputs.dstream}
         reader = RowReader(share, row_at, activations, {"mean": inputs.mean, "rstd": inputs.rstd})
+        row_sums = RowSums(share, allocator, 2 if self.spec.center else 1)
         scratch = steps.shared_address(
             allocator, max(reader.ring_bytes, column_sum_bytes(tiling, tiling.chunks))
         )
-        row_sums = RowSums(share, allocator, 2 if self.spec.center else 1)
         sums = ParameterGradients._make(None if p is None else _zeros(tiling) for p in partials)
 
         steps.wait_for_inputs(self.pdl)
@@ -101,9 +102,9 @@ class Backward:
             for c in share.chunks
         ]
         row_sums.join()
-        tiles = (extents.shared + (tiling.rows - 1)) // tiling.rows
+        tiles = steps.ceil_div(extents.shared, tiling.rows)
         ptx.repeat(
-            Int32((tiles - worker + (workers - 1)) // workers),
+            Int32(steps.ceil_div(tiles - worker, workers)),
             lambda step: self._step(
                 Uint32(step), row_at(step), share, reader, row_sums, weights, sums, inputs, outputs
             ),
@@ -115,13 +116,12 @@ class Backward:
         unfinished = _needs_finish(extents, workers)
         factors = (self.spec.out_scale, 1.0)
         for own, partial, total, factor in zip(sums, partials, outputs[2:], factors, strict=True):
-
-            def store(chunk: int, values: Vector, partial: Any = partial, total: Any = total) -> None:
-                share.store(partial, Row(group * workers + worker, unfinished), chunk, values)
-                share.store(total, Row(parameter_row.index, ~unfinished), chunk, values)
-
             if own is not None:
-                store_column_sums(share, scratch, [steps.scaled(c.load(), factor) for c in own], store)
+                targets = [
+                    (partial, Row(group * workers + worker, unfinished)),
+                    (total, Row(parameter_row.index, ~unfinished)),
+                ]
+                store_column_sums(share, scratch, [steps.scaled(c.load(), factor) for c in own], targets)
 
     def _step(
         self,

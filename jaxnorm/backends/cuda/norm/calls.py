@@ -21,7 +21,8 @@ def forward(
     spec: NormSpec, rows: Rows, inputs: ForwardInputs[jax.Array], results: ForwardOutputs[Type], gpu: Device
 ) -> ForwardOutputs[jax.Array]:
     group = 1 if spec.quantize is None else spec.quantize.group_size
-    tiling = config.forward_tiling(inputs.x.shape[-1], _sizes(inputs[:3]), _sizes(results[:2]), group, gpu)
+    sizes = config.Sizes(_sizes(inputs[:3]), _sizes(results[:2]), _sizes(inputs[3:]))
+    tiling = config.forward_tiling(inputs.x.shape[-1], sizes, group, gpu)
     kernel = Forward(spec, _axes_only(rows), tiling, gpu.uses_pdl)
     # A thread reads all of its inputs before it writes their places. Training keeps x for the backward.
     in_place: dict[int, int] = {}
@@ -40,8 +41,8 @@ def backward(
     rounded_to: Any,
     gpu: Device,
 ) -> BackwardOutputs[jax.Array]:
-    read = _sizes((inputs.stream, inputs.dy, inputs.dstream))
-    tiling = config.backward_tiling(inputs.stream.shape[-1], read, _sizes(results[:2]), gpu)
+    sizes = config.Sizes(_sizes((inputs.stream, inputs.dy, inputs.dstream)), _sizes(results[:2]))
+    tiling = config.backward_tiling(inputs.stream.shape[-1], sizes, gpu)
     workers = config.resident_workers(tiling, gpu)
     kernel = Backward(spec, _axes_only(rows), tiling, workers, rounded_to, gpu.uses_pdl)
     partials = ParameterGradients._make(

@@ -5,7 +5,8 @@ None depends on the row count, so a new count compiles nothing and a row's bits 
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from jaxnorm.backends.cuda.device import Device
 
@@ -13,8 +14,23 @@ WARP = 32
 MAX_ROWS = 2**31 - 2**24  # rows are counted in 32 bits, with room to prefetch past the last
 
 _ACCESS_BYTES = 16
+_REGISTERS = 65536  # of a multiprocessor
+_MAX_BLOCKS = 12  # of 128 threads, on the GPUs that hold the fewest threads
+# Of the stream and dy, in the backward's ring. On an H200 both 40 KiB and 84 KiB are a tenth slower.
+_RING_BYTES = 66 * 1024
 _BLOCK_WIDTH = 16384  # the most columns whose dw and db fit one block's registers
 _RESERVED_SHARED_BYTES = 6 * 1024  # the row reduction's slots, and the 1 KiB that CUDA takes for each block
+
+
+class Sizes(NamedTuple):
+    """Bytes an element of the activations that a kernel reads and writes, and of its parameters."""
+
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+    parameters: Sequence[int] = ()
+
+    def vector(self, width: int) -> int:
+        return math.gcd(width, _ACCESS_BYTES // max((*self.inputs, *self.outputs)))
 
 
 @dataclass(frozen=True)
@@ -31,7 +47,8 @@ class Tiling:
     rows: int = 1  # that a block works on side by side
     cluster: int = 1
     stages: int = 0  # tiles of rows in flight to shared memory; 0 loads straight to registers
-    blocks: int = 1  # that must fit one multiprocessor
+    blocks: int = 1  # that must fit one multiprocessor, which caps their registers
+    lookahead: int = 2  # chunks of the parameters that the forward loads before it needs them
 
     @property
     def block_threads(self) -> int:
@@ -55,29 +72,44 @@ def max_width(gpu: Device) -> int:
     return _BLOCK_WIDTH * gpu.max_cluster
 
 
-def forward_tiling(
-    width: int, input_sizes: Sequence[int], output_sizes: Sequence[int], group: int, gpu: Device
-) -> Tiling:
-    """`*_sizes` are the activations' bytes an element, and `group` the FP8 group size, or 1."""
-    vector = _vector(width, (*input_sizes, *output_sizes))
+def forward_tiling(width: int, sizes: Sizes, group: int, gpu: Device) -> Tiling:
+    """`group` is the FP8 group size, or 1.
+
+    Speed follows the bytes that a multiprocessor holds while its blocks reduce, so registers are capped
+    to what the row needs: left alone, the compiler halves the blocks that fit, and costs a third.
+    """
+    vector = sizes.vector(width)
     cluster = min(_power_of_two_above(width / 8192), gpu.max_cluster) if width > _BLOCK_WIDTH else 1
-    elements = 16 if width <= 8192 else 32
+    # Quantising one input is the most work for each byte moved, so it most needs long shares of a row.
+    dense = group > 1 and len(sizes.inputs) == 1
+    widest_in_registers = 4096 if dense else 8192 if len(sizes.parameters) == 2 else _BLOCK_WIDTH
+    if width > widest_in_registers:
+        staged = Tiling(width, vector, _threads(width, vector, cluster, 64), cluster=cluster, stages=1)
+        if fitting := _stages_that_fit(staged, sizes, gpu):
+            return _with_occupancy(staged, sizes, row_registers=56, most_blocks=fitting)
+
+    if dense and vector == 8 and not sizes.outputs:
+        vector = 16  # halves the lanes of a group, and makes each store of values 16 bytes
+    elements = 16 if width <= (256 if dense else 4096) else 32
     threads = max(_threads(width, vector, cluster, elements), group // vector)
-    return Tiling(width, vector, threads, max(1, 128 // threads), cluster)
+    tiling = Tiling(width, vector, threads, max(1, 128 // threads), cluster)
+    held = max(elements, tiling.chunks * _registers(vector, sizes.inputs))
+    spare = 16 if elements == 16 and len(sizes.inputs) > 1 else 8
+    return _with_occupancy(tiling, sizes, held + elements // 2 + spare, most_blocks=_MAX_BLOCKS)
 
 
-def backward_tiling(
-    width: int, input_sizes: Sequence[int], output_sizes: Sequence[int], gpu: Device
-) -> Tiling:
-    vector = _vector(width, (*input_sizes, *output_sizes))
-    cluster = _power_of_two_above(width / _BLOCK_WIDTH)
-    threads = _threads(width, vector, cluster, 16 if width <= 8192 else 32)
-    tiling = Tiling(width, vector, threads, max(1, 512 // threads), cluster)
-    if vector * min(input_sizes) < 4:  # below the smallest asynchronous copy
-        return tiling
-    stage_bytes = tiling.block_threads * (tiling.elements * sum(input_sizes) + 8)
-    stages = min(4, (gpu.shared_bytes - _RESERVED_SHARED_BYTES) // stage_bytes)
-    return Tiling(width, vector, threads, tiling.rows, cluster, stages)
+def backward_tiling(width: int, sizes: Sizes, gpu: Device) -> Tiling:
+    vector = sizes.vector(width)
+    # Half a block's width already fills the ring's two stages.
+    cluster = max(_power_of_two_above(width / _BLOCK_WIDTH), min(2, gpu.max_cluster) if width > 8192 else 1)
+    threads = _threads(width, vector, cluster, 16 if width <= 8192 * cluster else 32)
+    row_bytes = math.ceil(width / cluster) * sum(sizes.inputs[:2])
+    # Narrow rows take fewer threads, since the block ends by adding its rows' sums of dw together.
+    rows = max(1, min((256 if threads <= 64 else 576) // threads, _RING_BYTES // (2 * row_bytes)))
+    rows = max(rows, WARP // threads)
+    tiling = Tiling(width, vector, threads, rows, cluster)
+    wanted = min(max(2, _RING_BYTES // (rows * row_bytes)), 3)
+    return replace(tiling, stages=min(wanted, _stages_that_fit(tiling, sizes, gpu)))
 
 
 def resident_workers(tiling: Tiling, gpu: Device) -> int:
@@ -89,8 +121,24 @@ def resident_workers(tiling: Tiling, gpu: Device) -> int:
     return max(1, int(gpu.multiprocessors * usable) // tiling.cluster) * tiling.blocks
 
 
-def _vector(width: int, sizes: Sequence[int]) -> int:
-    return math.gcd(width, _ACCESS_BYTES // max(sizes))
+def _with_occupancy(tiling: Tiling, sizes: Sizes, row_registers: int, most_blocks: int) -> Tiling:
+    """Adds the forward's lookahead, of about 8 registers, and as many blocks as the registers allow."""
+    a_chunk = _registers(tiling.vector, sizes.parameters)
+    lookahead = max(2 if tiling.stages else 1, 8 // max(1, a_chunk))
+    registers = row_registers + min(lookahead, tiling.chunks) * a_chunk
+    blocks = min(_REGISTERS // (registers * tiling.block_threads), most_blocks)
+    return replace(tiling, blocks=max(1, blocks), lookahead=lookahead)
+
+
+def _stages_that_fit(tiling: Tiling, sizes: Sizes, gpu: Device) -> int:
+    if tiling.vector * min(sizes.inputs) < 4:  # below the smallest asynchronous copy
+        return 0
+    stage_bytes = tiling.block_threads * (tiling.elements * sum(sizes.inputs) + 8)  # with two statistics
+    return (gpu.shared_bytes - _RESERVED_SHARED_BYTES) // stage_bytes
+
+
+def _registers(vector: int, sizes: Sequence[int]) -> int:
+    return sum(math.ceil(vector * size / 4) for size in sizes)
 
 
 def _threads(width: int, vector: int, cluster: int, elements: int) -> int:

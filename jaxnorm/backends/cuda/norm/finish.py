@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import cutlass
@@ -87,9 +86,9 @@ class Finish:
             total.fill(0.0)
         steps.wait_for_inputs(self.pdl)
         steps.let_next_kernel_start(self.pdl)
-        ptx.repeat(Int32((count + (per_trip - 1)) // per_trip), trip)
+        ptx.repeat(Int32(steps.ceil_div(count, per_trip)), trip)
         for total, (_, destination) in zip(sums, pairs, strict=True):
-            store_column_sums(share, scratch, [total.load()], partial(share.store, destination, Row(target)))
+            store_column_sums(share, scratch, [total.load()], [(destination, Row(target))])
 
 
 @cute.kernel

@@ -33,7 +33,7 @@ class Forward:
         extents = Extents.of(self.rows, inputs.x, inputs.bias if inputs.weight is None else inputs.weight)
         count = extents.outer * extents.shared * extents.inner
         sequence = count if outputs.scales is None else count // Uint32(outputs.scales.shape[0])
-        tiles = (count + (self.tiling.rows - 1)) // self.tiling.rows
+        tiles = steps.ceil_div(count, self.tiling.rows)
         arguments = (self, pointers(inputs), pointers(outputs), extents, count, sequence)
         steps.launch(_kernel, f"{self.spec.name}_forward", arguments, self.tiling, tiles, self.pdl, stream)
 
@@ -60,7 +60,17 @@ class Forward:
         v: Chunks = functools.partial(self._stream, reader, inputs, outputs)
         if not tiling.stages:  # the row stays in registers; with a stage, each pass reads it again
             v = [v(chunk) for chunk in share.chunks].__getitem__
-        weights, biases = (self._parameter(share, p, extents, row) for p in (inputs.weight, inputs.bias))
+        parameter_row = self._parameter_row(extents, row)
+
+        @functools.cache
+        def parameters(chunk: int) -> list[Packed | None]:
+            return [None if p is None else share.load(p, parameter_row, chunk) for p in inputs[3:]]
+
+        def prefetch(first: int) -> None:
+            for chunk in share.chunks[first : first + tiling.lookahead]:
+                parameters(chunk)
+
+        prefetch(0)
         reader.wait()
         if outputs.stream is not None:
             for chunk in share.chunks:
@@ -77,7 +87,8 @@ class Forward:
             spec.quantize, share, row, outputs.values, outputs.scales, sequence
         )
         for chunk in share.chunks:
-            y = self._affine(v(chunk) * rstd, weights[chunk], biases[chunk], inputs.x.dtype)
+            y = self._affine(v(chunk) * rstd, parameters(chunk), inputs.x.dtype)
+            prefetch(chunk + 1)  # a load cannot overtake a store, which might overlap it
             if outputs.y is not None:
                 share.store(outputs.y, row, chunk, y)
             if quantizer:
@@ -100,16 +111,13 @@ class Forward:
             v = v + reader.read("residual", 0, chunk)
         return steps.rounded(v, outputs.stream.dtype) if self.spec.round_residual else v
 
-    def _parameter(self, share: Share, array: Any, extents: Extents, row: Row) -> list[Packed | None]:
-        """Loaded before the reductions, so that their latency hides its own."""
-        if array is None:
-            return [None for _ in share.chunks]
+    def _parameter_row(self, extents: Extents, row: Row) -> Row:
         outer = row.index // (extents.shared * extents.inner) if self.rows.outer_rank else 0
         inner = row.index % extents.inner if self.rows.inner_rank else 0
-        own = Row(extents.parameter_row(outer, inner), row.live if self.rows.outer_rank else True)
-        return [share.load(array, own, chunk) for chunk in share.chunks]
+        return Row(extents.parameter_row(outer, inner), row.live if self.rows.outer_rank else True)
 
-    def _affine(self, h: Vector, weight: Packed | None, bias: Packed | None, x_dtype: Any) -> Vector:
+    def _affine(self, h: Vector, parameters: list[Packed | None], x_dtype: Any) -> Vector:
+        weight, bias = parameters
         y = steps.weighted(
             steps.rounded(h, x_dtype) if self.spec.round_before_weight else h, weight, self.spec
         )

@@ -7,7 +7,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64, Uint32
 
 from jaxnorm.backends.cuda.norm import ptx
-from jaxnorm.backends.cuda.norm.ptx import Predicate, Vector
+from jaxnorm.backends.cuda.norm.ptx import Vector
 from jaxnorm.backends.cuda.norm.reduce import across_lanes
 from jaxnorm.backends.cuda.norm.tile import Row, Share
 from jaxnorm.spec.fp8 import FP8_MAX, MIN_AMAX, Fp8
@@ -22,6 +22,9 @@ class Quantizer:
         self, fp8: Fp8, share: Share, row: Row, values: cute.Pointer, scales: cute.Pointer, sequence: Uint32
     ) -> None:
         self._fp8, self._share, self._row, self._values = fp8, share, row, values
+        self._lanes = fp8.group_size // share.tiling.vector
+        self._lane = share.thread % self._lanes
+        self._kept = Float32(0)
         self._groups = share.tiling.width // fp8.group_size
         self._scale_bytes = 1 if fp8.scale_format == "ue8m0" else 4
         self._word_bytes = self._scale_bytes * fp8.scales_per_word
@@ -37,49 +40,60 @@ class Quantizer:
         self._first_scale = scales.toint() + first_word * self._word_bytes
 
     def store(self, chunk: int, y: Vector) -> None:
+        """Call it for each chunk in order."""
         largest = reduce(_max, (cute.math.absf(value) for value in ptx.elements_of(y)), Float32(MIN_AMAX))
-        amax = across_lanes(largest, self._fp8.group_size // self._share.tiling.vector, _max)
-        scale_bits, inverse = self._scale(amax)
-        self._share.store(self._values, self._row, chunk, y * inverse)  # the conversion saturates
-        self._store_scale(chunk, scale_bits, self._row.live)
+        amax = across_lanes(largest, self._lanes, _max)
+        self._share.store(self._values, self._row, chunk, y * self._inverse(amax))  # the conversion saturates
+
+        # A group's lanes take turns to keep its amax, so that one division and one store serve many chunks.
+        turn = chunk % self._lanes
+        self._kept = ptx.select(self._lane == turn, amax, self._kept) if turn else amax
+        if turn == self._lanes - 1 or chunk == self._share.chunks[-1]:
+            self._store_scales(chunk - turn, self._scale_bits(self._kept))
 
     def store_padding(self) -> None:
         """Zeros for the groups that fill the last word, and for the rows after a sequence's last."""
-        self._pad_groups(self._row.live, 0)
-        if self._fp8.row_alignment == 1:
-            return
 
         def pad_row(index: Int32) -> None:
-            for chunk in self._share.chunks:
-                self._store_scale(chunk, Int32(0), self._row.live, index + 1)
-            self._pad_groups(self._row.live, index + 1)
+            for first_chunk in self._share.chunks[:: self._lanes]:
+                self._store_scales(first_chunk, Int32(0), index + 1)
+            self._pad_groups(index + 1)
 
-        ptx.repeat(Int32(self._padding_rows), pad_row)
+        self._pad_groups(0)
+        if self._fp8.row_alignment > 1:
+            ptx.repeat(Int32(self._padding_rows), pad_row)
 
-    def _scale(self, amax: Float32) -> tuple[Int32, Float32]:
-        """The scale's stored bits, and what multiplies the values."""
+    def _inverse(self, amax: Float32) -> Float32:
         if self._fp8.scale_format == "float32":
-            return (amax / Float32(FP8_MAX)).bitcast(Int32), Float32(FP8_MAX) / amax
-        bits = (amax * Float32(1 / FP8_MAX)).bitcast(Int32)
-        infinity = 0x7F800000
-        bits = ptx.select(bits < infinity, (bits + 0x7FFFFF) & infinity, bits)
-        inverse = cute.arch.rcp_approx(bits.bitcast(Float32))  # exact for a power of two
-        return bits >> 23 if self._fp8.scale_format == "ue8m0" else bits, inverse
+            return Float32(FP8_MAX) / amax
+        return cute.arch.rcp_approx(_power_of_two_bits(amax).bitcast(Float32))  # exact for a power of two
 
-    def _store_scale(self, chunk: int, bits: Int32, live: Predicate, rows_on: Any = 0) -> None:
+    def _scale_bits(self, amax: Float32) -> Int32:
+        if self._fp8.scale_format == "float32":
+            return (amax / Float32(FP8_MAX)).bitcast(Int32)
+        bits = _power_of_two_bits(amax)
+        return bits >> 23 if self._fp8.scale_format == "ue8m0" else bits
+
+    def _store_scales(self, first_chunk: int, bits: Int32, rows_on: Any = 0) -> None:
+        """Lane `i` of each group stores the scale of chunk `first_chunk + i`."""
         share, size = self._share, self._fp8.group_size
-        leads = ptx.both(share.column % size == 0, share.inside(chunk))
-        group = share.column // size + chunk * share.tiling.chunk_width // size
-        ptx.store_bits(self._address(group, rows_on), bits, self._scale_bytes, ptx.both(live, leads))
+        group = share.column // size + (self._lane + first_chunk) * (share.tiling.chunk_width // size)
+        live = ptx.both(self._row.live, group < self._groups)
+        ptx.store_bits(self._address(group, rows_on), bits, self._scale_bytes, live)
 
-    def _pad_groups(self, live: Predicate, rows_on: Any) -> None:
+    def _pad_groups(self, rows_on: Any) -> None:
         for group in range(self._groups, self._words * self._fp8.scales_per_word):
-            ptx.store_bits(
-                self._address(group, rows_on), Int32(0), 1, ptx.both(live, self._share.column == 0)
-            )
+            live = ptx.both(self._row.live, self._share.column == 0)
+            ptx.store_bits(self._address(group, rows_on), Int32(0), 1, live)
 
     def _address(self, group: Any, rows_on: Any) -> Int64:
         word, byte = group // self._fp8.scales_per_word, group % self._fp8.scales_per_word
         return (
             self._first_scale + (Int64(word) * self._word_stride + rows_on) * self._word_bytes + Int64(byte)
         )
+
+
+def _power_of_two_bits(amax: Float32) -> Int32:
+    """The least power of two that is at least `amax / 448`. NaN and infinity stay as they are."""
+    bits, infinity = (amax * Float32(1 / FP8_MAX)).bitcast(Int32), 0x7F800000
+    return ptx.select(bits < infinity, (bits + 0x7FFFFF) & infinity, bits)

@@ -12,7 +12,7 @@ from cutlass.memory import SmemAllocator
 from jaxnorm.backends.cuda.norm import ptx
 from jaxnorm.backends.cuda.norm.config import WARP, Tiling
 from jaxnorm.backends.cuda.norm.ptx import Packed, Vector
-from jaxnorm.backends.cuda.norm.tile import Share
+from jaxnorm.backends.cuda.norm.tile import Row, Share, element_address
 
 
 def add_all(values: Iterable[Any]) -> Any:
@@ -41,16 +41,14 @@ class RowSums:
         self._share, tiling = share, share.tiling
         self._warps = tiling.threads // WARP
         self._posts = self._warps * tiling.cluster
+        if tiling.cluster > 1:
+            self._arrivals = allocator.allocate_array(Int64, 2)
+            ptx.when(share.thread == 0, self._init_arrivals)
+            cute.arch.mbarrier_init_fence()
+            cute.arch.cluster_arrive_relaxed()
         if self._posts > 1:
             layout = cute.make_layout((self._posts, count, tiling.rows, 2))
             self._slots = allocator.allocate_tensor(Float32, layout, byte_alignment=16)
-        if tiling.cluster > 1:
-            self._arrivals = allocator.allocate_array(Int64, 2)
-            ptx.when(
-                share.thread < 2, lambda: cute.arch.mbarrier_init(self._arrivals + Int32(share.thread), 1)
-            )
-            cute.arch.mbarrier_init_fence()
-            cute.arch.cluster_arrive_relaxed()
 
     def join(self) -> None:
         """Waits until the cluster's blocks can be posted to. Call it once, after starting the loads."""
@@ -68,6 +66,10 @@ class RowSums:
         else:
             self._post_in_cluster(slots, sums, turn)
         return [self._total(slots[None, index]) for index in range(len(sums))]
+
+    def _init_arrivals(self) -> None:
+        for turn in range(2):
+            cute.arch.mbarrier_init(self._arrivals + turn, 1)
 
     def _post_in_block(self, slots: cute.Tensor, sums: list[Float32]) -> None:
         def post() -> None:
@@ -104,39 +106,42 @@ class RowSums:
 
 def column_sum_bytes(tiling: Tiling, chunks: int) -> int:
     """The shared memory that `store_column_sums` needs."""
-    return 4 * chunks * tiling.vector * tiling.block_threads if _column_posts(tiling) > 1 else 0
+    return 4 * chunks * tiling.chunk_width * _column_posts(tiling) if tiling.rows > 1 else 0
 
 
 def store_column_sums(
-    share: Share, scratch: Int32, partials: Sequence[Vector], store: Callable[[int, Vector], None]
+    share: Share, scratch: Int32, partials: Sequence[Vector], targets: Sequence[tuple[cute.Pointer, Row]]
 ) -> None:
-    """Sums each chunk over a block's rows. The threads of its first row then call `store(chunk, sums)`."""
+    """Sums the chunks `partials` over a block's rows, and stores the result to each live target."""
     tiling, posts = share.tiling, _column_posts(share.tiling)
-    sums = [
-        ptx.vector_of([across_lanes(value, WARP, first=tiling.threads) for value in ptx.elements_of(partial)])
-        for partial in partials
-    ]
-    piece = min(16, 4 * tiling.vector)
-    stride = piece * tiling.block_threads
+    if tiling.rows == 1:
+        for array, row in targets:
+            for chunk, values in enumerate(partials):
+                share.store(array, row, chunk, values)
+        return
 
-    def slot(chunk: int, post: int) -> Int32:
-        offset = post * max(tiling.threads, WARP) * piece + chunk * 4 * tiling.vector * tiling.block_threads
-        return scratch + Int32(share.thread) * piece + offset
+    # Shuffles leave one sum a warp. Those meet in shared memory, where each thread takes whole columns.
+    span = len(partials) * tiling.chunk_width
+    own = share.thread_in_row * tiling.vector
+    post = share.thread // max(tiling.threads, WARP)
+    leads = tiling.threads >= WARP or cute.arch.lane_idx() < tiling.threads
+    cute.arch.barrier()  # the scratch may still be in other use
+    for chunk, values in enumerate(partials):
+        sums = [across_lanes(value, WARP, first=tiling.threads) for value in ptx.elements_of(values)]
+        place = scratch + Int32(post * span + own + chunk * tiling.chunk_width) * 4
+        Packed.of(ptx.vector_of(sums), Float32).store("shared", place, leads)
+    cute.arch.barrier()
 
-    def finish() -> None:
-        for chunk, own in enumerate(sums):
-            others = (
-                Packed(Float32, tiling.vector).load("shared", slot(chunk, post), stride=stride).unpack()
-                for post in range(1, posts)
-            )
-            store(chunk, _tree_sum([own, *others]))
-
-    if posts > 1:
-        cute.arch.barrier()  # the scratch may still be in other use
-        for chunk, own in enumerate(sums):
-            Packed.of(own, Float32).store("shared", slot(chunk, 0), stride=stride)
-        cute.arch.barrier()
-    ptx.when(share.row_in_block == 0, finish)
+    length = min(tiling.vector, 4)
+    for first in range(0, span, tiling.block_threads * length):
+        place = share.thread * length + first
+        column = share.column - own + place
+        inside = (place < span) & (column < tiling.width)
+        places = (scratch + Int32(place + post * span) * 4 for post in range(posts))
+        total = _tree_sum([Packed(Float32, length).load("shared", p, inside).unpack() for p in places])
+        for array, row in targets:
+            address = element_address(array, Int64(row.index) * tiling.width + Int64(column))
+            Packed.of(total, array.dtype).store("global", address, ptx.both(row.live, inside))
 
 
 def _column_posts(tiling: Tiling) -> int:

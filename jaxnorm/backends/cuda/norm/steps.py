@@ -27,6 +27,10 @@ def weighted(values: Vector, weight: Packed | None, spec: NormSpec) -> Vector:
     return values * scaled(gain, spec.out_scale)
 
 
+def ceil_div(count: Any, step: Any) -> Any:
+    return (count + (step - 1)) // step
+
+
 def shared_address(allocator: SmemAllocator, size: int) -> Int32:
     return Int32(allocator.allocate(size, byte_alignment=128).toint()) if size else Int32(0)
 
@@ -43,7 +47,7 @@ def launch(
         block=(tiling.block_threads, 1, 1),
         cluster=(tiling.cluster, 1, 1) if tiling.cluster > 1 else None,
         min_blocks_per_mp=tiling.blocks,
-        preferred_smem_carveout=100 if tiling.blocks > 1 else None,  # left open, CuTeDSL would ask the GPU
+        preferred_smem_carveout=-1,  # the driver's choice; left open, CuTeDSL would need a GPU to compile
         use_pdl=pdl,
         stream=stream,
     )

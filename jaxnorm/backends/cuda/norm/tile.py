@@ -56,9 +56,8 @@ class Share:
         return remaining >= self.tiling.chunk_width or self.column < remaining
 
     def address(self, array: cute.Pointer, row: Row, chunk: int) -> Int64:
-        size = array.dtype.width // 8
-        first = array.toint() + (Int64(row.index) * self.tiling.width + Int64(self.column)) * size
-        return first + chunk * self.tiling.chunk_width * size
+        first = element_address(array, Int64(row.index) * self.tiling.width + Int64(self.column))
+        return first + chunk * self.tiling.chunk_width * array.dtype.width // 8
 
     def load(self, array: cute.Pointer, row: Row, chunk: int) -> Packed:
         live = ptx.both(row.live, self.inside(chunk))
@@ -70,7 +69,9 @@ class Share:
 
     def store_statistic(self, array: cute.Pointer, row: Row, value: Any) -> None:
         live = ptx.both(row.live, self.column == 0)
-        Packed.of(ptx.vector_of([value]), array.dtype).store("global", _statistic_address(array, row), live)
+        Packed.of(ptx.vector_of([value]), array.dtype).store(
+            "global", element_address(array, row.index), live
+        )
 
 
 class RowReader:
@@ -128,7 +129,7 @@ class RowReader:
 
     def _source(self, name: str, row: Row, chunk: int) -> tuple[Int64, Predicate]:
         if name in self._statistics:
-            return _statistic_address(self._arrays[name], row), row.live
+            return element_address(self._arrays[name], row.index), row.live
         return self._share.address(self._arrays[name], row, chunk), ptx.both(
             row.live, self._share.inside(chunk)
         )
@@ -153,5 +154,5 @@ def pointers(tensors: Any) -> Any:
     return tensors._make(None if tensor is None else tensor.iterator for tensor in tensors)
 
 
-def _statistic_address(array: cute.Pointer, row: Row) -> Int64:
-    return array.toint() + Int64(row.index) * 4
+def element_address(array: cute.Pointer, index: Any) -> Int64:
+    return array.toint() + Int64(index) * (array.dtype.width // 8)
