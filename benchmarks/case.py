@@ -26,6 +26,7 @@ class Contender:
         setup: Untimed. Turns the inputs into the tuple of arguments that `function` gets instead.
         factor: Multiplies the time, as when a floor follows from a copy of a different size.
         needs: The module that a PyTorch peer imports. Such a peer gets tensors, and runs eagerly.
+        takes: How many of the inputs it gets; by default all. Cases that begin alike then share its program.
     """
 
     name: str
@@ -33,6 +34,7 @@ class Contender:
     setup: Callable[..., tuple[Any, ...]] | None = None
     factor: float = 1.0
     needs: Literal["torch", "quack"] | None = None
+    takes: int | None = None
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,15 @@ from jax import lax
 from benchmarks.case import Contender
 
 
-def _negate(x, *_):
+def _negate(x):
     return -x
 
 
-def _memcpy(x, *_):
+def _memcpy(x):
     return jnp.copy(x)
 
 
-def _add_halves(x, *_):
+def _add_halves(x):
     """Three quarters of a copy's bytes."""
     return jnp.add(*x.reshape(2, -1))
 
@@ -31,10 +31,10 @@ def _negate_then_add(x, *others):
 def copy(factor=1.0):
     """One read and one write of the first input, times `factor`."""
     return [
-        Contender("floor", _negate, factor=factor),
-        Contender("floor", _memcpy, factor=factor),
-        Contender("floor", _add_halves, factor=factor * 4 / 3),
-        Contender("floor", _negate, factor=factor, needs="torch"),
+        Contender("floor", _negate, factor=factor, takes=1),
+        Contender("floor", _memcpy, factor=factor, takes=1),
+        Contender("floor", _add_halves, factor=factor * 4 / 3, takes=1),
+        Contender("floor", _negate, factor=factor, needs="torch", takes=1),
     ]
 
 
@@ -47,5 +47,5 @@ def copy_and_add():
     return [
         Contender("floor", _negate_then_add),
         Contender("floor", _add, factor=5 / 3),
-        Contender("floor", lambda *inputs: (_negate(*inputs), _add(*inputs)), needs="torch"),
+        Contender("floor", lambda *inputs: (_negate(inputs[0]), _add(*inputs)), needs="torch"),
     ]

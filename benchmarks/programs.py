@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxnorm
 from benchmarks.case import Case, Contender, Random
@@ -24,6 +25,7 @@ from jaxnorm.backends.cuda import device
 
 Key = tuple[str, str, int]  # a suite, a case of it, and the index of a contender
 
+_HOST_ELEMENTS = 2**18  # up to here NumPy is quicker than compiling a generator
 _ROTATED_BYTES = 200e6  # several times any L2 cache
 _CACHED_BYTES = 4e6  # inputs this small would be in the cache in a real model too
 
@@ -38,21 +40,29 @@ def input_sets(case: Case) -> list[Any]:
     size = sum(math.prod(leaf.shape) * jnp.dtype(leaf.dtype).itemsize for leaf in leaves)
     count = 1 if size < _CACHED_BYTES else math.ceil(_ROTATED_BYTES / size)
     seeds = itertools.count()
-    return [tree.unflatten(_generator(leaf)(next(seeds)) for leaf in leaves) for _ in range(count)]
+    return [tree.unflatten(_draw(leaf, next(seeds)) for leaf in leaves) for _ in range(count)]
+
+
+def _draw(leaf: Random, seed: int) -> jax.Array:
+    if math.prod(leaf.shape) <= _HOST_ELEMENTS:
+        normal = np.random.default_rng(seed).normal(leaf.mean, leaf.scale, leaf.shape)
+        return jax.device_put(normal.astype(leaf.dtype))
+    return _generator(leaf.shape, leaf.dtype)(seed, float(leaf.scale), float(leaf.mean))
 
 
 @functools.cache
-def _generator(leaf: Random) -> Any:
-    def draw(seed: jax.Array) -> jax.Array:
-        normal = jax.random.normal(jax.random.key(seed), leaf.shape)
-        return (normal * leaf.scale + leaf.mean).astype(leaf.dtype)
+def _generator(shape: tuple[int, ...], dtype: Any) -> Any:
+    def draw(seed: jax.Array, scale: jax.Array, mean: jax.Array) -> jax.Array:
+        return (jax.random.normal(jax.random.key(seed), shape) * scale + mean).astype(dtype)
 
-    return jax.jit(draw).lower(0).compile()
+    return jax.jit(draw).lower(0, 1.0, 0.0).compile()
 
 
 def lower(case: Case, contender: Contender, cuda: bool) -> list[Any]:
     """Its setup, if it has one, and its function. For CUDA, a call that no kernel serves is an error."""
-    types = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), case.inputs)
+    types = jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), case.inputs[: contender.takes]
+    )
     stages = []
     with jaxnorm.use_backend("cuda" if cuda else "auto"):
         for function in filter(None, (contender.setup, contender.function)):
@@ -95,13 +105,14 @@ def compile_all(work: dict[Key, tuple[Case, Contender]], patience: float) -> dic
 
     def submit(key: Key) -> None:
         case, contender = work[key]
-        identity = (contender.function, contender.setup, repr(case.inputs))
+        identity = (contender.function, contender.setup, repr(case.inputs[: contender.takes]))
         if identity not in shared:
             shared[identity] = _compile(case, contender, threads)
         compiled[key] = shared[identity]
 
-    for leaf in {leaf for case, _ in work.values() for leaf in jax.tree.leaves(case.inputs)}:
-        threads.submit(_generator, leaf)
+    leaves = jax.tree.leaves([case.inputs for case, _ in work.values()])
+    for drawn in {(leaf.shape, leaf.dtype) for leaf in leaves if math.prod(leaf.shape) > _HOST_ELEMENTS}:
+        threads.submit(_generator, *drawn)
     for key in (key for key in in_jax if key not in ours.values()):
         submit(key)
     with contextlib.suppress(TimeoutError):
@@ -164,6 +175,7 @@ def _build_kernels(key: Key) -> None:
 
 def warm_call(contender: Contender, executables: futures.Future | None, sets: list[Any]) -> Call:
     """A call that takes the input sets in turn, and has run on each."""
+    sets = [inputs[: contender.takes] for inputs in sets]
     if executables is None:
         import torch
 
