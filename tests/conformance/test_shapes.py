@@ -25,6 +25,7 @@ WIDTHS = [
     Case("fused_add_rms_norm", (809, 5120)),
     Case("rms_norm", (601, 7168), F32),
     Case("layer_norm", (701, 8192), F16, bias=True, dtypes=FINE),
+    Case("rms_norm", (67, 8320)),
     Case("rms_norm", (409, 16384)),
     Case("fused_add_layer_norm", (211, 16385), F32, bias=True),
     Case("layer_norm", (211, 32768), bias=True),

@@ -54,3 +54,11 @@ def test_backward_tilings_fit(gpu, data, inputs, outputs):
     assert_launchable(tiling, gpu, inputs, statistics=2)
     blocks = config.resident_workers(tiling, gpu) * tiling.cluster
     assert 0 < blocks <= gpu.multiprocessors * tiling.blocks
+
+
+@each_gpu
+@pytest.mark.parametrize("size", [2, 4])
+def test_a_block_that_adds_rows_together_holds_them_whole(gpu, size):
+    for width in range(8, min(config.max_width(gpu), 40_000), 8):
+        tiling = config.backward_tiling(width, config.Sizes([size, size], [size]), gpu)
+        assert tiling.rows == 1 or tiling.cluster == 1, tiling

@@ -106,7 +106,7 @@ def backward_tiling(width: int, sizes: Sizes, gpu: Device) -> Tiling:
     row_bytes = math.ceil(width / cluster) * sum(sizes.inputs[:2])
     # Narrow rows take fewer threads, since the block ends by adding its rows' sums of dw together.
     rows = max(1, min((256 if threads <= 64 else 576) // threads, _RING_BYTES // (2 * row_bytes)))
-    rows = max(rows, WARP // threads)
+    rows = rows if cluster == 1 else 1
     tiling = Tiling(width, vector, threads, rows, cluster)
     wanted = min(max(2, _RING_BYTES // (rows * row_bytes)), 3)
     return replace(tiling, stages=min(wanted, _stages_that_fit(tiling, sizes, gpu)))

@@ -120,6 +120,7 @@ def store_column_sums(
                 share.store(array, row, chunk, values)
         return
 
+    assert tiling.cluster == 1, "a block's scratch holds whole chunks"
     # Shuffles leave one sum a warp. Those meet in shared memory, where each thread takes whole columns.
     span = len(partials) * tiling.chunk_width
     own = share.thread_in_row * tiling.vector
