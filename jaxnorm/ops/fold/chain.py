@@ -80,7 +80,9 @@ def _backward(options: Options, saved: Saved, cotangents: Any) -> tuple[Inputs]:
 
     has_row_groups = saved.stream.ndim > 1 and local_extent(saved.stream, -2) % _GROUP_ROWS == 0
     if options.fold_backward and all(term is not None for term in dots) and has_row_groups:
-        dsum, dresidual, dgain, normalised = _folded_backward(steps, saved, factors, _total(dots), dstream)
+        dsum, dresidual, dgain, normalised = _folded_backward(
+            steps, saved, factors, sum(dots[1:], dots[0]), dstream
+        )
     else:
         if (normalised := saved.normalised) is None:
             dtype = _linears(projections)[0].kernel.dtype
@@ -118,7 +120,8 @@ def _folded_backward(
         *outer, rows, width = acc.shape
         dgains = (dy * h).reshape(*outer, rows // _GROUP_ROWS, _GROUP_ROWS, width).sum(-2)
         rounded = {dtype: ds.astype(dtype) for dtype in (dz.dtype.name, stream.dtype.name)}
-        return rounded, dgains, (h * w).astype(dz.dtype)
+        y = jnp.where(acc > 0, h * w, h * w)  # what does not depend on `acc` would be left to XLA
+        return rounded, dgains, y.astype(dz.dtype)
 
     ds, dgains, normalised = steps.gemm(dz, kernel, epilogue, transpose_b=True)
     dgain = dgains.sum(range(dgains.ndim - 1)).astype(gain.dtype)
@@ -126,16 +129,13 @@ def _folded_backward(
 
 
 def _input_cotangent(factors: list[Any]) -> jax.Array:
-    """XLA has each GEMM add to the last one's result."""
-    return _total(dot(dz, kernel, transpose_b=True) for dz, kernel in factors)
+    """XLA folds the sum so far into each GEMM, but only if the GEMM is the add's first operand."""
+    terms = (dot(dz, kernel, transpose_b=True) for dz, kernel in factors)
+    return functools.reduce(lambda total, term: term + total, terms)
 
 
 def _linears(tree: Any) -> list[Linear]:
     return list(filter(is_linear, jax.tree.leaves(tree, is_leaf=is_linear)))
-
-
-def _total(terms: Any) -> Any:
-    return functools.reduce(lax.add, terms)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -24,6 +24,8 @@ class Linear:
         return self.biased(wide(dot(x, self.kernel))).astype(x.dtype)
 
     def gradient(self, x: jax.Array, cotangent: jax.Array) -> "Linear":
+        # XLA would merge the GEMMs that share an `x`, by copying their cotangents into one array.
+        x, cotangent = lax.optimization_barrier((x, cotangent))
         # Not by transposing `dot`: that ends in a transpose, with which XLA's CPU back end sums in bfloat16.
         rows, sharding = tuple(range(x.ndim - 1)), jax.typeof(self.kernel).sharding
         out_sharding = sharding if sharding.mesh.explicit_axes else None

@@ -17,9 +17,7 @@ from jaxnorm.ops.norm import primitives
 from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, Gradients, NormSpec
 from jaxnorm.spec.sharding import partitions, with_partitions
 
-_GROUP_COLS = (
-    64  # of a partial sum: as many as the kernel stores at once, so that no term waits in a register
-)
+_GROUP_COLS = 64  # of a partial sum: the most that divides every tile of the kernel
 
 
 @dataclass(frozen=True)
