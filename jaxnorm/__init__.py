@@ -52,6 +52,7 @@ _MODULES = {
     "Quantized": "ops.quantized",
     "epilogues": "epilogues",
     "explain": "ops.explain",
+    "flax": "flax",  # not in __all__, since it needs an extra
     "flex_gemm": "ops.gemm.api",
     "fold": "fold",
     "inline_ptx": "ops.gemm.inline_ptx",

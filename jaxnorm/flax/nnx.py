@@ -81,8 +81,13 @@ def patch(model: Model) -> Model:
     Flax's layers are left alone, since they may compute something else.
     """
     replacements: dict[type, type] = {nnx.RMSNorm: RMSNorm, nnx.LayerNorm: LayerNorm}
-    layer: Any
-    for _, layer in nnx.iter_modules(model):
+    layers: list[Any] = [layer for _, layer in nnx.iter_modules(model)]
+    if not layers:
+        raise TypeError(
+            f"model must be or hold an nnx.Module, got {type(model).__name__}. In a linen model, use the "
+            "layers of jaxnorm.flax.linen."
+        )
+    for layer in layers:
         if type(layer) in replacements:
             layer.zero_centered_scale, layer.backend = False, None
             object.__setattr__(layer, "__class__", replacements[type(layer)])

@@ -13,7 +13,7 @@ import jaxnorm
 import jaxnorm.flax.linen
 import jaxnorm.flax.nnx
 from tests.native import opaque
-from tests.native.support import Run, assert_close, make_mesh, normal, placed, with_gradients
+from tests.native.support import Run, assert_close, make_mesh, normal, placed, run_python, with_gradients
 
 pytestmark = pytest.mark.usefixtures("automatic_kernels")
 
@@ -190,6 +190,21 @@ def test_patch_keeps_the_parameters_and_the_optimizer():
     assert_close(*jax.block_until_ready([nnx.state(model) for model in models]))
     assert opaque.take_work().launches == 6
     assert type(jaxnorm.flax.nnx.patch(Custom(8, rngs=nnx.Rngs(0)))) is Custom
+
+
+@pytest.mark.parametrize("model", [linen.RMSNorm(), {"scale": np.ones(8)}], ids=["linen", "parameters"])
+def test_patch_refuses_what_it_cannot_change(model):
+    with pytest.raises(TypeError, match=f"must be or hold an nnx.Module, got {type(model).__name__}"):
+        jaxnorm.flax.nnx.patch(model)
+
+
+def test_the_layers_load_on_first_use():
+    source = """
+        import sys, jaxnorm
+        assert "flax" not in sys.modules
+        print(jaxnorm.flax.nnx.RMSNorm.__module__, jaxnorm.flax.linen.LayerNorm.__module__)
+    """
+    assert run_python(source).split() == ["jaxnorm.flax.nnx", "jaxnorm.flax.linen"]
 
 
 @pytest.mark.parametrize("direction", [1, -1], ids=["from flax", "to flax"])
