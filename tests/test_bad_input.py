@@ -23,6 +23,7 @@ BAD_ARGUMENTS = [
     ({"x": X[:1], "bias": X}, ValueError, r"bias must broadcast.*\(1, 64\), got \(4, 64\)"),
     ({"weight": np.ones(64, np.int8)}, TypeError, "weight must be bfloat16.*got int8"),
     ({"bias": {"value": X}}, TypeError, "bias must be a JAX or NumPy array, got dict"),
+    ({"bias": 1e-5}, TypeError, "bias got the number 1e-05.*eps=1e-05 by keyword"),
     ({"x2": X[0]}, ValueError, r"x2 must have the shape of x, \(4, 64\), got \(64,\)"),
     ({"axis": 2}, ValueError, r"axis must lie in \[-2, 2\).*got 2"),
     ({"axis": (-3,)}, ValueError, r"axis must lie in \[-2, 2\).*got \(-3,\)"),
@@ -109,3 +110,8 @@ def test_a_misspelt_backend_names_its_source(monkeypatch):
 def test_numpy_scalars_serve_as_options():
     y = jaxnorm.rms_norm(X, eps=np.float32(3), axis=np.int64(1), round_before_weight=np.True_)
     np.testing.assert_array_equal(y, X / 2)
+
+
+@pytest.mark.parametrize("bias", [0.0, 0.5, np.float32(2**-17)])
+def test_a_constant_bias_is_not_taken_for_an_eps(bias):
+    np.testing.assert_array_equal(jaxnorm.rms_norm(X, None, bias, eps=3), X / 2 + bias)

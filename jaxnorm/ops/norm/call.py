@@ -16,6 +16,8 @@ from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.norm import ForwardInputs, ForwardOutputs, NormSpec
 from jaxnorm.spec.sharding import partitions, varying_alike, with_partitions
 
+_LARGEST_USUAL_EPS = 1e-3  # other libraries take eps after the weight, where we take the bias
+
 
 def call(arguments: dict[str, Any], *, center: bool) -> tuple[Any, Any]:
     """`(y, new_residual)` for the arguments of a public norm, by name."""
@@ -61,6 +63,11 @@ def _checked_inputs(arguments: dict[str, Any]) -> ForwardInputs[jax.Array]:
     x = checks.float_array("x", arguments["x"])
     if x.ndim == 0:
         raise ValueError("x must have at least one axis to normalise over, got a 0-d array.")
+    if isinstance(bias := arguments["bias"], float) and 0 < bias <= _LARGEST_USUAL_EPS:
+        raise TypeError(
+            f"bias got the number {bias}, which looks like an eps. Pass eps={bias} by keyword, or an array "
+            "if a constant bias is meant."
+        )
     given = {}
     for name in ForwardInputs._fields[1:]:
         is_required = name == "residual" and name in arguments
