@@ -1,6 +1,7 @@
 """The result of FP8 group quantisation."""
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import asdict, dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -37,3 +38,11 @@ class Quantized:
             return fp8.dequantize(self.values, scales, self.spec).astype(dtype)
         product = fp8.dequantize(lax.stop_gradient(self.values), scales, self.spec).astype(dtype)
         return straight_through(with_partitions(product, partitions(self.unquantized)), self.unquantized)
+
+
+jax.export.register_pytree_node_serialization(
+    Quantized,
+    serialized_name="jaxnorm.Quantized",
+    serialize_auxdata=lambda static: json.dumps(asdict(static[0])).encode(),
+    deserialize_auxdata=lambda data: (Fp8(**json.loads(data)),),
+)

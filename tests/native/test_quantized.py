@@ -118,3 +118,12 @@ def test_no_transform_turns_a_refused_gradient_into_zero(backend, transform):
     norm = transform(partial(jaxnorm.rms_norm, quantize=jaxnorm.Fp8(32), backend=backend))
     with pytest.raises(ValueError, match="keep_unquantized"):
         jax.jit(with_gradients(lambda x: norm(x).dequantize()))(*normal((2, 3, N)))
+
+
+def test_an_export_that_returns_one_can_be_serialised(norm):
+    pytest.importorskip("flatbuffers")
+    (x,) = normal((5, N))
+    function = jax.jit(partial(norm, backend="reference"))
+    loaded = jax.export.deserialize(jax.export.export(function)(x).serialize()).call(x)
+    assert loaded.spec == norm.keywords["quantize"]
+    check(loaded, function(x).unquantized)
