@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cutlass import Int32, cute
@@ -62,6 +62,7 @@ class TileEpilogue:
         queue = StoreQueue(plan, self._arrays.results, thread, tile)
         due = collections.defaultdict(list)
         for i, matrix in enumerate(plan.program.results):
+            store: Callable[[Bits, Words], None]
             if i in plan.queued_results:
                 store = functools.partial(queue.put, i)
             else:
