@@ -11,7 +11,7 @@ from jax.custom_derivatives import custom_vjp_primal_tree_values
 
 from jaxnorm.backends.reference.rounding import round_to
 from jaxnorm.ops.fold.gated import linear_backward, value_of
-from jaxnorm.ops.fold.linear import Linear, is_linear
+from jaxnorm.ops.fold.linear import Linear, is_linear, linears
 from jaxnorm.ops.fold.mapping import mapped_alike
 from jaxnorm.ops.fold.projections import Normalised, Projection
 from jaxnorm.ops.fold.steps import Steps, dot, given, local_extent, partial_sums, row, sharded_like, wide
@@ -48,7 +48,7 @@ class Saved(NamedTuple):
 def forward(options: Options, inputs: Inputs) -> tuple[tuple[list[Any], Any], Saved]:
     """The projections' results and the stream, and what the backward pass needs."""
     x, linear, residual, gain, projections = inputs
-    steps, dtype = options.steps, _linears(projections)[0].kernel.dtype
+    steps, dtype = options.steps, linears(projections)[0].kernel.dtype
     if linear is None:
         rows, stream, rstd = steps.norm(residual, None, gain, options.eps, dtype)
     elif not options.fold:
@@ -75,7 +75,7 @@ def _backward(options: Options, saved: Saved, cotangents: Any) -> tuple[Inputs]:
     dresults, dstream = cotangents[0], given(cotangents[1])
     each = zip(projections, saved.projections, dresults, strict=True)
     dprojections, dots = zip(*(p.backward(kept, dresult, steps) for p, kept, dresult in each), strict=True)
-    pairs = zip(_linears(dprojections), _linears(projections), strict=True)
+    pairs = zip(linears(dprojections), linears(projections), strict=True)
     factors = [(dz.kernel, layer.kernel) for dz, layer in pairs if given(dz.kernel) is not None]
 
     has_row_groups = saved.stream.ndim > 1 and local_extent(saved.stream, -2) % _GROUP_ROWS == 0
@@ -85,7 +85,7 @@ def _backward(options: Options, saved: Saved, cotangents: Any) -> tuple[Inputs]:
         )
     else:
         if (normalised := saved.normalised) is None:
-            dtype = _linears(projections)[0].kernel.dtype
+            dtype = linears(projections)[0].kernel.dtype
             normalised = (wide(saved.stream) * saved.rstd * row(gain, saved.stream)).astype(dtype)
         dy = _input_cotangent(factors) if factors else jnp.zeros_like(normalised)
         dsum, dresidual, dgain = steps.norm_backward(saved.stream, saved.rstd, gain, dy, dstream)
@@ -132,10 +132,6 @@ def _input_cotangent(factors: list[Any]) -> jax.Array:
     """XLA folds the sum so far into each GEMM, but only if the GEMM is the add's first operand."""
     terms = (dot(dz, kernel, transpose_b=True) for dz, kernel in factors)
     return functools.reduce(lambda total, term: term + total, terms)
-
-
-def _linears(tree: Any) -> list[Linear]:
-    return list(filter(is_linear, jax.tree.leaves(tree, is_leaf=is_linear)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -37,3 +37,7 @@ class Linear:
 
 def is_linear(node: Any) -> bool:
     return isinstance(node, Linear)
+
+
+def linears(tree: Any) -> list[Linear]:
+    return list(filter(is_linear, jax.tree.leaves(tree, is_leaf=is_linear)))
