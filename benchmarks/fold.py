@@ -33,7 +33,6 @@ def _chain(name, limit):
     contenders = [
         Contender("cublas", _bare),
         Contender("jaxnorm", fold.linear_norm_linear),
-        Contender("jaxnorm, folded", functools.partial(fold.linear_norm_linear, fold=True)),
         Contender("jaxnorm, separate norm", functools.partial(fold.linear_norm_linear, fold=False)),
         Contender("xla", _unfused),
     ]
@@ -71,11 +70,8 @@ def gradient(name, **options):
 def _step(model, speedup):
     contenders = [
         gradient("jaxnorm"),
-        # The other form than the one that `fold=None` takes for this model.
-        gradient("jaxnorm, folded", fold=True)
-        if model == "wide"
-        else gradient("jaxnorm, separate norm", fold=False),
         gradient("jaxnorm, XLA's SwiGLU", fused_swiglu=False),
+        gradient("jaxnorm, separate norm", fold=False),
         transformer.gradient("flax", transformer.flax_norm),
     ]
     targets = [faster(speedup, "flax"), at_most(1, "flax", quantity="scratch_mib")]

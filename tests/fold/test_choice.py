@@ -23,17 +23,15 @@ def chain_types(rows=16384, width=1024, dtype=jnp.bfloat16):
     ("arch", "types", "options", "expected"),
     [
         ("sm_90a", chain_types(), {}, FOLDED),
-        ("sm_90a", chain_types(width=4096), {}, SEPARATE),
-        ("sm_90a", chain_types(width=4096), {"fold": True}, FOLDED),
         ("sm_90a", chain_types(), {"fold": False}, SEPARATE),
         ("sm_90a", chain_types(dtype=jnp.float16), {"fold": True}, SEPARATE),
         ("sm_90a", chain_types(dtype=jnp.float32), {}, SEPARATE),
         ("sm_90a", chain_types(width=1028), {}, SEPARATE),
         ("sm_80", chain_types(), {}, SEPARATE),
     ],
-    ids=["hopper", "wide", "wide on request", "on request", "float16", "float32", "unaligned", "ampere"],
+    ids=["hopper", "on request", "float16", "float32", "unaligned", "ampere"],
 )
-def test_auto_folds_only_where_that_is_faster(monkeypatch, arch, types, options, expected):
+def test_auto_folds_only_where_the_gemm_kernel_runs(monkeypatch, arch, types, options, expected):
     pytest.importorskip("cutlass")
     monkeypatch.setenv("JAXNORM_CUDA_ARCH", arch)
     calls = jaxnorm.explain(partial(fold.linear_norm_linear, **options), *types, platform="cuda")

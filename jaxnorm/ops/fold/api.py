@@ -33,8 +33,8 @@ def linear_norm_linear(
         gain: The norm's weight, of shape `(D,)`.
         projections: A `(D, N)` matrix, `Linear`, `HeadNorm`, `SwiGLU` or `Fused`, or any tuple, list or
             dict of them. The results have the same structure.
-        fold: Whether the norm goes into the GEMMs or is a kernel between them. `None` takes the faster.
-            float16 is never folded.
+        fold: Whether the norm goes into the GEMMs or is a kernel between them. `None` folds where
+            the GEMM kernel runs. In float16 the forward pass is never folded.
         backend: As for `flex_gemm`.
 
     Example:

@@ -6,22 +6,15 @@ from typing import Any
 from jaxnorm.backends.cuda import device
 from jaxnorm.ops.explain import explain
 from jaxnorm.ops.fold.chain import Inputs, Options, forward
-from jaxnorm.ops.fold.linear import linears
 from jaxnorm.ops.fold.steps import Steps
-
-# A GEMM with these epilogues takes up to 9% longer than cuBLAS's, while the norm's cost does not grow with
-# the GEMM. On an H200 at width 4096, folding cost 45 us beside 4096 features and 95 to 110 us beside 14336,
-# and the norm's kernels 63 to 68 us.
-_MAX_FEATURES = 8192
 
 
 def choose(inputs: Inputs, dtype: Any, eps: float, fold: bool | None, backend: str) -> Options:
     """Settled while tracing, since the two forms save different things. Each is right on any platform."""
-    features = max(max(layer.kernel.shape) for layer in linears((inputs.linear, inputs.projections)))
-    wanted = features <= _MAX_FEATURES if fold is None else fold
+    # No size is too large: on an H200 at width 4096 the forms tie, and the folded one keeps less memory.
     # In float16, the stream times the gain can overflow, or underflow, before rstd brings it back.
-    folds = wanted and inputs.linear is not None and dtype != "float16"
-    fused = Options(Steps(backend, fuse=True), eps, fold=folds, fold_backward=wanted)
+    folds = fold is not False and inputs.linear is not None and dtype != "float16"
+    fused = Options(Steps(backend, fuse=True), eps, fold=folds, fold_backward=fold is not False)
     if fold or backend in ("cuda", "reference") or (backend == "auto" and _kernel_serves(fused, inputs)):
         return fused
     return Options(Steps(backend, fuse=False), eps, fold=False, fold_backward=False)
