@@ -45,7 +45,7 @@ def mixed(acc, draw):
 @pytest.mark.parametrize("tiling", tuning.STEP_TIMES, ids=lambda t: f"{t.tile_m}x{t.tile_n}-{t.pingpong}")
 @pytest.mark.parametrize(("dtype", "transpose_b"), [(BF16, False), (F16, True)])
 def test_several_tiles_a_block(monkeypatch, tiling, dtype, transpose_b):
-    monkeypatch.setattr(tuning, "STEP_TIMES", {tiling: 1.0})
+    monkeypatch.setattr(tuning, "STEP_TIMES", {tiling: (1.0, 1.0)})
     case = mixed if tiling.tile_n % 128 == 0 else cases.tiles  # two halves need 64 columns each
     run(cases.Problem(case, (3, 1056, 3088), depth=328, dtype=dtype), transpose_b=transpose_b)
 

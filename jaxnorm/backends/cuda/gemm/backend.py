@@ -26,13 +26,9 @@ def why_not(call: GemmCall) -> str | None:
 
 def why_slower(call: GemmCall) -> str | None:
     """Why `"auto"` leaves to XLA a call that the kernel could serve."""
-    ours, theirs = (
-        tuning.kernel_time(call, _plan(call), device.target().multiprocessors),
-        tuning.xla_time(call),
-    )
-    if ours > theirs:
-        return f"too few tiles to fill the GPU, so XLA should be faster: {theirs:.0f} against {ours:.0f} us"
-    return None
+    if tuning.is_worthwhile(call, _plan(call), device.target().multiprocessors):
+        return None
+    return "XLA should be faster on this shape, whose tiles would leave much of the GPU idle"
 
 
 def launch(call: GemmCall, operands: Sequence[jax.Array]) -> list[jax.Array]:

@@ -44,8 +44,6 @@ class Tiling:
     cluster_m: int = 1
     cluster_n: int = 1
     raster: int = 8  # cluster rows that are walked together, to reuse `b` from L2
-    store_buffers: int = 2  # for each warp
-    load_buffers: int = 2
 
     @property
     def cluster_size(self) -> int:
@@ -165,11 +163,11 @@ class Plan:
 
     @property
     def load_buffers(self) -> int:
-        return min(self.tiling.load_buffers, len(self.operand_boxes))
+        return min(self._queue_depth, len(self.operand_boxes))
 
     @property
     def store_buffers(self) -> int:
-        return min(self.tiling.store_buffers, len(self.result_boxes))
+        return min(self._queue_depth, len(self.result_boxes))
 
     @property
     def warp_bytes(self) -> int:
@@ -182,7 +180,16 @@ class Plan:
 
     @property
     def stages(self) -> int:
-        taken = _BARRIER_BYTES + 2 * self.exchange_bytes + CONSUMER_WARPS * self.warp_bytes
+        return self._stages_beside(self.warp_bytes)
+
+    @cached_property
+    def _queue_depth(self) -> int:
+        """Two buffers a queue, unless that leaves only three stages, which cost the main loop 6%."""
+        queues = bool(self.queued_operands) + bool(self.queued_results)
+        return 2 if self._stages_beside(2 * queues * BUFFER_BYTES) >= 4 else 1
+
+    def _stages_beside(self, warp_bytes: int) -> int:
+        taken = _BARRIER_BYTES + 2 * self.exchange_bytes + CONSUMER_WARPS * warp_bytes
         return min(8, (_SHARED_BYTES - taken) // self.tiling.stage_bytes)
 
     def _queued(self, matrices: Sequence[Matrix], aligned: Sequence[bool]) -> list[int]:

@@ -44,7 +44,7 @@ class TileEpilogue:
 
     def __init__(self, plan: Plan, arrays: Arrays, thread: Thread, tile: Tile, earlier: Int32) -> None:
         self._plan, self._arrays, self._thread, self._tile = plan, arrays, thread, tile
-        self.loads = LoadQueue(plan, arrays.operands, thread, tile, earlier)
+        self._loads = LoadQueue(plan, arrays.operands, thread, tile, earlier)
         self._last_unit = plan.units(~Bits())[-1]
         self._operands = {
             i: GlobalTile(plan, matrix, arrays.operands[i], tile, thread)
@@ -74,7 +74,7 @@ class TileEpilogue:
             for i, unit, store in due.pop(position, ()):
                 store(unit, interpreter.result(i, unit))
         assert not due
-        self.loads.finish()
+        self._loads.finish()
 
     def _last_needed(self, matrix: Matrix, unit: Bits) -> Bits:
         """Where the sweep has passed all of the group behind a unit of a result."""
@@ -84,10 +84,10 @@ class TileEpilogue:
         return (unit | grouped & REGISTER_BITS) & ~Bits(cols=1)
 
     def _fetch(self, operand: int, unit: Bits) -> Words:
-        known = self.loads.words
+        known = self._loads.words
         while (operand, unit) not in known:
             if operand in self._operands:
                 known[operand, unit] = self._operands[operand].load(unit)
             else:
-                self.loads.take()
+                self._loads.take()
         return known[operand, unit]

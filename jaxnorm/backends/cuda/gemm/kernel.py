@@ -183,7 +183,6 @@ class _Block:
             other = _TURN_BARRIER + 1 - thread.warpgroup
             is_followed = turn + 1 < self.schedule.tiles
             ptx.when(is_followed, lambda: cute.arch.barrier_arrive(barrier_id=other, number_of_threads=256))
-        epilogue.loads.prefetch()
         warpgroup.wait_group(0)
         ring.release(end - 1)
         epilogue.run(slabs)

@@ -37,12 +37,6 @@ class LoadQueue:
         for number in range(self._depth):
             self._start(number)
 
-    def prefetch(self) -> None:
-        """Bring to L2 the boxes for which there is no buffer yet."""
-        for number in range(self._depth, len(self._boxes)):
-            box, shared = self._boxes[number], self._shared(number)
-            tma.prefetch(self._maps[box.array], shared.index(self._tile, box), shared.tensor)
-
     def take(self) -> None:
         """Move the next box into `words`, and reuse its buffer."""
         number, box = self._taken, self._boxes[self._taken]

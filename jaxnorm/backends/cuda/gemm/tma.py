@@ -62,11 +62,6 @@ def load(
     cute.copy(source[0], origin, shared, tma_bar_ptr=barrier, mcast_mask=mask)
 
 
-def prefetch(source: TensorMap, box: tuple[Any, ...], target: cute.Tensor) -> None:
-    """Bring to L2 what `load` will ask for."""
-    cute.prefetch(source[0], _partition(source, box, target)[1])
-
-
 def store(source: cute.Tensor, target: TensorMap, box: tuple[Any, ...]) -> None:
     """Start storing a box, less what lies outside the array. Call from a whole warp."""
     cute.copy(target[0], *_partition(target, box, source))

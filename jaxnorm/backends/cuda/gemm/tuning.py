@@ -9,20 +9,21 @@ from jaxnorm.backends.cuda.gemm.config import TILE_K, WARP_BITS, Plan, Tiling, i
 from jaxnorm.spec.epilogue.call import GemmCall
 from jaxnorm.spec.epilogue.program import Bits, Program
 
-# The time of one step along K. Large tiles are within 3% of one another for their size, so mostly the
-# winner is the one that leaves fewest multiprocessors idle in the last round.
+# The time of one step along K, on an idle GPU and on a full one. Large tiles are within 3% of one another
+# for their size, so mostly the winner is the one that leaves fewest multiprocessors idle in the last round.
 STEP_TIMES = {
-    Tiling(128, 192, pingpong=True, cluster_m=2): 0.500,
-    Tiling(192, 128, pingpong=True, cluster_n=2): 0.505,
-    Tiling(128, 256, pingpong=False, cluster_m=2): 0.656,
-    Tiling(128, 128, pingpong=True, cluster_m=2): 0.355,
-    Tiling(128, 128, pingpong=False): 0.36,
-    Tiling(64, 128, pingpong=True): 0.25,
+    Tiling(128, 192, pingpong=True, cluster_m=2): (0.43, 0.507),
+    Tiling(192, 128, pingpong=True, cluster_n=2): (0.43, 0.512),
+    Tiling(128, 256, pingpong=False, cluster_m=2): (0.57, 0.660),
+    Tiling(128, 128, pingpong=True, cluster_m=2): (0.29, 0.355),
+    Tiling(128, 128, pingpong=False): (0.31, 0.42),
+    Tiling(64, 128, pingpong=True): (0.13, 0.32),
 }
+_FEW_ROWS = 128
 _LAUNCH = 2.5
+_FLOPS, _BYTES = 800e6, 4.2e6  # a microsecond
 # For 2**15 elements of an epilogue that both warpgroups work on.
-_TIME_A_BYTE, _TIME_A_STEP = 0.6, 0.06
-_XLA_FLOPS, _XLA_BYTES = 800e6, 3.5e6  # a microsecond
+_TIME_A_BYTE, _TIME_A_STEP = 0.4, 0.06
 
 
 def best_plan(call: GemmCall, multiprocessors: int) -> Plan | None:
@@ -36,8 +37,9 @@ def kernel_time(call: GemmCall, plan: Plan, multiprocessors: int) -> float:
     tiling, program = plan.tiling, call.program
     down = math.ceil(call.rows / (tiling.tile_m * tiling.cluster_m))
     across = math.ceil(call.cols / (plan.tile_cols * tiling.cluster_n))
-    rounds = math.ceil(_local_batch(call) * down * across / (multiprocessors // tiling.cluster_size))
-    main_loop = math.ceil(call.depth / TILE_K) * STEP_TIMES[tiling]
+    load = _local_batch(call) * down * across / (multiprocessors // tiling.cluster_size)
+    rounds, (idle, full) = math.ceil(load), STEP_TIMES[tiling]
+    main_loop = math.ceil(call.depth / TILE_K) * (idle + (full - idle) * min(1, load))
     steps = sum(_share(step.varies) for step in program.steps)
     epilogue = (_TIME_A_BYTE * _bytes(program) + _TIME_A_STEP * steps) * tiling.tile_m * tiling.tile_n / 2**15
     if tiling.pingpong:  # one warpgroup's epilogue hides behind the other's main loop
@@ -45,17 +47,20 @@ def kernel_time(call: GemmCall, plan: Plan, multiprocessors: int) -> float:
     return _LAUNCH + rounds * (main_loop + epilogue)
 
 
-def xla_time(call: GemmCall) -> float:
-    """cuBLAS, which can split K to fill the GPU, and then one pass over its float32 result."""
+def is_worthwhile(call: GemmCall, plan: Plan, multiprocessors: int) -> bool:
+    """XLA runs cuBLAS, which has narrow tiles and can split K, and then a pass over its float32 result."""
+    if call.rows < _FEW_ROWS:  # cuBLAS streams a large `b` faster, by more than the fusion saves
+        return call.depth * call.cols * call.program.halves <= 2**20 and call.depth <= 1024
     rows, cols = _local_batch(call) * call.rows, call.cols * call.program.halves
     factors = 2 * call.depth * (rows + _local_batch(call) * cols)
-    product = max(2 * rows * cols * call.depth / _XLA_FLOPS, (factors + 4 * rows * cols) / _XLA_BYTES)
-    return 2 * _LAUNCH + product + rows * cols * (4 + _bytes(call.program)) / _XLA_BYTES
+    product = max(2 * rows * cols * call.depth / _FLOPS, (factors + 4 * rows * cols) / _BYTES)
+    xla_time = 2 * _LAUNCH + product + rows * cols * (4 + _bytes(call.program)) / _BYTES
+    return kernel_time(call, plan, multiprocessors) < xla_time
 
 
 def _is_cramped(plan: Plan) -> bool:
-    """Beside an accumulator of 192 registers, full-size operands and tall groups spill."""
-    is_hungry = plan.queued_operands or plan.program.crossed & WARP_BITS
+    """Beside an accumulator of 192 registers, several full-size operands or tall groups spill."""
+    is_hungry = len(plan.queued_operands) > 1 or plan.program.crossed & WARP_BITS
     return bool(is_hungry) and plan.accumulator_registers > 128
 
 
