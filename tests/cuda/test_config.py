@@ -50,7 +50,9 @@ def test_forward_tilings_fit(gpu, data, inputs, outputs):
 @seeded
 @given(data=st.data(), inputs=st.lists(sizes, min_size=2, max_size=3), outputs=st.lists(sizes, max_size=2))
 def test_backward_tilings_fit(gpu, data, inputs, outputs):
-    tiling = config.backward_tiling(data.draw(widths(gpu)), config.Sizes(inputs, outputs), gpu)
+    tiling = config.backward_tiling(
+        data.draw(widths(gpu)), config.Sizes(inputs, outputs), data.draw(st.booleans()), gpu
+    )
     assert_launchable(tiling, gpu, inputs, statistics=2)
     blocks = config.resident_workers(tiling, gpu) * tiling.cluster
     assert 0 < blocks <= gpu.multiprocessors * tiling.blocks
@@ -60,5 +62,5 @@ def test_backward_tilings_fit(gpu, data, inputs, outputs):
 @pytest.mark.parametrize("size", [2, 4])
 def test_a_block_that_adds_rows_together_holds_them_whole(gpu, size):
     for width in range(8, min(config.max_width(gpu), 40_000), 8):
-        tiling = config.backward_tiling(width, config.Sizes([size, size], [size]), gpu)
+        tiling = config.backward_tiling(width, config.Sizes([size, size], [size]), True, gpu)
         assert tiling.rows == 1 or tiling.cluster == 1, tiling

@@ -76,7 +76,7 @@ class Backward:
         extents: Extents,
         workers: Uint32,
     ) -> None:
-        tiling = self.tiling
+        tiling, extents = self.tiling, extents.folded(self.rows)
         share, allocator = Share(tiling), SmemAllocator()
         groups = extents.outer * extents.inner
         worker, group = share.cluster // groups, share.cluster % groups
@@ -88,7 +88,8 @@ class Backward:
             return Row((outer * extents.shared + shared) * extents.inner + inner, shared < extents.shared)
 
         activations = {"stream": inputs.stream, "dy": inputs.dy, "dstream": inputs.dstream}
-        reader = RowReader(share, row_at, activations, {"mean": inputs.mean, "rstd": inputs.rstd})
+        count = steps.ceil_div(steps.ceil_div(extents.shared, tiling.rows) - worker, workers)
+        reader = RowReader(share, row_at, count, activations, {"mean": inputs.mean, "rstd": inputs.rstd})
         row_sums = RowSums(share, allocator, 2 if self.spec.center else 1)
         scratch = steps.shared_address(
             allocator, max(reader.ring_bytes, column_sum_bytes(tiling, tiling.chunks))
@@ -96,23 +97,20 @@ class Backward:
         sums = ParameterGradients._make(None if p is None else _zeros(tiling) for p in partials)
 
         steps.wait_for_inputs(self.pdl)
+        steps.let_next_kernel_start(self.pdl)
         reader.start(scratch)
         weights = [
             None if inputs.weight is None else share.load(inputs.weight, parameter_row, c)
             for c in share.chunks
         ]
         row_sums.join()
-        tiles = steps.ceil_div(extents.shared, tiling.rows)
         ptx.repeat(
-            Int32(steps.ceil_div(tiles - worker, workers)),
+            Int32(count),
             lambda step: self._step(
                 Uint32(step), row_at(step), share, reader, row_sums, weights, sums, inputs, outputs
             ),
         )
-        steps.let_next_kernel_start(self.pdl)
 
-        if tiling.stages:
-            cute.arch.cp_async_wait_group(0)  # requests past the last row still write zeros to the ring
         unfinished = _needs_finish(extents, workers)
         factors = (self.spec.out_scale, 1.0)
         for own, partial, total, factor in zip(sums, partials, outputs[2:], factors, strict=True):

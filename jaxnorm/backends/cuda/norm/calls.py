@@ -42,7 +42,7 @@ def backward(
     gpu: Device,
 ) -> BackwardOutputs[jax.Array]:
     sizes = config.Sizes(_sizes((inputs.stream, inputs.dy, inputs.dstream)), _sizes(results[:2]))
-    tiling = config.backward_tiling(inputs.stream.shape[-1], sizes, gpu)
+    tiling = config.backward_tiling(inputs.stream.shape[-1], sizes, spec.center, gpu)
     workers = config.resident_workers(tiling, gpu)
     kernel = Backward(spec, _axes_only(rows), tiling, workers, rounded_to, gpu.uses_pdl)
     partials = ParameterGradients._make(

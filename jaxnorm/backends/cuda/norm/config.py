@@ -15,7 +15,7 @@ MAX_ROWS = 2**31 - 2**24  # rows are counted in 32 bits, with room to prefetch p
 
 _ACCESS_BYTES = 16
 _REGISTERS = 65536  # of a multiprocessor
-_MAX_BLOCKS = 12  # of 128 threads, on the GPUs that hold the fewest threads
+_THREADS = 1536  # of a multiprocessor, on the GPUs that hold the fewest
 # Of the stream and dy, in the backward's ring. On an H200 both 40 KiB and 84 KiB are a tenth slower.
 _RING_BYTES = 66 * 1024
 _BLOCK_WIDTH = 16384  # the most columns whose dw and db fit one block's registers
@@ -84,29 +84,38 @@ def forward_tiling(width: int, sizes: Sizes, group: int, gpu: Device) -> Tiling:
     dense = group > 1 and len(sizes.inputs) == 1
     widest_in_registers = 4096 if dense else 8192 if len(sizes.parameters) == 2 else _BLOCK_WIDTH
     if width > widest_in_registers:
-        staged = Tiling(width, vector, _threads(width, vector, cluster, 64), cluster=cluster, stages=1)
+        staged = Tiling(width, vector, max(128, _threads(width, vector, cluster, 64)), 1, cluster, stages=1)
         if fitting := _stages_that_fit(staged, sizes, gpu):
             return _with_occupancy(staged, sizes, row_registers=56, most_blocks=fitting)
 
     if dense and vector == 8 and not sizes.outputs:
         vector = 16  # halves the lanes of a group, and makes each store of values 16 bytes
-    elements = 16 if width <= (256 if dense else 4096) else 32
+    elements = 16 if width <= (256 if dense else 2048 if len(sizes.parameters) == 2 else 4096) else 32
+    if vector == 16 and width == 4096:
+        elements = 64  # two whole warps a row; up to a tenth faster with packed scales
     threads = max(_threads(width, vector, cluster, elements), group // vector)
-    tiling = Tiling(width, vector, threads, max(1, 128 // threads), cluster)
+    tiling = Tiling(width, vector, threads, 1 if elements == 64 else max(1, 128 // threads), cluster)
     held = max(elements, tiling.chunks * _registers(vector, sizes.inputs))
-    spare = 16 if elements == 16 and len(sizes.inputs) > 1 else 8
-    return _with_occupancy(tiling, sizes, held + elements // 2 + spare, most_blocks=_MAX_BLOCKS)
+    spare = 16 if elements == 16 and sum(sizes.inputs) > 2 else 8
+    return _with_occupancy(tiling, sizes, held + elements // 2 + spare)
 
 
-def backward_tiling(width: int, sizes: Sizes, gpu: Device) -> Tiling:
+def backward_tiling(width: int, sizes: Sizes, center: bool, gpu: Device) -> Tiling:
     vector = sizes.vector(width)
     # Half a block's width already fills the ring's two stages.
     cluster = max(_power_of_two_above(width / _BLOCK_WIDTH), min(2, gpu.max_cluster) if width > 8192 else 1)
-    threads = _threads(width, vector, cluster, 16 if width <= 8192 * cluster else 32)
+    # Longer shares spread a step's fixed work, which weighs most on heads of 128 and on 8-byte accesses.
+    half_accesses = vector * max(sizes.inputs) == _ACCESS_BYTES // 2
+    long_shares = width > 8192 * cluster or width == 128 or (half_accesses and width > 4096)
+    threads = _threads(width, vector, cluster, 32 if long_shares else 16)
     row_bytes = math.ceil(width / cluster) * sum(sizes.inputs[:2])
-    # Narrow rows take fewer threads, since the block ends by adding its rows' sums of dw together.
-    rows = max(1, min((256 if threads <= 64 else 576) // threads, _RING_BYTES // (2 * row_bytes)))
-    rows = rows if cluster == 1 else 1
+
+    # A block of several rows ends by adding their sums of dw together, which takes up to a microsecond.
+    # So narrow rows take few threads, and a row that keeps eight warps busy takes a block alone.
+    most_threads = 128 if width == 128 else 256 if threads <= 64 else 576
+    rows = max(1, min(most_threads // threads, _RING_BYTES // (2 * row_bytes)))
+    if cluster > 1 or (threads >= 256 and not center):
+        rows = 1
     tiling = Tiling(width, vector, threads, rows, cluster)
     wanted = min(max(2, _RING_BYTES // (rows * row_bytes)), 3)
     return replace(tiling, stages=min(wanted, _stages_that_fit(tiling, sizes, gpu)))
@@ -121,12 +130,12 @@ def resident_workers(tiling: Tiling, gpu: Device) -> int:
     return max(1, int(gpu.multiprocessors * usable) // tiling.cluster) * tiling.blocks
 
 
-def _with_occupancy(tiling: Tiling, sizes: Sizes, row_registers: int, most_blocks: int) -> Tiling:
+def _with_occupancy(tiling: Tiling, sizes: Sizes, row_registers: int, most_blocks: int = 32) -> Tiling:
     """Adds the forward's lookahead, of about 8 registers, and as many blocks as the registers allow."""
     a_chunk = _registers(tiling.vector, sizes.parameters)
     lookahead = max(2 if tiling.stages else 1, 8 // max(1, a_chunk))
     registers = row_registers + min(lookahead, tiling.chunks) * a_chunk
-    blocks = min(_REGISTERS // (registers * tiling.block_threads), most_blocks)
+    blocks = min(min(_REGISTERS // registers, _THREADS) // tiling.block_threads, most_blocks)
     return replace(tiling, blocks=max(1, blocks), lookahead=lookahead)
 
 

@@ -50,7 +50,7 @@ class Forward:
         index = share.cluster * tiling.rows + share.row_in_block
         row = Row(index, tiling.rows == 1 or index < count)
         reader = RowReader(
-            share, lambda _: row, {"x": inputs.x, "x2": inputs.x2, "residual": inputs.residual}, {}
+            share, lambda _: row, 1, {"x": inputs.x, "x2": inputs.x2, "residual": inputs.residual}, {}
         )
         row_sums = RowSums(share, allocator, 1)
 

@@ -28,6 +28,11 @@ class Extents(NamedTuple):
         parts = (activation.shape[:start], activation.shape[start:stop], activation.shape[stop:-1], slots)
         return cls(*(Uint32(math.prod(part)) for part in parts))
 
+    def folded(self, rows: Rows) -> "Extents":
+        """With constants for the axes that do not exist, which spares a kernel its divisions by them."""
+        outer, inner = (self.outer if rows.outer_rank else 1), (self.inner if rows.inner_rank else 1)
+        return self._replace(outer=Uint32(outer), inner=Uint32(inner))
+
     def parameter_row(self, outer: Any, inner: Any, slot: Any = 0) -> Uint32:
         return (self.slots * outer + slot) * self.inner + inner
 
@@ -85,10 +90,12 @@ class RowReader:
         self,
         share: Share,
         row_at: Callable[[Any], Row],
+        steps: Any,
         activations: Mapping[str, cute.Pointer | None],
         statistics: Mapping[str, cute.Pointer | None],
     ) -> None:
         self._share, self._row_at, self._stages = share, row_at, share.tiling.stages
+        self._steps = steps  # at least one
         self._arrays = {name: a for name, a in (*activations.items(), *statistics.items()) if a is not None}
         self._statistics = set(statistics)
         self._offsets, self._stage_bytes = {}, 0
@@ -101,7 +108,7 @@ class RowReader:
     def start(self, ring: Int32) -> None:
         self._ring = ring
         for step in range(self._stages):
-            self._request(step)
+            self._request(step, step == 0 or step < self._steps)
 
     def wait(self) -> None:
         """Waits for the oldest step in flight."""
@@ -117,15 +124,18 @@ class RowReader:
     def release(self, step: Any) -> None:
         """Refills the stage of `step`, which must not be read again."""
         if self._stages:
-            self._request(step + self._stages)
+            self._request(step + self._stages, step + self._stages < self._steps)
 
-    def _request(self, step: Any) -> None:
+    def _request(self, step: Any, exists: Predicate) -> None:
+        ptx.when(exists, lambda: self._copy(step))
+        cute.arch.cp_async_commit_group()  # even if empty, since `wait` counts groups
+
+    def _copy(self, step: Any) -> None:
         row = self._row_at(step)
         for name in self._arrays:
             for chunk in self._chunks(name):
                 address, live = self._source(name, row, chunk)
                 ptx.copy_async(self._slot(name, step, chunk), address, self._bytes(name), live)
-        cute.arch.cp_async_commit_group()
 
     def _source(self, name: str, row: Row, chunk: int) -> tuple[Int64, Predicate]:
         if name in self._statistics:
