@@ -29,11 +29,15 @@ def _negate_then_add(x, *others):
 
 
 def copy(factor=1.0):
-    """One read and one write of the first input, times `factor`."""
+    """One read and one write of the first input, times `factor`.
+
+    Beside the copies stands a stricter bound: the same bytes at the rate of an add, which reads more
+    than it writes and so turns the memory bus around less often.
+    """
     return [
         Contender("floor", _negate, factor=factor, takes=1),
         Contender("floor", _memcpy, factor=factor, takes=1),
-        Contender("floor", _add_halves, factor=factor * 4 / 3, takes=1),
+        Contender("at an add's rate", _add_halves, factor=factor * 4 / 3, takes=1),
         Contender("floor", _negate, factor=factor, needs="torch", takes=1),
     ]
 

@@ -75,8 +75,8 @@ def _step(model, speedup):
         transformer.gradient("flax", transformer.flax_norm),
     ]
     targets = [faster(speedup, "flax"), at_most(1, "flax", quantity="scratch_mib")]
-    return Case(f"{model} gradient", transformer.MODELS[model].inputs(), contenders, targets, "wall")
+    return transformer.cases(f"{model} gradient", model, contenders, targets)
 
 
 def suite():
-    return [_chain("narrow", 1.15), _chain("wide", 1.03), _step("narrow", 1.08), _step("wide", 1.05)]
+    return [_chain("narrow", 1.15), _chain("wide", 1.03), *_step("narrow", 1.08), *_step("wide", 1.05)]

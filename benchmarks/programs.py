@@ -203,6 +203,7 @@ def _rotating(function: Callable[..., Any], sets: Iterable[Any]) -> Callable[[],
 
     def start() -> Any:
         turn, arguments = next(turns)
+        results.pop(turn, None)  # so that the call gets the same buffers, and XLA can replay its graph
         results[turn] = function(*arguments)  # kept, so that the outputs' addresses rotate too
         return results[turn]
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import math
+import random
 import statistics
 import tempfile
 import time
@@ -14,6 +15,7 @@ import jax
 import jax.numpy as jnp
 
 REPEATS = 12
+_ROUNDS = 11
 _ROUND_SECONDS = 0.02
 
 
@@ -26,17 +28,18 @@ class Call(NamedTuple):
 
 
 def wall_times(calls: dict[Hashable, Call]) -> dict[Hashable, float]:
-    """Median microseconds a call, back to back. The calls take turns, so a card that warms up slows all."""
+    """Median microseconds a call, back to back. They take turns in shuffled order, as the card throttles."""
 
     def seconds(call: Call, count: int) -> float:
         begin = time.perf_counter()
-        for _ in range(count):
-            result = call.start()
-        call.wait(result)
+        for _ in range(count - 1):
+            call.start()
+        call.finish()
         return (time.perf_counter() - begin) / count
 
     counts = {key: math.ceil(_ROUND_SECONDS / seconds(call, 2)) + 3 for key, call in calls.items()}
-    rounds = [{key: seconds(call, counts[key]) for key, call in calls.items()} for _ in range(7)]
+    orders = [random.Random(seed).sample(list(calls), len(calls)) for seed in range(_ROUNDS)]
+    rounds = [{key: seconds(calls[key], counts[key]) for key in order} for order in orders]
     return {key: 1e6 * statistics.median(times[key] for times in rounds) for key in calls}
 
 

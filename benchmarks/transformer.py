@@ -90,8 +90,10 @@ def gradient(name, norm, boundary=separate_add):
     return Contender(name, jax.grad(functools.partial(loss, norm, boundary), (0, 1)))
 
 
-def case(model, contenders, targets):
-    return Case(model, MODELS[model].inputs(), contenders, targets, "wall")
+def cases(name, model, contenders, targets):
+    """By both clocks: back to back, a step runs into the card's power limit, which hides memory time."""
+    inputs = MODELS[model].inputs()
+    return [Case(f"{name}, {clock}", inputs, contenders, targets, clock) for clock in ("device", "wall")]
 
 
 def suite():
@@ -109,6 +111,9 @@ def suite():
         ]
 
     return [
-        case(model, contenders, targets(speedup, "jaxnorm") + targets(speedup, "jaxnorm, fused add"))
+        case
         for model, speedup in (("narrow", 1.04), ("wide", 1.03))
+        for case in cases(
+            model, model, contenders, targets(speedup, "jaxnorm") + targets(speedup, "jaxnorm, fused add")
+        )
     ]
