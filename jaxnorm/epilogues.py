@@ -42,8 +42,7 @@ def head_rms_norm(
 ) -> jax.Array:
     """RMSNorm over each `head_dim` columns. `weight` is `(head_dim,)` or `(heads, head_dim)`."""
     heads = _grouped(acc, "head_dim", head_dim)
-    if checks.constant("eps", eps) < 0:
-        raise ValueError(f"eps must not be negative, got {eps}.")
+    checks.eps(eps)
     normalised = heads * lax.rsqrt(jnp.mean(heads * heads, -1, keepdims=True) + eps)
     if weight is not None:
         weight = checks.float_array("weight", weight)

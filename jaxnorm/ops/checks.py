@@ -50,6 +50,12 @@ def constant(name: str, value: Any) -> float:
     return float(value)
 
 
+def eps(value: Any) -> float:
+    if (checked := constant("eps", value)) < 0:
+        raise ValueError(f"eps must not be negative, got {checked}.")
+    return checked
+
+
 def fits_float32(name: str, number: float) -> None:
     if abs(number) > float(np.finfo(np.float32).max):
         raise ValueError(f"{name} must be finite in float32, in which this call computes, got {number}.")

@@ -1,5 +1,6 @@
 """What an array's type says about its sharding: Explicit mesh axes, and `shard_map`'s varying axes."""
 
+import math
 from typing import Any, TypeVar
 
 import jax
@@ -11,8 +12,14 @@ Tree = TypeVar("Tree")
 
 def partitions(array: Any) -> tuple[Any, ...]:
     """One `PartitionSpec` entry for each axis of an array or of its type."""
-    aval = jax.typeof(array)
+    aval = _type_of(array)
     return (*aval.sharding.spec.partitions, *[None] * aval.ndim)[: aval.ndim]
+
+
+def shard_counts(array: Any) -> list[int]:
+    """Into how many parts an Explicit mesh cuts each axis of an array or of its type."""
+    mesh = _type_of(array).sharding.mesh
+    return [math.prod(mesh.shape[name] for name in jax.tree.leaves(entry)) for entry in partitions(array)]
 
 
 def with_partitions(array: jax.Array, wanted: tuple[Any, ...], mesh: Any = None) -> jax.Array:
@@ -36,3 +43,7 @@ def varying_alike(arrays: Tree) -> Tree:
         return lax.pcast(array, tuple(sorted(missing, key=str)), to="varying") if missing else array
 
     return jax.tree.map(vary, arrays)
+
+
+def _type_of(array: Any) -> Any:
+    return array if isinstance(array, jax.core.ShapedArray) else jax.typeof(array)  # typeof refuses a type

@@ -81,7 +81,7 @@ def _run(
 
     (x, residual), (linear, gain, listed) = arguments.placed((x, residual), (linear, gain, listed))
     inputs = chain.Inputs(x, linear, residual, gain, [projection.explicit(residual) for projection in listed])
-    options = choice.choose(inputs, dtype, arguments.eps(eps), fold, requested_backend(backend))
+    options = choice.choose(inputs, dtype, checks.eps(eps), fold, requested_backend(backend))
     if options.steps.backend == "reference":
         (results, stream), _ = chain.forward(options, inputs)
     else:

@@ -26,12 +26,6 @@ def rows(name: str, value: Any) -> jax.Array:
     return checked
 
 
-def eps(value: Any) -> float:
-    if (checked := checks.constant("eps", value)) < 0:
-        raise ValueError(f"eps must not be negative, got {checked}.")
-    return checked
-
-
 def linear(name: str, value: Any, depth: int, dtype: Any = None) -> Linear:
     """A `Linear` or a bare matrix, for rows of `depth` elements."""
     kernel, bias = (value.kernel, value.bias) if isinstance(value, Linear) else (value, None)

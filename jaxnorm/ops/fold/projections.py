@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxnorm.backends.reference.gemm import product
+from jaxnorm.ops import checks
 from jaxnorm.ops.fold import arguments
 from jaxnorm.ops.fold.gated import Gated, swiglu, swiglu_backward
 from jaxnorm.ops.fold.linear import Linear
@@ -102,7 +103,7 @@ class HeadNorm(Projection):
                 f"the gain of {name} must be (head_dim,) or (heads, head_dim), where heads * head_dim is "
                 f"{linear.kernel.shape[1]}, got {gain.shape}."
             )
-        return HeadNorm(linear, gain, arguments.eps(self.eps))
+        return HeadNorm(linear, gain, checks.eps(self.eps))
 
     def forward(self, normalised: Normalised) -> tuple[Any, Any]:
         def epilogue(z: jax.Array) -> tuple[Any, Any]:

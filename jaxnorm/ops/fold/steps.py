@@ -15,7 +15,7 @@ from jaxnorm.backends.reference.gemm import product
 from jaxnorm.ops.gemm.api import flex_gemm
 from jaxnorm.ops.norm import primitives
 from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, Gradients, NormSpec
-from jaxnorm.spec.sharding import partitions, with_partitions
+from jaxnorm.spec.sharding import partitions, shard_counts, with_partitions
 
 _GROUP_COLS = 64  # of a partial sum: the most that divides every tile of the kernel
 
@@ -96,10 +96,7 @@ def split_last(array: jax.Array, size: int) -> jax.Array:
 
 def local_extent(array: jax.Array, axis: int) -> int:
     """The part of an axis that one device of an Explicit mesh holds."""
-    mesh = jax.typeof(array).sharding.mesh
-    return array.shape[axis] // math.prod(
-        mesh.shape[name] for name in jax.tree.leaves(partitions(array)[axis])
-    )
+    return array.shape[axis] // shard_counts(array)[axis]
 
 
 def sharded_like(array: jax.Array, like: jax.Array) -> jax.Array:

@@ -17,6 +17,7 @@ from jaxnorm.spec.epilogue.graph import Epilogue
 from jaxnorm.spec.epilogue.layout import Digit, Frame, Layout, Move, Unsupported
 from jaxnorm.spec.epilogue.program import Bits, Matrix
 from jaxnorm.spec.epilogue.translate import translate
+from jaxnorm.spec.sharding import shard_counts
 
 Launch = Callable[[GemmCall, Sequence[jax.Array]], Sequence[jax.Array]]
 
@@ -68,7 +69,7 @@ class Arrangement:
             raise Unsupported("the shapes are symbolic")
         if not a.size or not b.size:
             raise Unsupported("the product is empty")
-        if _shards(a)[-1] > 1 or _shards(acc)[-1] > 1:
+        if shard_counts(a)[-1] > 1 or shard_counts(acc)[-1] > 1:
             raise Unsupported("K or N is sharded")
         self._epilogue, self._translation = epilogue, translate(epilogue)
         program, frame, operands, results = self._translation
@@ -128,15 +129,9 @@ class Arrangement:
         return jax.numpy.broadcast_to(b, (examples, call.batch // examples, *matrix)).reshape(-1, *matrix)
 
 
-def _shards(aval: Any) -> list[int]:
-    """Into how many parts an Explicit mesh cuts each axis."""
-    entries = (*aval.sharding.spec.partitions, *[None] * aval.ndim)[: aval.ndim]
-    return [math.prod(aval.sharding.mesh.shape[name] for name in jax.tree.leaves(e)) for e in entries]
-
-
 def _slots(acc: Any, example_rank: int, devices: int) -> Layout:
     """Explicit shards are known. An Auto mesh may cut the rows into any divisor of its size."""
-    mesh, shards = acc.sharding.mesh, _shards(acc)
+    mesh, shards = acc.sharding.mesh, shard_counts(acc)
     slots = [
         Digit(math.prod(acc.shape[axis:]) // count, count)
         for axis, extent in enumerate(acc.shape[:-1])

@@ -9,6 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, partial_eval, xla
 
 from jaxnorm.backends.reference.gemm import product
+from jaxnorm.ops.derivatives import jvp_of_live
 from jaxnorm.ops.gemm.plan import meaning, plan_gemm
 from jaxnorm.ops.lowering import register_planner
 from jaxnorm.spec.epilogue.graph import Epilogue
@@ -19,14 +20,8 @@ flex_gemm_p.multiple_results = True
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **parameters: Any) -> Any:
-    live = {i: tangent for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
-
-    def of_live(varied: dict[int, Any]) -> Any:
-        return meaning(*(varied.get(i, primal) for i, primal in enumerate(primals)), **parameters)
-
-    return flex_gemm_p.bind(*primals, **parameters), jax.jvp(
-        of_live, [{i: primals[i] for i in live}], [live]
-    )[1]
+    _, result_tangents = jvp_of_live(partial(meaning, **parameters), primals, tangents)
+    return flex_gemm_p.bind(*primals, **parameters), result_tangents
 
 
 def _batch(

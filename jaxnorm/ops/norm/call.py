@@ -83,9 +83,8 @@ def _checked_spec(center: bool, inputs: ForwardInputs[jax.Array], arguments: dic
     def dtype_or(name: str, default: jax.Array) -> Any:
         return default.dtype if arguments[name] is None else checks.float_dtype(name, arguments[name])
 
-    numbers = {n: checks.constant(n, arguments[n]) for n in ("eps", "weight_offset", "x_scale", "out_scale")}
-    if numbers["eps"] < 0:
-        raise ValueError(f"eps must not be negative, got {numbers['eps']}.")
+    numbers = {"eps": checks.eps(arguments["eps"])}
+    numbers |= {n: checks.constant(n, arguments[n]) for n in ("weight_offset", "x_scale", "out_scale")}
     quantize = arguments["quantize"]
     if quantize is not None:
         if not isinstance(quantize, Fp8):

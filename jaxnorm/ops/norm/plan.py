@@ -21,6 +21,7 @@ from jaxnorm.spec.norm import (
     Gradients,
     NormSpec,
 )
+from jaxnorm.spec.sharding import shard_counts
 
 Type = jax.ShapeDtypeStruct
 Pass = tuple[choice.Choice, Callable[[Any], Any]]  # and the function from its inputs to its outputs
@@ -111,9 +112,7 @@ def _arrangement(x: Any, spec: NormSpec, parameters: list[Shape], devices: int) 
         return f"the normalised axes {spec.axes} are not the last ones"
     if not all(isinstance(extent, int) for extent in x.shape[-rank:]):
         return "the width is symbolic"
-    mesh, entries = x.sharding.mesh, (*x.sharding.spec.partitions, *[None] * x.ndim)[: x.ndim]
-    names = [entry if isinstance(entry, tuple) else (entry,) for entry in entries]
-    shards = [math.prod(mesh.shape[name] for name in entry if name is not None) for entry in names]
+    mesh, shards = x.sharding.mesh, shard_counts(x)
     if math.prod(shards[-rank:]) > 1:
         return "a normalised axis is sharded, so only the row statistics cross devices"
     # Explicit axes that x does not use stay unused, so they add no ways to split it.

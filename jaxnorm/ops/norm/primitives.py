@@ -11,6 +11,7 @@ from jax.tree_util import PyTreeDef
 
 from jaxnorm.backends.choice import Choice
 from jaxnorm.backends.reference import norm as reference
+from jaxnorm.ops.derivatives import jvp_of_live, of_some
 from jaxnorm.ops.lowering import Plan, register_planner
 from jaxnorm.ops.norm.plan import plan_backward, plan_forward
 from jaxnorm.spec.norm import (
@@ -74,7 +75,7 @@ def _primitive(name: str, meaning: Callable[..., Any], plan: Callable[..., Any])
 
     def transpose(cotangents: Sequence[Any], *operands: Any, **parameters: Any) -> Any:
         linear = {i: a.aval for i, a in enumerate(operands) if ad.is_undefined_primal(a)}
-        of_linear = _of_some(partial(flat_meaning, **parameters), operands, list(linear))
+        of_linear = of_some(partial(flat_meaning, **parameters), operands, list(linear))
         transposed = jax.linear_transpose(of_linear, *linear.values())
         results = dict(zip(linear, transposed([ad.instantiate_zeros(c) for c in cotangents]), strict=True))
         return [results.get(i) for i in range(len(operands))]
@@ -86,22 +87,6 @@ def _primitive(name: str, meaning: Callable[..., Any], plan: Callable[..., Any])
     batching.fancy_primitive_batchers[primitive] = partial(_batch, primitive)
     register_planner(primitive, flat_plan)
     return primitive
-
-
-def jvp_of_live(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-    """`jax.jvp`, in only those arguments whose tangent is not a symbolic zero."""
-    live = {i: tangent for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
-    return jax.jvp(_of_some(function, primals, list(live)), [primals[i] for i in live], list(live.values()))
-
-
-def _of_some(function: Callable[..., Any], arguments: Sequence[Any], free: list[int]) -> Callable[..., Any]:
-    """`function` of the arguments at the `free` positions, with the others fixed."""
-
-    def restricted(*values: Any) -> Any:
-        given = dict(zip(free, values, strict=True))
-        return function(*(given.get(i, fixed) for i, fixed in enumerate(arguments)))
-
-    return restricted
 
 
 def _batch(

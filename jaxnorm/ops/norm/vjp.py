@@ -11,6 +11,7 @@ from jax.interpreters import ad
 
 from jaxnorm.backends.reference.norm import broadcast_axes
 from jaxnorm.backends.reference.tangents import refuse_fp8_gradient
+from jaxnorm.ops.derivatives import jvp_of_live
 from jaxnorm.ops.norm import primitives
 from jaxnorm.spec.norm import (
     BackwardInputs,
@@ -43,7 +44,7 @@ def _norm_jvp(primals: Any, tangents: Any, *, tree: Any, spec: NormSpec, backend
     def flat_norm(*flat: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(_with_vjp(tree.unflatten(flat), spec, backend))
 
-    return primitives.jvp_of_live(flat_norm, primals, tangents)
+    return jvp_of_live(flat_norm, primals, tangents)
 
 
 def _norm_forward(primals: ForwardInputs[Any], spec: NormSpec, backend: str) -> tuple[Any, Any]:
