@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 from cutlass import Int32, cute
 
+from jaxnorm.backends.cuda import control
 from jaxnorm.backends.cuda.gemm import pointwise, ptx
 from jaxnorm.backends.cuda.gemm.config import LANE_BITS, REGISTER_BITS, SLAB_ROWS, WARP_BITS, Plan
 from jaxnorm.backends.cuda.gemm.ptx import Scalar
@@ -91,7 +92,7 @@ class Interpreter:
                 return self._pick(step, position)
             case "join" if step.detail & LANE_BITS:
                 clear, set_ = (self._value(arg, position) for arg in step.args)
-                return ptx.select(self._thread.is_first_of(step.detail), clear, set_)
+                return control.select(self._thread.is_first_of(step.detail), clear, set_)
             case "join":
                 return self._value(step.args[bool(position & step.detail)], position)
         args = [self._value(arg, position) for arg in step.args]

@@ -15,7 +15,8 @@ from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
 from cutlass.memory import SmemAllocator
 
-from jaxnorm.backends.cuda.gemm import ptx, tma
+from jaxnorm.backends.cuda import control
+from jaxnorm.backends.cuda.gemm import tma
 from jaxnorm.backends.cuda.gemm.config import CONSUMER_WARPS, SLAB_ROWS, TILE_K, Plan
 from jaxnorm.backends.cuda.gemm.epilogue import Arrays, TileEpilogue, describe_arrays
 from jaxnorm.backends.cuda.gemm.ring import Ring
@@ -109,7 +110,7 @@ class _Block:
         cute.arch.mbarrier_init_fence()
 
     def run(self) -> None:
-        ptx.when(cute.arch.thread_idx()[0] == 0, self.initialize)
+        control.when(cute.arch.thread_idx()[0] == 0, self.initialize)
         if self.tiling.cluster_size > 1:
             cute.arch.cluster_arrive_relaxed()
             cute.arch.cluster_wait()
@@ -117,7 +118,7 @@ class _Block:
             cute.arch.barrier()
         if self.gemm.pdl:
             cute.arch.griddepcontrol_wait()
-        ptx.either(self.warp < CONSUMER_WARPS, self.consume, self.produce)
+        control.either(self.warp < CONSUMER_WARPS, self.consume, self.produce)
 
     def a_rows(self, stage: Int32, first: Any, count: int) -> cute.Tensor:
         address = self.ring.address(stage) + first * TILE_K * 2
@@ -129,13 +130,13 @@ class _Block:
 
     def produce(self) -> None:
         def load_all() -> None:
-            ptx.loop(0, self.schedule.tiles, 1, self.load_tile)
+            control.loop(0, self.schedule.tiles, 1, self.load_tile)
             if self.gemm.pdl:
                 cute.arch.griddepcontrol_launch_dependents()
             self.ring.drain(self.schedule.tiles * self.schedule.tile_steps)
 
         cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
-        ptx.when(self.warp == CONSUMER_WARPS, load_all)
+        control.when(self.warp == CONSUMER_WARPS, load_all)
 
     def load_tile(self, turn: Int32) -> None:
         plan, tiling, schedule, tile = self.plan, self.tiling, self.schedule, self.schedule.tile(turn)
@@ -151,13 +152,13 @@ class _Block:
                     self.b, (tile.n, k, half, tile.batch), target, barrier, tiling.cluster_m, schedule.rank_m
                 )
 
-        ptx.loop(0, schedule.tile_steps, 1, load_step)
+        control.loop(0, schedule.tile_steps, 1, load_step)
 
     def consume(self) -> None:
         cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS)
         thread = Thread(self.plan, self.warp, self.ring.address(self.plan.stages), self.queue_barriers)
         first, stride = (thread.warpgroup, 2) if self.tiling.pingpong else (0, 1)
-        ptx.loop(first, self.schedule.tiles, stride, lambda turn: self.compute_tile(thread, turn))
+        control.loop(first, self.schedule.tiles, stride, lambda turn: self.compute_tile(thread, turn))
         cute.arch.cp_async_bulk_wait_group(0, read=True)
 
     def compute_tile(self, thread: Thread, turn: Int32) -> None:
@@ -173,16 +174,18 @@ class _Block:
 
         if tiling.pingpong:
             mine = _TURN_BARRIER + thread.warpgroup
-            ptx.when(turn > 0, lambda: cute.arch.barrier(barrier_id=mine, number_of_threads=256))
+            control.when(turn > 0, lambda: cute.arch.barrier(barrier_id=mine, number_of_threads=256))
         self.multiply(thread, slabs, ring.wait(first), accumulate=False)
         # Finding the tile and starting its loads hide behind those first wgmmas.
         earlier = turn >> 1 if tiling.pingpong else turn
         epilogue = TileEpilogue(self.plan, self.arrays, thread, self.schedule.tile(turn), earlier)
-        ptx.loop(first + 1, end, 1, next_step)
+        control.loop(first + 1, end, 1, next_step)
         if tiling.pingpong:
             other = _TURN_BARRIER + 1 - thread.warpgroup
             is_followed = turn + 1 < self.schedule.tiles
-            ptx.when(is_followed, lambda: cute.arch.barrier_arrive(barrier_id=other, number_of_threads=256))
+            control.when(
+                is_followed, lambda: cute.arch.barrier_arrive(barrier_id=other, number_of_threads=256)
+            )
         warpgroup.wait_group(0)
         ring.release(end - 1)
         epilogue.run(slabs)

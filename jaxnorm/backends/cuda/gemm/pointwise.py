@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from cutlass import Boolean, Float32, Int32, cute
 
-from jaxnorm.backends.cuda.gemm.ptx import Scalar, pure, select
+from jaxnorm.backends.cuda.control import select
+from jaxnorm.backends.cuda.gemm.ptx import Scalar, pure
 from jaxnorm.spec.epilogue.program import Step
 
 REGISTER_TYPES = {"float32": Float32, "int32": Int32, "uint32": Int32, "bool": Boolean}

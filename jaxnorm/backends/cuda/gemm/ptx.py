@@ -1,13 +1,14 @@
-"""Inline PTX and control flow for plain Python functions that run while CuTeDSL traces a kernel."""
+"""Inline PTX for plain Python functions that run while CuTeDSL traces a kernel."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64
 from cutlass._mlir.dialects import arith, llvm
+
+from jaxnorm.backends.cuda.control import select
 
 Scalar = Any  # one of the four types below, in a register
 _CONSTRAINTS = {Float32: "f", Int32: "r", Int64: "l", Boolean: "b"}
@@ -56,36 +57,7 @@ def shuffle(mode: str, value: Scalar, lane: Scalar) -> Scalar:
     return effect(f"shfl.sync.{mode}.b32 $0, $1, $2, 31, -1;", [type(value)], value, Int32(lane))[0]
 
 
-def select(condition: Scalar, if_true: Scalar, if_false: Scalar) -> Scalar:
-    return type(if_true)(cutlass.select_(condition, if_true, if_false))
-
-
 def divide(dividend: Scalar, divisor: Scalar) -> tuple[Scalar, Scalar]:
     """Quotient and remainder of non-negative integers, without the sign handling of `//`."""
     quotient = Int32(arith.divui(Int32(dividend).ir_value(), Int32(divisor).ir_value()))
     return quotient, dividend - quotient * divisor
-
-
-@cute.jit
-def loop(start: Int32, stop: Int32, step: Int32, body: cutlass.Constexpr[Callable[[Int32], None]]) -> None:
-    """A run-time loop that carries no values from one round to the next."""
-    for index in cutlass.range(start, stop, step, unroll=1):
-        body(index)
-
-
-@cute.jit
-def when(condition: Boolean, body: cutlass.Constexpr[Callable[[], None]]) -> None:
-    if condition:
-        body()
-
-
-@cute.jit
-def either(
-    condition: Boolean,
-    if_true: cutlass.Constexpr[Callable[[], None]],
-    if_false: cutlass.Constexpr[Callable[[], None]],
-) -> None:
-    if condition:
-        if_true()
-    else:
-        if_false()

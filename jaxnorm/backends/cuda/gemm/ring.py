@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from cutlass import Int32, cute
 
+from jaxnorm.backends.cuda import control
 from jaxnorm.backends.cuda.gemm import ptx
 from jaxnorm.backends.cuda.gemm.config import CONSUMER_WARPS, Plan
 
@@ -38,7 +39,7 @@ class Ring:
 
     def drain(self, steps: Int32) -> None:
         """Producer: outlive the last signals that the neighbours send to this block's barriers."""
-        ptx.loop(steps, steps + self.stages, 1, self._wait_empty)
+        control.loop(steps, steps + self.stages, 1, self._wait_empty)
 
     def wait(self, step: Int32) -> Int32:
         """Consumer: wait until the step's data has arrived. Returns its stage."""
@@ -50,7 +51,7 @@ class Ring:
         """Consumer: this warp has finished reading the step's stage."""
         barrier = self._empty + ptx.divide(step, self.stages)[1]
         lane, blocks = cute.arch.lane_idx(), self.tiling.cluster_size
-        ptx.when(lane < blocks, lambda: cute.arch.mbarrier_arrive(barrier, lane if blocks > 1 else None))
+        control.when(lane < blocks, lambda: cute.arch.mbarrier_arrive(barrier, lane if blocks > 1 else None))
 
     def _wait_empty(self, step: Int32) -> Int32:
         lap, stage = ptx.divide(step, self.stages)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Int32, cute
 
+from jaxnorm.backends.cuda import control
 from jaxnorm.backends.cuda.gemm import ptx
 from jaxnorm.backends.cuda.gemm.config import TILE_K, Plan
 
@@ -55,6 +56,6 @@ class Schedule:
         band, index = ptx.divide(index, tiling.raster * self._across)
         top = band * tiling.raster
         n, m = ptx.divide(index, cutlass.min(self._down - top, tiling.raster))
-        n = ptx.select((band & 1) == 0, n, self._across - 1 - n)  # turn round where `b` is still in L2
+        n = control.select((band & 1) == 0, n, self._across - 1 - n)  # turn round where `b` is still in L2
         m, n = (top + m) * tiling.cluster_m + self.rank_m, n * tiling.cluster_n + self.rank_n
         return Tile(*map(ptx.pinned, (batch, m, n)))

@@ -10,6 +10,7 @@ from typing import Any
 import cutlass
 from cutlass import Int32, Int64, cute
 
+from jaxnorm.backends.cuda import control
 from jaxnorm.backends.cuda.gemm import ptx, tma
 from jaxnorm.backends.cuda.gemm.config import (
     CONSUMER_WARPS,
@@ -87,7 +88,7 @@ class GlobalTile:
             row = compress(self._row + unit.rows, self._matrix.varies.rows)
             offset = ((Int64(self._tile.batch) * rows + Int64(row)) * halves + unit.half) * cols + self._col
             address = self._array.iterator.toint() + offset * itemsize(self._matrix)
-            self._lines[line] = Int64(address), ptx.select(row < rows, cols - self._col, Int32(0))
+            self._lines[line] = Int64(address), control.select(row < rows, cols - self._col, Int32(0))
         return *self._lines[line], compress(unit.cols, self._matrix.varies.cols)
 
 

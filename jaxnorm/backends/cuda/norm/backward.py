@@ -17,7 +17,8 @@ from cutlass import Float32, Int32, Uint32
 from cutlass.jax.types import jax_to_cutlass_dtype
 from cutlass.memory import SmemAllocator
 
-from jaxnorm.backends.cuda.norm import ptx, steps
+from jaxnorm.backends.cuda import control
+from jaxnorm.backends.cuda.norm import steps
 from jaxnorm.backends.cuda.norm.config import Tiling
 from jaxnorm.backends.cuda.norm.finish import Finish, ParameterGradients
 from jaxnorm.backends.cuda.norm.ptx import Packed, Vector
@@ -66,7 +67,7 @@ class Backward:
             finish = functools.partial(
                 Finish(name, self.tiling.width, self.pdl), stream, partials, totals, extents, workers
             )
-            ptx.when(_needs_finish(extents, workers), finish)
+            control.when(_needs_finish(extents, workers), finish)
 
     def run(
         self,
@@ -104,7 +105,7 @@ class Backward:
             for c in share.chunks
         ]
         row_sums.join()
-        ptx.repeat(
+        control.repeat(
             Int32(count),
             lambda step: self._step(
                 Uint32(step), row_at(step), share, reader, row_sums, weights, sums, inputs, outputs

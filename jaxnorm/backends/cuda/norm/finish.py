@@ -9,7 +9,8 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Uint32
 from cutlass.memory import SmemAllocator
 
-from jaxnorm.backends.cuda.norm import ptx, steps
+from jaxnorm.backends.cuda import control
+from jaxnorm.backends.cuda.norm import steps
 from jaxnorm.backends.cuda.norm.config import Tiling
 from jaxnorm.backends.cuda.norm.reduce import add_all, column_sum_bytes, store_column_sums
 from jaxnorm.backends.cuda.norm.tile import Extents, Row, Share, pointers
@@ -29,7 +30,7 @@ class _ChunkShare(Share):
         super().__init__(tiling)
         self.column += self.cluster % tiling.chunks * tiling.chunk_width
 
-    def inside(self, chunk: int) -> ptx.Predicate:
+    def inside(self, chunk: int) -> control.Predicate:
         return self.column < self.tiling.width
 
 
@@ -67,7 +68,7 @@ class Finish:
         target = share.cluster // tiling.chunks
         inner, rest = target % extents.inner, target // extents.inner
         first = (rest // extents.slots * extents.inner + inner) * workers
-        count = ptx.select(rest % extents.slots == 0, workers, Uint32(0))
+        count = control.select(rest % extents.slots == 0, workers, Uint32(0))
         scratch = steps.shared_address(SmemAllocator(), column_sum_bytes(tiling, 1))
         pairs = [pair for pair in zip(partials, totals, strict=True) if pair[0] is not None]
         sums = [cute.make_rmem_tensor(tiling.vector, Float32) for _ in pairs]
@@ -86,7 +87,7 @@ class Finish:
             total.fill(0.0)
         steps.wait_for_inputs(self.pdl)
         steps.let_next_kernel_start(self.pdl)
-        ptx.repeat(Int32(steps.ceil_div(count, per_trip)), trip)
+        control.repeat(Int32(steps.ceil_div(count, per_trip)), trip)
         for total, (_, destination) in zip(sums, pairs, strict=True):
             store_column_sums(share, scratch, [total.load()], [(destination, Row(target))])
 

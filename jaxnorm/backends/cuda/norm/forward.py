@@ -11,7 +11,8 @@ from cutlass import Float32, Uint32
 from cutlass.jax.types import jax_to_cutlass_dtype
 from cutlass.memory import SmemAllocator
 
-from jaxnorm.backends.cuda.norm import ptx, steps
+from jaxnorm.backends.cuda import control
+from jaxnorm.backends.cuda.norm import steps
 from jaxnorm.backends.cuda.norm.config import Tiling
 from jaxnorm.backends.cuda.norm.ptx import Packed, Vector
 from jaxnorm.backends.cuda.norm.quantize import Quantizer
@@ -125,7 +126,8 @@ class Forward:
 
 
 def _centred(share: Share, v: Chunks, mean: Float32, chunk: int) -> Vector:
-    return v(chunk) - ptx.select(share.inside(chunk), mean, Float32(0))  # zeros past the row's end stay zero
+    """Zeros past the row's end stay zero."""
+    return v(chunk) - control.select(share.inside(chunk), mean, Float32(0))
 
 
 @cute.kernel

@@ -1,38 +1,13 @@
-"""Predicated memory instructions and run-time control flow, for kernels written as plain Python.
+"""Vectors in registers, and the predicated instructions that load and store them."""
 
-Python runs while the kernel is traced, so its loops unroll and its `if`s pick code. Only `when`,
-`repeat` and predicates act at run time.
-"""
-
-from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import cutlass
 import cutlass.cute as cute
-from cutlass import BFloat16, Boolean, Float32, Int16, Int32, Int64
+from cutlass import BFloat16, Float32, Int16, Int32, Int64
 
-Predicate = Any  # a run-time Boolean, or True where it is known to hold
+from jaxnorm.backends.cuda.control import Predicate, select
+
 Vector: TypeAlias = cute.TensorSSA  # float32 values in registers
-
-
-@cute.jit
-def when(condition: Boolean, body: cutlass.Constexpr[Callable[[], None]]) -> None:
-    if condition:
-        body()
-
-
-@cute.jit
-def repeat(count: Int32, body: cutlass.Constexpr[Callable[[Int32], None]]) -> None:
-    for index in cutlass.range(count, unroll=1):
-        body(index)
-
-
-def both(a: Predicate, b: Predicate) -> Predicate:
-    return b if a is True else a if b is True else a & b
-
-
-def select(condition: Predicate, a: Any, b: Any) -> Any:
-    return a if condition is True else type(a)(cutlass.select_(condition, a, b))
 
 
 def vector_of(values: list[Float32]) -> Vector:
@@ -73,15 +48,15 @@ class Packed:
         ]
         return vector_of([half.bitcast(Float32) for pair in pairs for half in pair])
 
-    def load(self, space: str, address: Any, live: Predicate = True, stride: int = 16) -> "Packed":
-        """Reads zeros where not `live`. The 16-byte pieces of a longer vector lie `stride` apart."""
+    def load(self, space: str, address: Any, live: Predicate = True) -> "Packed":
+        """Reads zeros where not `live`."""
         for piece, words in enumerate(self._pieces()):
             names = [f"{{$w{index}}}" for index in range(len(words))]
             code = f"ld.{space}{self._shape(names)}, [{{$r0}}];"
             if live is not True:
                 zeros = "".join(f"mov.b{self._word.width} {name}, 0; " for name in names)
                 code = zeros + _guarded(code, "{$r1}")
-            operands = [address + piece * stride] + ([] if live is True else [Int32(live)])
+            operands = [address + piece * 16] + ([] if live is True else [Int32(live)])
             loaded = cute.arch.inline_ptx(
                 code, write_only_types=[self._word] * len(words), read_only_args=operands
             )
@@ -89,10 +64,10 @@ class Packed:
                 self._words[index] = word
         return self
 
-    def store(self, space: str, address: Any, live: Predicate = True, stride: int = 16) -> None:
+    def store(self, space: str, address: Any, live: Predicate = True) -> None:
         for piece, words in enumerate(self._pieces()):
             operation, operands = self._shape([f"{{$r{1 + i}}}" for i in range(len(words))]).split(" ", 1)
-            arguments = [address + piece * stride, *(self._words[index] for index in words)]
+            arguments = [address + piece * 16, *(self._words[index] for index in words)]
             _emit(f"st.{space}{operation} [{{$r0}}], {operands};", arguments, live)
 
     def _pieces(self) -> list[range]:

@@ -6,6 +6,7 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64, Uint32
 
+from jaxnorm.backends.cuda import control
 from jaxnorm.backends.cuda.norm import ptx
 from jaxnorm.backends.cuda.norm.ptx import Vector
 from jaxnorm.backends.cuda.norm.reduce import across_lanes
@@ -36,7 +37,7 @@ class Quantizer:
             position = row.index % sequence
             first_word = Int64(row.index // sequence) * self._words * Int64(padded) + Int64(position)
             self._word_stride = Int64(padded)
-            self._padding_rows = ptx.select(position == sequence - 1, padded - sequence, Uint32(0))
+            self._padding_rows = control.select(position == sequence - 1, padded - sequence, Uint32(0))
         self._first_scale = scales.toint() + first_word * self._word_bytes
 
     def store(self, chunk: int, y: Vector) -> None:
@@ -47,7 +48,7 @@ class Quantizer:
 
         # A group's lanes take turns to keep its amax, so that one division and one store serve many chunks.
         turn = chunk % self._lanes
-        self._kept = ptx.select(self._lane == turn, amax, self._kept) if turn else amax
+        self._kept = control.select(self._lane == turn, amax, self._kept) if turn else amax
         if turn == self._lanes - 1 or chunk == self._share.chunks[-1]:
             self._store_scales(chunk - turn, self._scale_bits(self._kept))
 
@@ -61,7 +62,7 @@ class Quantizer:
 
         self._pad_groups(0)
         if self._fp8.row_alignment > 1:
-            ptx.repeat(Int32(self._padding_rows), pad_row)
+            control.repeat(Int32(self._padding_rows), pad_row)
 
     def _inverse(self, amax: Float32) -> Float32:
         if self._fp8.scale_format == "float32":
@@ -78,12 +79,12 @@ class Quantizer:
         """Lane `i` of each group stores the scale of chunk `first_chunk + i`."""
         share, size = self._share, self._fp8.group_size
         group = share.column // size + (self._lane + first_chunk) * (share.tiling.chunk_width // size)
-        live = ptx.both(self._row.live, group < self._groups)
+        live = control.both(self._row.live, group < self._groups)
         ptx.store_bits(self._address(group, rows_on), bits, self._scale_bytes, live)
 
     def _pad_groups(self, rows_on: Any) -> None:
         for group in range(self._groups, self._words * self._fp8.scales_per_word):
-            live = ptx.both(self._row.live, self._share.column == 0)
+            live = control.both(self._row.live, self._share.column == 0)
             ptx.store_bits(self._address(group, rows_on), Int32(0), 1, live)
 
     def _address(self, group: Any, rows_on: Any) -> Int64:
@@ -96,4 +97,4 @@ class Quantizer:
 def _power_of_two_bits(amax: Float32) -> Int32:
     """The least power of two that is at least `amax / 448`. NaN and infinity stay as they are."""
     bits, infinity = (amax * Float32(1 / FP8_MAX)).bitcast(Int32), 0x7F800000
-    return ptx.select(bits < infinity, (bits + 0x7FFFFF) & infinity, bits)
+    return control.select(bits < infinity, (bits + 0x7FFFFF) & infinity, bits)

@@ -9,6 +9,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
+from jaxnorm.backends.cuda import control
 from jaxnorm.backends.cuda.norm import ptx
 from jaxnorm.backends.cuda.norm.config import WARP, Tiling
 from jaxnorm.backends.cuda.norm.ptx import Packed, Vector
@@ -43,7 +44,7 @@ class RowSums:
         self._posts = self._warps * tiling.cluster
         if tiling.cluster > 1:
             self._arrivals = allocator.allocate_array(Int64, 2)
-            ptx.when(share.thread == 0, self._init_arrivals)
+            control.when(share.thread == 0, self._init_arrivals)
             cute.arch.mbarrier_init_fence()
             cute.arch.cluster_arrive_relaxed()
         if self._posts > 1:
@@ -76,7 +77,7 @@ class RowSums:
             for index, value in enumerate(sums):
                 slots[Int32(self._share.thread_in_row // WARP), index] = value
 
-        ptx.when(cute.arch.lane_idx() == 0, post)
+        control.when(cute.arch.lane_idx() == 0, post)
         cute.arch.barrier()
 
     def _post_in_cluster(self, slots: cute.Tensor, sums: list[Float32], turn: Any) -> None:
@@ -89,8 +90,8 @@ class RowSums:
                 slot = slots.iterator + (own + index * self._posts)
                 cute.arch.store_async_dsmem(slot, value.bitcast(Int32), arrivals, peer)
 
-        ptx.when(share.thread == 0, lambda: cute.arch.mbarrier_arrive_and_expect_tx(arrivals, expected))
-        ptx.when(peer < share.tiling.cluster, post)
+        control.when(share.thread == 0, lambda: cute.arch.mbarrier_arrive_and_expect_tx(arrivals, expected))
+        control.when(peer < share.tiling.cluster, post)
         cute.arch.mbarrier_wait(arrivals, Int32(turn // 2 % 2))
 
     def _total(self, posts: cute.Tensor) -> Float32:
@@ -100,7 +101,7 @@ class RowSums:
         for start in range(0, self._posts, WARP):
             index = cute.arch.lane_idx() + start
             exists = start + WARP <= self._posts or index < self._posts
-            mine.append(ptx.select(exists, posts[ptx.select(exists, index, Int32(0))], Float32(0)))
+            mine.append(control.select(exists, posts[control.select(exists, index, Int32(0))], Float32(0)))
         return across_lanes(_tree_sum(mine), WARP)
 
 
@@ -142,7 +143,7 @@ def store_column_sums(
         total = _tree_sum([Packed(Float32, length).load("shared", p, inside).unpack() for p in places])
         for array, row in targets:
             address = element_address(array, Int64(row.index) * tiling.width + Int64(column))
-            Packed.of(total, array.dtype).store("global", address, ptx.both(row.live, inside))
+            Packed.of(total, array.dtype).store("global", address, control.both(row.live, inside))
 
 
 def _column_posts(tiling: Tiling) -> int:

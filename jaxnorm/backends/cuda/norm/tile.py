@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import cutlass.cute as cute
 from cutlass import Int32, Int64, Uint32
 
+from jaxnorm.backends.cuda import control
+from jaxnorm.backends.cuda.control import Predicate
 from jaxnorm.backends.cuda.norm import ptx
 from jaxnorm.backends.cuda.norm.config import Tiling
-from jaxnorm.backends.cuda.norm.ptx import Packed, Predicate, Vector
+from jaxnorm.backends.cuda.norm.ptx import Packed, Vector
 from jaxnorm.spec.norm import Rows
 
 
@@ -65,15 +67,15 @@ class Share:
         return first + chunk * self.tiling.chunk_width * array.dtype.width // 8
 
     def load(self, array: cute.Pointer, row: Row, chunk: int) -> Packed:
-        live = ptx.both(row.live, self.inside(chunk))
+        live = control.both(row.live, self.inside(chunk))
         return Packed(array.dtype, self.tiling.vector).load("global", self.address(array, row, chunk), live)
 
     def store(self, array: cute.Pointer, row: Row, chunk: int, values: Vector) -> None:
-        live = ptx.both(row.live, self.inside(chunk))
+        live = control.both(row.live, self.inside(chunk))
         Packed.of(values, array.dtype).store("global", self.address(array, row, chunk), live)
 
     def store_statistic(self, array: cute.Pointer, row: Row, value: Any) -> None:
-        live = ptx.both(row.live, self.column == 0)
+        live = control.both(row.live, self.column == 0)
         Packed.of(ptx.vector_of([value]), array.dtype).store(
             "global", element_address(array, row.index), live
         )
@@ -127,7 +129,7 @@ class RowReader:
             self._request(step + self._stages, step + self._stages < self._steps)
 
     def _request(self, step: Any, exists: Predicate) -> None:
-        ptx.when(exists, lambda: self._copy(step))
+        control.when(exists, lambda: self._copy(step))
         cute.arch.cp_async_commit_group()  # even if empty, since `wait` counts groups
 
     def _copy(self, step: Any) -> None:
@@ -140,7 +142,7 @@ class RowReader:
     def _source(self, name: str, row: Row, chunk: int) -> tuple[Int64, Predicate]:
         if name in self._statistics:
             return element_address(self._arrays[name], row.index), row.live
-        return self._share.address(self._arrays[name], row, chunk), ptx.both(
+        return self._share.address(self._arrays[name], row, chunk), control.both(
             row.live, self._share.inside(chunk)
         )
 
