@@ -54,6 +54,12 @@ class Core final : public CoreInterface {
   void Drain(pipe_t pipe) override { ordering_.Drain(pipe); }
   void VectorBarrier(MEM_TYPE type) override { ordering_.VectorBarrier(type); }
 
+  uint64_t& Control() override { return control_; }
+
+  void CheckNarrowing() const override {
+    if (control_ & kGlobalSaturation) Fault("a conversion inherits the core's saturation mode");
+  }
+
   void Finish() const { ordering_.CheckFlagsAreClear(); }
 
  private:
@@ -61,6 +67,8 @@ class Core final : public CoreInterface {
   static constexpr uint8_t kPoison = 0xff;
   static constexpr size_t kBlockBytes = 32;
   static constexpr int64_t kMostRuns = (1 << 12) - 1, kLongestRun = (1 << 21) - 1;
+  // Set when a kernel starts. A mode that other code chose then overrides each conversion's own.
+  static constexpr uint64_t kGlobalSaturation = uint64_t{1} << 60;
 
   static bool Writes(Agent agent) { return agent == kCopyIn || agent == kVectorStore; }
 
@@ -113,6 +121,7 @@ class Core final : public CoreInterface {
 
   GlobalMemory& global_;
   Ordering ordering_;
+  uint64_t control_ = kGlobalSaturation;
   std::vector<uint8_t> ub_;
   std::vector<std::array<uint32_t, kAgents>> last_access_;  // for each byte, by each agent
 };

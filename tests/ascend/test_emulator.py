@@ -71,6 +71,10 @@ FAULTS = {
         substitute(r"min\(4, ", "max(4, 0 * ", count=0),
         "global memory access .* out of bounds",
     ),
+    "saturation left to the core's mode": (
+        substitute(r"asc_set_ctrl.*;", ""),
+        "inherits the core's saturation",
+    ),
     "read of a result": (copy_in(gm="y"), "read of a result"),
     "write to an operand": (substitute(r"&\(y\[", "&(x["), "write to an operand"),
     "all blocks take the same tiles": (substitute(r"\)block_idx", ")0", count=0), "written twice"),

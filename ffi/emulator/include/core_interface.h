@@ -32,6 +32,9 @@ class CoreInterface {
   virtual void Drain(pipe_t pipe) = 0;
   virtual void VectorBarrier(MEM_TYPE type) = 0;
 
+  virtual uint64_t& Control() = 0;  // the CTRL register
+  virtual void CheckNarrowing() const = 0;
+
  protected:
   ~CoreInterface() = default;
 };

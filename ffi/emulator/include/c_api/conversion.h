@@ -3,6 +3,7 @@
 // turns NaN into zero and so must not be used: a kernel that asks for it does not compile.
 #pragma once
 
+#include "c_api/movement.h"
 #include "c_api/registers.h"
 
 namespace emulator {
@@ -39,6 +40,7 @@ template <typename Narrow>
 void vcvt(emulator::Register<Narrow>& result, const vector_f32& x, const vector_bool& mask,
           Option<0> /*rounding*/, Option<0> /*saturation*/, Option<0> /*part*/,
           Option<0> /*mode*/) {
+  emulator::core->CheckNarrowing();
   result = {};
   for (int i = 0; i < x.kLanes; ++i) {
     if (mask.Covers<float>(i)) emulator::Round(x.lane[i], result.lane[i * 4 / sizeof(Narrow)]);

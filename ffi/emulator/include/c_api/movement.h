@@ -96,6 +96,8 @@ inline void asc_copy_ub2gm_align(uint8_t* global, uint8_t* ub, int64_t count, in
 enum event_t : int {};
 
 inline void asc_init() {}
+inline int64_t asc_get_ctrl() { return emulator::core->Control(); }
+inline void asc_set_ctrl(uint64_t value) { emulator::core->Control() = value; }
 inline void asc_sync_notify(pipe_t a, pipe_t b, event_t e) { emulator::core->Notify(a, b, e); }
 inline void asc_sync_wait(pipe_t a, pipe_t b, event_t e) { emulator::core->Wait(a, b, e); }
 inline void asc_sync_pipe(pipe_t pipe) { emulator::core->Drain(pipe); }
