@@ -94,6 +94,11 @@ def test_a_thread_without_a_device(emulator, arrays):
         emulator.entry_point(own)
 
 
+def test_a_python_without_memfd_create(emulator, monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    assert Handler(emulator.acl_path()).vector_cores() == 3
+
+
 def test_a_library_that_is_absent_or_too_old(emulator, tmp_path):
     with pytest.raises(AclError, match=r"libascendcl\.so: cannot open"):
         Handler(str(tmp_path / "libascendcl.so"))

@@ -1,5 +1,6 @@
 """Finds and runs the compilers: TileLang, CANN's `bisheng`, and the host's C++ compiler."""
 
+import ctypes
 import hashlib
 import importlib.metadata
 import importlib.util
@@ -24,6 +25,7 @@ from jaxnorm.backends.ascend.description import Kernel
 _HERE = Path(__file__).parent
 # A wheel has the C++ sources inside the package; a checkout has them at its top.
 FFI = _HERE / "ffi" if (_HERE / "ffi").is_dir() else _HERE.parents[2] / "ffi"
+_MFD_CLOEXEC = 1
 
 
 @dataclass(frozen=True)
@@ -105,8 +107,10 @@ def host_library(sources: Sequence[str], *flags: str, stdin: str = "") -> bytes:
 
 def as_file(library: bytes) -> str:
     """A path for `dlopen`, each time a new one. It is in memory, so a `noexec` cache does no harm."""
-    descriptor = os.memfd_create("jaxnorm")  # stays open, or a later library would get the same path
-    with open(descriptor, "wb", closefd=False) as file:
+    libc = ctypes.CDLL(None, use_errno=True)  # conda's Python has no os.memfd_create
+    if (descriptor := libc.memfd_create(b"jaxnorm", _MFD_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
+    with open(descriptor, "wb", closefd=False) as file:  # or a later library would get the same path
         file.write(library)
     return f"/proc/self/fd/{descriptor}"
 
