@@ -118,6 +118,15 @@ def test_each_missing_tool_is_named(no_cann, monkeypatch, platform):
         assert name in str(error.value)
 
 
+def test_a_tilelang_without_the_dialect_is_named(monkeypatch, tmp_path):
+    (tmp_path / "tilelang").mkdir()
+    (tmp_path / "tilelang/__init__.py").touch()
+    monkeypatch.delitem(sys.modules, "tilelang", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(jaxnorm.BackendError, match=r"no Ascend 950 dialect .*`ascend` extra"):
+        lower_for("cpu", "ascend-emulator")
+
+
 @pytest.fixture
 def fake_cann(emulator, monkeypatch, tmp_path):
     """A toolkit whose compiler and linker record their options and pass their input on."""

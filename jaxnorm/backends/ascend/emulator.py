@@ -5,9 +5,7 @@ A slow development tool that `"auto"` never takes. Its checks are in ffi/emulato
 
 import ctypes
 import functools
-import importlib.util
 import itertools
-from pathlib import Path
 from typing import Any
 
 from jaxnorm.backends.ascend import toolchain
@@ -34,7 +32,8 @@ class Emulator(Runtime):
 
     def binary(self, source: Source) -> bytes:
         text = f"// {toolchain.tilelang_version()}\n{source.text}"  # its headers are compiled in too
-        flags = (*_INCLUDE, "-I", str(_tilelang_headers()), *_KERNEL_FLAGS, f"-DKERNEL_ENTRY={source.entry}")
+        headers = f"{toolchain.tilelang_folder()}/src"
+        flags = (*_INCLUDE, "-I", headers, *_KERNEL_FLAGS, f"-DKERNEL_ENTRY={source.entry}")
         return toolchain.host_library(["emulator/kernel.cc"], *flags, stdin=text)
 
     def acl_path(self) -> str:
@@ -75,13 +74,6 @@ class EmulatorBackend(AscendBackend):
     def unavailable(self) -> str | None:
         """No self-test: the CPU platform is known to run custom calls."""
         return "; ".join(self.runtime.missing()) or None
-
-
-def _tilelang_headers() -> Path:
-    """Found without importing TileLang, which takes seconds."""
-    package = importlib.util.find_spec("tilelang")
-    assert package is not None and package.origin is not None
-    return Path(package.origin).parent / "src"
 
 
 EMULATOR = Emulator()

@@ -40,8 +40,11 @@ class Source:
 
 def missing_host_tools() -> list[str]:
     missing = []
-    if importlib.util.find_spec("tilelang") is None:
-        missing.append("TileLang is not installed (install jaxnorm with its `ascend` extra)")
+    remedy = "install jaxnorm with its `ascend` extra"
+    if (folder := tilelang_folder()) is None:
+        missing.append(f"TileLang is not installed ({remedy})")
+    elif not (folder / "ascend/language/simd.py").is_file():
+        missing.append(f"the TileLang in {folder} has no Ascend 950 dialect ({remedy})")
     if shutil.which(_cxx()[0]) is None:
         missing.append(f"the C++ compiler `{_cxx()[0]}` is not found (install g++, or set CXX)")
     return missing
@@ -117,6 +120,12 @@ def as_file(library: bytes) -> str:
 
 def digest(content: str | bytes) -> str:
     return hashlib.sha256(content.encode() if isinstance(content, str) else content).hexdigest()[:32]
+
+
+def tilelang_folder() -> Path | None:
+    """Found without importing TileLang, which takes seconds."""
+    package = importlib.util.find_spec("tilelang")
+    return Path(package.origin).parent if package and package.origin else None
 
 
 def tilelang_version() -> str:
