@@ -73,6 +73,26 @@ def test_other_calls_take_the_reference(emulated, message, shape, epilogue):
     assert_close(jaxnorm.flex_gemm(a, b, epilogue), epilogue(jnp.dot(a, b, preferred_element_type=F32)))
 
 
+def centred(groups):
+    return groups - groups.max(-1, keepdims=True)
+
+
+@pytest.mark.parametrize(
+    ("width", "epilogue"),
+    [
+        (24, lambda acc: centred(acc.reshape(-1, 16))),
+        (24, lambda acc: acc.reshape(-1, 16) * jnp.arange(16.0)),
+        (24, lambda acc: jnp.concatenate(jnp.split(acc.reshape(-1, 16), 2, -1)[::-1], -1)),
+        (384, lambda acc: jnp.maximum(*jnp.split(centred(cols(acc, 128)).reshape(acc.shape), 2, -1))),
+        (288, lambda acc: jnp.maximum(*jnp.split((cols(acc, 32) * jnp.arange(32.0)).reshape(4, -1), 2, -1))),
+    ],
+)
+def test_groups_that_straddle_rows_or_halves_take_the_reference(emulated, width, epilogue):
+    a, b = factors(m=4, n=width)
+    assert "cut across" in reason(epilogue, a, b)
+    assert_close(jaxnorm.flex_gemm(a, b, epilogue), epilogue(jnp.dot(a, b, preferred_element_type=F32)))
+
+
 def test_auto_takes_xla_only_where_tiles_are_few(emulated):
     def backend(m, n, k):
         types = jax.ShapeDtypeStruct((m, k), BF16), jax.ShapeDtypeStruct((k, n), BF16)

@@ -35,7 +35,8 @@ Layout = tuple[Digit, ...]
 Shape = Sequence[int]
 
 _STRADDLES = (
-    "its axes cut across the accumulator's rows or groups; reshape to (M, N // g, g) or (M // g, g, N)"
+    "its axes cut across the accumulator's rows, halves or groups; reshape to (M, N // g, g) or "
+    "(M // g, g, N)"
 )
 
 
@@ -159,9 +160,12 @@ class Frame(NamedTuple):
 
     def within_axes(self, layout: Layout) -> list[tuple[str, Digit]]:
         """Each digit's axis, and the digit in that axis's own units."""
+        digits = cut(layout, edges(self.axes))
+        # A group that does not divide the row, or its half, would start at other columns in the next.
+        _ratios(sorted(edges((*digits, *self.axes)) - {0}))
         return [
             (name, Digit(digit.stride // axis.stride, digit.size))
-            for digit in cut(layout, edges(self.axes))
+            for digit in digits
             for name, axis in zip(Bits._fields, self.axes, strict=True)
             if axis.stride <= digit.stride < axis.end
         ]
