@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import jaxnorm
 from jaxnorm import epilogues
@@ -80,6 +81,17 @@ class RandomEpilogue:
 def test_random_epilogue(emulated, seed):
     run_emulated(cases.Problem(RandomEpilogue(seed), (2, 48, 768), depth=8, seed=seed))
     assert len(emulated) == 1
+
+
+def test_a_broadcast_that_transposes(emulated):
+    def transposed(x):
+        return lax.broadcast_in_dim(x, x.shape[::-1], (1, 0))
+
+    try:
+        jax.eval_shape(transposed, np.ones((2, 3)))
+    except TypeError:
+        pytest.skip("this JAX wants a broadcast's axes in order")
+    run_emulated(cases.Problem(lambda acc, draw: transposed(acc + transposed(draw((16, 6), F32))), (6, 16)))
 
 
 def lowered_program(emulated, case, shape=(32, 512)):

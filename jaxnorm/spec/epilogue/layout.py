@@ -74,7 +74,7 @@ def by_axis(layout: Layout, shape: Shape) -> list[Layout]:
 
 def broadcast(layout: Layout, shape: Shape, target: Shape, axes: Sequence[int]) -> Layout:
     """The layout after `lax.broadcast_in_dim`."""
-    if math.prod(shape) == math.prod(target):
+    if _is_reshape(shape, target, axes):
         return layout
     own = dict(zip(axes, by_axis(layout, shape), strict=True))
     return concatenated(own.get(axis) or [Digit(0, extent)] for axis, extent in enumerate(target))
@@ -82,7 +82,7 @@ def broadcast(layout: Layout, shape: Shape, target: Shape, axes: Sequence[int]) 
 
 def unbroadcast(layout: Layout, shape: Shape, target: Shape, axes: Sequence[int]) -> Layout:
     """The layout before it, given that after."""
-    if math.prod(shape) == math.prod(target):
+    if _is_reshape(shape, target, axes):
         return layout
     if math.prod(shape) == 1:
         return ()
@@ -128,6 +128,11 @@ def cut(layout: Iterable[Digit], strides: Iterable[int]) -> Layout:
 
 def edges(layout: Iterable[Digit]) -> set[int]:
     return {edge for digit in layout for edge in (digit.stride, digit.end)}
+
+
+def _is_reshape(shape: Shape, target: Shape, axes: Sequence[int]) -> bool:
+    """A broadcast whose axes are out of order transposes."""
+    return math.prod(shape) == math.prod(target) and list(axes) == sorted(axes)
 
 
 def _ratios(ascending: Sequence[int]) -> list[int]:
