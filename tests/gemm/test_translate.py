@@ -11,7 +11,7 @@ from jax import lax
 import jaxnorm
 from jaxnorm import epilogues
 from tests.gemm import cases
-from tests.gemm.cases import BF16, F32, cols, rows
+from tests.gemm.cases import BF16, F16, F32, cols, rows
 
 
 def run_emulated(problem):
@@ -92,6 +92,13 @@ def test_a_broadcast_that_transposes(emulated):
     except TypeError:
         pytest.skip("this JAX wants a broadcast's axes in order")
     run_emulated(cases.Problem(lambda acc, draw: transposed(acc + transposed(draw((16, 6), F32))), (6, 16)))
+
+
+@pytest.mark.parametrize("dtype", [F16, cases.E5M2])
+def test_reduce_precision_keeps_the_subnormals_of_its_own_type(emulated, dtype):
+    run_emulated(
+        cases.Problem(lambda acc, draw: lax.reduce_precision((acc * 2**-15).astype(dtype), 5, 10), (6, 16))
+    )
 
 
 def lowered_program(emulated, case, shape=(32, 512)):

@@ -83,10 +83,8 @@ class Builder:
                 return self.convert(args[0], source, target)
             case "bitcast_convert_type" if {str(source), str(target)} <= {"float32", "int32", "uint32"}:
                 return self.add(op, result, *args)
-            case "reduce_precision" if (params["exponent_bits"], params["mantissa_bits"]) == (8, 7):
-                return self.rounded(self.rounded(args[0], "bfloat16"), source)
-            case "reduce_precision" if (params["exponent_bits"], params["mantissa_bits"]) == (5, 10):
-                return self.rounded(self._flushed(args[0], 2**-14 - 2**-26, "float16"), source)
+            case "reduce_precision":
+                return self._reduced(args[0], source, (params["exponent_bits"], params["mantissa_bits"]))
             case "select_n" if len(args) == 3 and self.steps[args[0]].dtype == "bool":
                 return self.add(op, result, *args)
             case "inline_ptx":
@@ -143,6 +141,17 @@ class Builder:
             )
         number = self.add(op, widened(target), *args)
         return number if op in _EXACT and types == {"float32"} else self.rounded(number, target)
+
+    def _reduced(self, arg: int, dtype: Any, bits: tuple[int, int]) -> int:
+        """`reduce_precision` works on the bits of `dtype`, so a narrow type's subnormals fare differently."""
+        info = jnp.finfo(dtype)
+        if bits[0] >= info.nexp and bits[1] >= info.nmant:
+            return arg
+        if str(dtype) == "float32" and bits == (8, 7):
+            return self.rounded(arg, "bfloat16")
+        if str(dtype) == "float32" and bits == (5, 10):
+            return self._flushed(arg, 2**-14 - 2**-26, "float16")
+        raise Unsupported("the kernel reduces only float32, to the bits of bfloat16 or float16")
 
     def _flushed(self, arg: int, least: float, dtype: str) -> int:
         """Rounded to `dtype`, with a signed zero for what is below `least`."""
