@@ -25,6 +25,7 @@ UNSUPPORTED = {
     r"`mul`.*pairs elements": lambda acc: cols(acc, 2)[..., None] * cols(acc, 2)[..., None, :],
     r"`div`.*lacks it for int32.*inline_ptx": lambda acc: lax.div(acc.astype(jnp.int32), 3),
     r"`reduce_precision`.*only float32": lambda acc: lax.reduce_precision(acc.astype(jnp.float16), 8, 7),
+    r"`exp`.*accuracy=": lambda acc: lax.exp(acc, accuracy=lax.AccuracyMode.HIGHEST),
     r"`cond`.*control flow": lambda acc: lax.cond(True, jnp.abs, jnp.negative, acc),
     r"`reduce_sum`.*spans 768": lambda acc: acc - cols(acc, 128).sum(-1).sum(-1, keepdims=True),
 }

@@ -1,5 +1,6 @@
 """The epilogue compiler: its programs, run by the emulator, compute what the user's function does."""
 
+import inspect
 import random
 
 import jax
@@ -99,6 +100,15 @@ def test_reduce_precision_keeps_the_subnormals_of_its_own_type(emulated, dtype):
     run_emulated(
         cases.Problem(lambda acc, draw: lax.reduce_precision((acc * 2**-15).astype(dtype), 5, 10), (6, 16))
     )
+
+
+@pytest.mark.skipif("out_dtype" not in inspect.signature(lax.mul).parameters, reason="needs a newer JAX")
+def test_a_product_with_an_out_dtype_casts_its_arguments(emulated):
+    def case(acc, draw):
+        integers = acc.astype(jnp.int8)
+        return lax.mul(acc, acc, out_dtype=jnp.int32), lax.mul(integers, integers, out_dtype=F32)
+
+    run_emulated(cases.Problem(case, (6, 16)))
 
 
 def lowered_program(emulated, case, shape=(32, 512)):

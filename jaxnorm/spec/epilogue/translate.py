@@ -159,6 +159,11 @@ class _Translator:
 
     def pointwise(self, operation: Operation, args: Sequence[int]) -> int:
         source, target = operation.inputs[-1].dtype, operation.outputs[0].dtype
+        if operation.params.get("accuracy") is not None:
+            raise Unsupported("the kernel has one accuracy for each function; leave out accuracy=")
+        if operation.params.get("out_dtype") is not None:  # JAX casts the arguments, not the result
+            pairs = zip(args, operation.inputs, strict=True)
+            args, source = [self.builder.convert(arg, value.dtype, target) for arg, value in pairs], target
         return self.builder.pointwise(operation.name, operation.params, args, source, target)
 
     def arguments(self, values: Sequence[Value], shape: Sequence[int]) -> tuple[Layout, list[int]]:
