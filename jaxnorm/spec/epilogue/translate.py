@@ -128,6 +128,8 @@ class _Translator:
 
     def apply(self, operation: Operation) -> list[_Held]:
         name, params, source = operation.name, operation.params, operation.inputs[0]
+        if not all(value.size for value in operation.outputs):
+            raise Unsupported("its result is empty")
         if is_pointwise(name):
             layout, args = self.arguments(operation.inputs, operation.outputs[0].shape)
             return [_Held(self.pointwise(operation, args), layout)]
