@@ -1,7 +1,7 @@
 """What the kernel cannot do runs on the reference or names its cause, and bad input is an error."""
 
 import re
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +64,7 @@ def test_an_unsupported_operation_is_named_with_its_line(emulated, message):
         ("N / 2 to be multiples of 8", {"n": 24}, epilogues.swiglu),
         ("empty", {"m": 0}, jnp.abs),
         ("no tile holds", {}, lambda acc: rows(cols(acc, 256).max(-1), 128).max(1)),
+        ("chain of 201 steps", {}, lambda acc: reduce(jnp.maximum, range(200), acc)),
         ("no result", {}, jnp.zeros_like),
         ("side effects", {}, lambda acc: jax.debug.callback(lambda: None) or acc),
     ],

@@ -20,6 +20,7 @@ from jaxnorm.spec.epilogue.program import Bits, Matrix, Program
 
 MAX_GROUP_ROWS, MAX_GROUP_COLS = 128, 256
 _MAX_OPERATIONS = 250  # each is unrolled over a thread's 128 elements
+_MAX_DEPTH = 128  # of a chain of steps, which the kernel's tracer follows by recursion
 _COMPACT = 16  # a compact value has at most one element for so many of the accumulator's
 
 _REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "or": "max", "and": "min"}
@@ -121,6 +122,11 @@ class _Translator:
                 matrices.append(Matrix(str(operands[-1].value.dtype), step.varies))
                 step = step._replace(detail=len(operands) - 1)
             kept.append(step._replace(args=tuple(numbers[arg] for arg in step.args)))
+        depths: list[int] = []
+        for step in kept:
+            depths.append(1 + max((depths[arg] for arg in step.args), default=0))
+        if max(depths) > _MAX_DEPTH:
+            raise Unsupported(f"the epilogue has a chain of {max(depths)} steps, over {_MAX_DEPTH}")
         sources = tuple(numbers[self.held[value].step] for value in stored)
         results = tuple(Matrix(str(v.dtype), kept[s].varies) for v, s in zip(stored, sources, strict=True))
         program = Program(tuple(kept), tuple(matrices), results, sources, self.frame.halves)
