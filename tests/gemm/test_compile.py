@@ -27,6 +27,13 @@ def test_every_pointwise_operation_compiles(hopper):
     assert "jaxnorm_cuda" in lower(cases.Problem(cases.every_operation, (8, 256)))
 
 
+def test_inline_ptx_may_end_in_a_comment(hopper):
+    def case(acc, draw):
+        return jaxnorm.inline_ptx("abs.f32 $0, $1; // there is no $2", acc, reference=abs)
+
+    assert "jaxnorm_cuda" in lower(cases.Problem(case, (8, 8)))
+
+
 def test_new_shapes_and_values_compile_nothing(hopper):
     lower(cases.Problem(cases.vectors, (40, 128)))
     compiles = jaxnorm.cache_info().compiles

@@ -31,6 +31,7 @@ def inline_ptx(instructions: str, *args: ArrayLike, reference: Callable[..., jax
     """
     if not isinstance(instructions, str):
         raise TypeError(f"instructions must be a string of PTX, got {type(instructions).__name__}.")
+    instructions = re.sub(r"//.*", "", instructions)  # a last comment would swallow the kernel's own brace
     named = {int(number) for number in re.findall(r"\$(\d+)", instructions)}
     if not args or 0 not in named or max(named) > len(args):
         raise ValueError(
