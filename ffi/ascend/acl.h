@@ -30,18 +30,22 @@ struct LaunchConfig {
   size_t count;
 };
 
-// An opened libascendcl.so. Every method throws std::runtime_error with ACL's own message.
+// An opened libascendcl.so. A failure throws std::runtime_error with ACL's own message.
 class Library {
  public:
   explicit Library(const char* path) : handle_(dlopen(path, RTLD_NOW | RTLD_LOCAL)) {
     if (!handle_) throw std::runtime_error(dlerror());
     Find(recent_error_, "aclGetRecentErrMsg");
+    Find(get_soc_name_, "aclrtGetSocName");
     Find(get_device_, "aclrtGetDevice");
     Find(get_device_info_, "aclrtGetDeviceInfo");
     Find(load_binary_, "aclrtBinaryLoadFromData");
     Find(get_function_, "aclrtBinaryGetFunction");
     Find(launch_, "aclrtLaunchKernelWithHostArgs");
   }
+
+  // Null if ACL cannot tell.
+  const char* ChipName() const { return get_soc_name_.address(); }
 
   int32_t CurrentDevice() const {
     int32_t device = 0;
@@ -99,6 +103,7 @@ class Library {
 
   void* handle_;
   Symbol<const char*()> recent_error_;
+  Symbol<const char*()> get_soc_name_;
   Symbol<Status(int32_t*)> get_device_;
   Symbol<Status(uint32_t, int32_t, int64_t*)> get_device_info_;
   Symbol<Status(const void*, size_t, const void*, Binary*)> load_binary_;

@@ -166,6 +166,10 @@ extern "C" const char* jaxnorm_ascend_open(const char* acl_path) {
   return MessageOf([&] { opened_acl = new acl::Library(acl_path); });
 }
 
+extern "C" const char* jaxnorm_ascend_chip_name(const char** name) {
+  return MessageOf([&] { *name = Acl().ChipName(); });
+}
+
 extern "C" const char* jaxnorm_ascend_vector_cores(int64_t* cores) {
   return MessageOf([&] { *cores = Acl().VectorCores(0); });
 }

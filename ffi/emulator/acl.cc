@@ -97,6 +97,8 @@ extern "C" {
 
 const char* aclGetRecentErrMsg() { return recent_error.c_str(); }
 
+const char* aclrtGetSocName() { return "Ascend950 (emulated)"; }
+
 int32_t aclrtGetDevice(int32_t* device) {
   return Report([&] { *device = CurrentCall().device; });
 }

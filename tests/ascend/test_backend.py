@@ -11,7 +11,7 @@ import jaxnorm
 from jaxnorm.backends import choice
 from jaxnorm.backends.ascend import backend as ascend
 from jaxnorm.backends.ascend.backend import AscendBackend
-from jaxnorm.backends.ascend.runtime import Runtime
+from jaxnorm.backends.ascend.runtime import Handler, Runtime
 from tests.ascend.test_conformance import PLAIN
 from tests.conformance.harness import BF16, F16, Case, check
 
@@ -77,6 +77,15 @@ def test_a_failed_self_test_leaves_the_reference(emulator, cpu_as_npu, monkeypat
         check(FORWARD, "auto")
     with pytest.raises(jaxnorm.BackendError, match=reason):
         check(FORWARD, "ascend")
+
+
+def test_another_chip_is_given_no_kernel(emulator, cpu_as_npu, monkeypatch):
+    assert emulator.handler().chip_name() == "Ascend950 (emulated)"
+    monkeypatch.setattr(Handler, "chip_name", lambda _: "Ascend910B3")
+    before = emulator.launches()
+    with pytest.warns(UserWarning, match="need an Ascend 950, but this NPU is an Ascend910B3"):
+        check(FORWARD, "auto")
+    assert emulator.launches() == before
 
 
 def test_a_kernel_that_does_not_compile_is_an_error(emulator, cpu_as_npu, tamper):

@@ -9,12 +9,13 @@ import jax
 
 from jaxnorm.backends.ascend import calls
 from jaxnorm.backends.ascend.description import Kernel, describe_backward, describe_forward
-from jaxnorm.backends.ascend.runtime import Runtime
+from jaxnorm.backends.ascend.runtime import AclError, Runtime
 from jaxnorm.backends.ascend.self_test import self_test
 from jaxnorm.backends.base import BackendError, Type
 from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, ForwardOutputs, NormSpec, Rows
 
 _MOST_ROWS = 2**30  # the kernels count rows, and step past the last one, in 32 bits
+_NAMES_OF_A_950 = ("Ascend950", "Ascend910_95")  # the latter in early CANN releases
 
 
 class AscendBackend:
@@ -66,7 +67,14 @@ class AscendBackend:
                 devices += jax.local_devices(backend=platform)
         if not devices:
             return f"JAX has no {' or '.join(self.runtime.platforms)} device (install an Ascend PJRT plugin)"
-        return self_test(self, devices[0])
+        try:
+            chip = self.runtime.handler().chip_name()
+            # Another chip's toolkit may not compile the self-test, nor its cores survive it.
+            if chip is not None and not chip.startswith(_NAMES_OF_A_950):
+                return f"the kernels need an Ascend 950, but this NPU is an {chip}"
+            return self_test(self, devices[0])
+        except (jax.errors.JaxRuntimeError, AclError) as error:
+            return f"the self-test could not run on {devices[0]}: {error}"
 
 
 def _served(kernel: Kernel | str) -> Kernel:

@@ -43,6 +43,11 @@ class Handler:
         self.entry_point = self._library.jaxnorm_ascend_launch
         self._call("jaxnorm_ascend_open", acl_path.encode())
 
+    def chip_name(self) -> str | None:
+        name = ctypes.c_char_p()
+        self._call("jaxnorm_ascend_chip_name", ctypes.byref(name))
+        return None if name.value is None else name.value.decode(errors="replace")
+
     def vector_cores(self) -> int:
         cores = ctypes.c_int64()
         self._call("jaxnorm_ascend_vector_cores", ctypes.byref(cores))

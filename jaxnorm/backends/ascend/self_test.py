@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from jaxnorm.backends.ascend.description import FLOAT32
-from jaxnorm.backends.ascend.runtime import AclError
 from jaxnorm.backends.base import Backend, Type
 from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, ForwardOutputs, NormSpec, Rows
 
@@ -28,7 +27,7 @@ _SPEC = NormSpec(
 
 
 def self_test(backend: Backend, device: Any) -> str | None:
-    """What is wrong with a small RMSNorm and its gradients on `device`. A failure to compile raises."""
+    """What is wrong with a small RMSNorm and its gradients on `device`. A failure to run it raises."""
     x, dy = np.random.default_rng(0).standard_normal((2, *_SHAPE), FLOAT32)
     weight = np.linspace(1, 2, _SHAPE[1], dtype=FLOAT32)[None]
 
@@ -38,12 +37,9 @@ def self_test(backend: Backend, device: Any) -> str | None:
             jax.jit(lambda *a: _on_kernels(backend, *a))(*jax.device_put((x, weight, dy), device))
         )
 
-    try:
-        # We are called while the user's function is lowered. A new thread has none of its context.
-        with ThreadPoolExecutor(1) as pool:
-            results = pool.submit(run).result()
-    except (jax.errors.JaxRuntimeError, AclError) as error:
-        return f"the self-test could not run on {device}: {error}"
+    # We are called while the user's function is lowered. A new thread has none of its context.
+    with ThreadPoolExecutor(1) as pool:
+        results = pool.submit(run).result()
     for name, expected in _on_host(x, weight, dy).items():
         if not np.allclose(results[name], expected, rtol=1e-4, atol=1e-4):
             return (
