@@ -107,6 +107,15 @@ def test_vmap_of_values_and_gradients(emulated, in_axes):
     assert [call.batch for call in emulated] == [1 if in_axes[1] is None else 3] * 2
 
 
+def test_the_ambient_matmul_precision_reaches_all_three_products():
+    def loss(a, b):
+        with jax.default_matmul_precision("highest"):
+            return jaxnorm.flex_gemm(a, b, jnp.tanh).sum()
+
+    text = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(draw((M, K), F32), draw((K, N), F32)).as_text()
+    assert text.count("dot_general") == text.count("[HIGHEST, HIGHEST]") == 3
+
+
 def test_second_derivatives(emulated):
     a, b, bias, scale = arguments(4)
     hessians = (

@@ -9,7 +9,13 @@ from jax.typing import DTypeLike
 from jaxnorm.spec.sharding import partitions
 
 
-def product(a: jax.Array, b: jax.Array, transpose_b: bool, dtype: DTypeLike = jnp.float32) -> jax.Array:
+def product(
+    a: jax.Array,
+    b: jax.Array,
+    transpose_b: bool,
+    dtype: DTypeLike = jnp.float32,
+    precision: str | None = None,
+) -> jax.Array:
     """`a @ b`, or `a @ b.T`. The leading axes that `vmap` gives `b` are the first of `a`."""
     batch = tuple(range(b.ndim - 2))
     depth, width = (b.ndim - 1, b.ndim - 2) if transpose_b else (b.ndim - 2, b.ndim - 1)
@@ -17,6 +23,7 @@ def product(a: jax.Array, b: jax.Array, transpose_b: bool, dtype: DTypeLike = jn
         a,
         b,
         (((a.ndim - 1,), (depth,)), (batch, batch)),
+        precision=precision,
         preferred_element_type=dtype,
         out_sharding=_product_sharding(a, b, width),
     )

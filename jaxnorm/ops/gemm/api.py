@@ -12,7 +12,7 @@ from jaxnorm.backends.choice import requested_backend
 from jaxnorm.backends.reference.gemm import product
 from jaxnorm.ops import checks
 from jaxnorm.ops.explain import mark_reference
-from jaxnorm.ops.gemm.vjp import CHECKPOINT_NAME, differentiable_gemm
+from jaxnorm.ops.gemm.vjp import CHECKPOINT_NAME, Options, differentiable_gemm
 from jaxnorm.spec.epilogue.graph import Epilogue
 from jaxnorm.spec.sharding import varying_alike
 
@@ -64,7 +64,9 @@ def flex_gemm(
         results = explicit(_named(product(a, b, transpose_b)), *closed.consts)
     else:
         traced = Epilogue(explicit, acc_type, *closed.consts)
-        results = differentiable_gemm(traced, transpose_b, backend, a, b, *closed.consts)
+        # The product is traced again later, when a `with jax.default_matmul_precision` may have ended.
+        options = Options(transpose_b, jax.default_matmul_precision.value, backend)
+        results = differentiable_gemm(traced, options, a, b, *closed.consts)
     return jax.tree.unflatten(jax.tree.structure(shapes), _named(results))
 
 

@@ -22,12 +22,21 @@ from jaxnorm.spec.sharding import shard_counts
 Launch = Callable[[GemmCall, Sequence[jax.Array]], Sequence[jax.Array]]
 
 
-def meaning(a: Any, b: Any, *captured: Any, epilogue: Epilogue, transpose_b: bool, **_: Any) -> Any:
-    return epilogue(product(a, b, transpose_b), *captured)
+def meaning(
+    a: Any, b: Any, *captured: Any, epilogue: Epilogue, transpose_b: bool, precision: str | None, **_: Any
+) -> Any:
+    return epilogue(product(a, b, transpose_b, precision=precision), *captured)
 
 
 def plan_gemm(
-    types: Sequence[Any], platform: str, devices: int, *, epilogue: Epilogue, transpose_b: bool, backend: str
+    types: Sequence[Any],
+    platform: str,
+    devices: int,
+    *,
+    epilogue: Epilogue,
+    transpose_b: bool,
+    precision: str | None,
+    backend: str,
 ) -> Plan:
     arranged = functools.cache(lambda: Arrangement(types[0], types[1], epilogue, transpose_b, devices))
 
@@ -44,7 +53,9 @@ def plan_gemm(
 
     chosen = choice.choose(backend, platform, why_not)
     if chosen.name == "reference":
-        reference = functools.partial(meaning, epilogue=epilogue, transpose_b=transpose_b)
+        reference = functools.partial(
+            meaning, epilogue=epilogue, transpose_b=transpose_b, precision=precision
+        )
         return Plan("flex_gemm", chosen, reference, keeps_sharding=True)  # as the epilogue was traced
     return Plan("flex_gemm", chosen, functools.partial(arranged().run, cuda.launch))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
@@ -15,26 +15,30 @@ from jaxnorm.spec.epilogue.graph import Epilogue
 CHECKPOINT_NAME = "flex_gemm"
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def differentiable_gemm(
-    epilogue: Epilogue, transpose_b: bool, backend: str, *operands: Any
-) -> list[jax.Array]:
+class Options(NamedTuple):
+    """The primitive's parameters beside the epilogue."""
+
+    transpose_b: bool
+    precision: str | None
+    backend: str
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def differentiable_gemm(epilogue: Epilogue, options: Options, *operands: Any) -> list[jax.Array]:
     """The operands are `a`, `b` and the captured arrays."""
-    return flex_gemm_p.bind(*operands, epilogue=epilogue, transpose_b=transpose_b, backend=backend)
+    return flex_gemm_p.bind(*operands, epilogue=epilogue, **options._asdict())
 
 
-def _forward(epilogue: Epilogue, transpose_b: bool, backend: str, *primals: CustomVJPPrimal) -> Any:
+def _forward(epilogue: Epilogue, options: Options, *primals: CustomVJPPrimal) -> Any:
     """The kernel stores the product too. Under `jit` that is dropped if the gradient does not read it."""
     operands = [primal.value for primal in primals]
     saving = Epilogue(lambda acc, *captured: [acc, *epilogue(acc, *captured)], *epilogue.jaxpr.in_avals)
-    acc, *results = flex_gemm_p.bind(*operands, epilogue=saving, transpose_b=transpose_b, backend=backend)
+    acc, *results = flex_gemm_p.bind(*operands, epilogue=saving, **options._asdict())
     perturbed = {i: () for i, primal in enumerate(primals) if primal.perturbed}  # static, having no leaves
     return results, (checkpoint_name(acc, CHECKPOINT_NAME), operands, perturbed)
 
 
-def _backward(
-    epilogue: Epilogue, transpose_b: bool, backend: str, saved: Any, cotangents: Sequence[Any]
-) -> Any:
+def _backward(epilogue: Epilogue, options: Options, saved: Any, cotangents: Sequence[Any]) -> Any:
     acc, operands, perturbed = saved
     a, b = operands[:2]
     # Results without a cotangent stay out of it: differentiating a quantised one would raise.
@@ -46,10 +50,11 @@ def _backward(
 
     dacc, gradients = jax.vjp(live_results, acc, {i: operands[i] for i in perturbed if i >= 2})[1](live)
     dacc = dacc.astype(a.dtype)  # as for an unfused layer; in float32 the GEMMs would run at half speed
+    dot = partial(product, transpose_b=options.transpose_b, dtype=a.dtype, precision=options.precision)
     if 0 in perturbed:
-        (gradients[0],) = jax.linear_transpose(lambda a: product(a, b, transpose_b, a.dtype), a)(dacc)
+        (gradients[0],) = jax.linear_transpose(lambda a: dot(a, b), a)(dacc)
     if 1 in perturbed:
-        (gradients[1],) = jax.linear_transpose(lambda b: product(a, b, transpose_b, a.dtype), b)(dacc)
+        (gradients[1],) = jax.linear_transpose(lambda b: dot(a, b), b)(dacc)
     return tuple(gradients.get(i) for i in range(len(operands)))
 
 
