@@ -2,6 +2,7 @@
 
 import inspect
 import random
+import re
 
 import jax
 import jax.numpy as jnp
@@ -127,6 +128,20 @@ def test_captured_arrays_are_loaded_as_they_are(emulated):
     call = lowered_program(emulated, case)
     assert [operand.dtype for operand in call.program.operands] == ["bfloat16"] * 2
     assert call.operand_shapes == ((1, 32, 1, 512), (1, 1, 1, 128))
+
+
+def test_barriers_stay_in_what_xla_computes(emulated):
+    """Without one, XLA on a GPU drops a cast to FP8 that is cast back."""
+
+    def case(acc, draw):
+        acc, weight = lax.optimization_barrier((acc, draw((64,), F32).astype(cases.E4M3)))
+        sums = cols(acc * jnp.flip(weight.astype(F32)), 16).sum(-1)
+        return lax.optimization_barrier(jnp.flip(sums).astype(cases.E4M3)).astype(F32)
+
+    problem = cases.Problem(case, (6, 64))
+    text = jax.jit(problem.function(backend="cuda")).lower(*problem.arguments).as_text()
+    assert len(re.findall(r"optimization_barrier.*f8E4M3", text)) == 2
+    run_emulated(problem)
 
 
 def test_a_statistic_meets_a_weight_before_the_values(emulated):

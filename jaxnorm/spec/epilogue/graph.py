@@ -12,8 +12,7 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
-_IDENTITIES = {"copy", "stop_gradient", "name", "optimization_barrier"}
-_IDENTITIES |= {"pvary", "reshard", "sharding_constraint"}
+_IDENTITIES = {"copy", "stop_gradient", "name", "pvary", "reshard", "sharding_constraint"}
 
 
 @dataclass(eq=False)
@@ -109,6 +108,12 @@ class Epilogue:
             )
         return value
 
+    def _add(self, equation: Any, inputs: list[Value], outvars: Sequence[Any], caller: Any) -> list[Value]:
+        operation = Operation(equation, inputs, caller or equation)
+        operation.outputs = [self._new_value(variable.aval, operation) for variable in outvars]
+        self._operations.append(operation)
+        return operation.outputs
+
     def _inline(self, closed: Any, inputs: Sequence[Value], caller: Any) -> list[Value]:
         jaxpr = getattr(closed, "jaxpr", closed)
         values = dict(zip(jaxpr.invars, inputs, strict=True))
@@ -126,12 +131,12 @@ class Epilogue:
                 results = self._inline(body, arguments, caller or equation)
             else:
                 self._key.append((equation.primitive, equation.params, [self._numbers[a] for a in arguments]))
-                results = arguments
-                if name not in _IDENTITIES:
-                    operation = Operation(equation, arguments, caller or equation)
-                    results = operation.outputs = [
-                        self._new_value(v.aval, operation) for v in equation.outvars
-                    ]
-                    self._operations.append(operation)
+                if name in _IDENTITIES:
+                    results = arguments
+                elif name == "optimization_barrier":  # one each, as some may be the kernel's and some XLA's
+                    pairs = zip(arguments, equation.outvars, strict=True)
+                    results = [self._add(equation, [value], [out], caller)[0] for value, out in pairs]
+                else:
+                    results = self._add(equation, arguments, equation.outvars, caller)
             values.update(zip(equation.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]

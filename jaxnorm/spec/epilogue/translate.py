@@ -69,6 +69,13 @@ def translate(epilogue: Epilogue) -> Translation:
         return _Translator(epilogue, Frame(rows, 2, cols // 2)).run()
 
 
+def _keeps_order(operation: Operation) -> bool:
+    """Whether the result has the argument's elements in their order. The kernel never skips a rounding."""
+    if operation.name == "reshape":
+        return operation.params["dimensions"] is None
+    return operation.name in ("squeeze", "optimization_barrier")
+
+
 class _Translator:
     def __init__(self, epilogue: Epilogue, frame: Frame) -> None:
         self.epilogue, self.frame, self.builder = epilogue, frame, Builder()
@@ -145,7 +152,7 @@ class _Translator:
             raise Unsupported(_SUPPORTED)
         step, layout = held = self.held[source]
         match name:
-            case "reshape" | "squeeze" if params.get("dimensions") is None or name == "squeeze":
+            case _ if _keeps_order(operation):
                 return [held]
             case "broadcast_in_dim":
                 axes = params["broadcast_dimensions"]
@@ -207,7 +214,7 @@ class _Translator:
             return self.builder.constant(value.literal.reshape(()), value.dtype)
         if (operation := value.producer) is not None:
             name, inputs = operation.name, operation.inputs
-            if name == "squeeze" or (name == "reshape" and operation.params["dimensions"] is None):
+            if _keeps_order(operation):
                 return self.capture(Placed(inputs[0], layout))
             if name == "broadcast_in_dim":
                 return self.spread(inputs[0], value.shape, layout, operation.params["broadcast_dimensions"])
