@@ -11,7 +11,7 @@ from jax import lax
 
 import jaxnorm
 from jaxnorm import epilogues
-from tests.gemm.cases import BF16, F32, assert_close, cols, rows
+from tests.gemm.cases import BF16, E4M3, F32, assert_close, cols, rows
 
 UNSUPPORTED = {
     r"`cumsum`.*see docs/flex_gemm.md": lambda acc: jnp.cumsum(acc, 1),
@@ -27,6 +27,7 @@ UNSUPPORTED = {
     r"`reduce_precision`.*only float32": lambda acc: lax.reduce_precision(acc.astype(jnp.float16), 8, 7),
     r"`exp`.*accuracy=": lambda acc: lax.exp(acc, accuracy=lax.AccuracyMode.HIGHEST),
     r"`broadcast_in_dim`.*empty": lambda acc: jnp.broadcast_to(acc, (0, *acc.shape)).sum(0),
+    r"`reduce_precision`.*reduces only": lambda acc: lax.reduce_precision(acc.astype(E4M3), 4, 3),
     r"`cond`.*control flow": lambda acc: lax.cond(True, jnp.abs, jnp.negative, acc),
     r"`reduce_sum`.*spans 768": lambda acc: acc - cols(acc, 128).sum(-1).sum(-1, keepdims=True),
 }

@@ -145,7 +145,7 @@ class Builder:
     def _reduced(self, arg: int, dtype: Any, bits: tuple[int, int]) -> int:
         """`reduce_precision` works on the bits of `dtype`, so a narrow type's subnormals fare differently."""
         info = jnp.finfo(dtype)
-        if bits[0] >= info.nexp and bits[1] >= info.nmant:
+        if str(dtype) != "float8_e4m3fn" and bits[0] >= info.nexp and bits[1] >= info.nmant:  # IEEE's alone
             return arg
         if str(dtype) == "float32" and bits == (8, 7):
             return self.rounded(arg, "bfloat16")
