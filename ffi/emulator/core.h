@@ -17,7 +17,7 @@ class Core final : public CoreInterface {
   static constexpr size_t kCapacity = 248 * 1024;
 
   Core(GlobalMemory& global, size_t ub_bytes)
-      : global_(global), ub_(ub_bytes, kPoison), last_access_(ub_bytes) {}
+      : global_(global), ub_(ub_bytes, kPoison), last_access_(ub_bytes), load_before_(ub_bytes) {}
 
   void CopyIn(const Transfer& transfer) override {
     ForEachRun(transfer, kCopyIn, [&](uint8_t* global, uint8_t* ub, size_t padding) {
@@ -39,14 +39,15 @@ class Core final : public CoreInterface {
     });
   }
 
-  const uint8_t* VectorLoad(size_t ub, size_t bytes, size_t alignment) override {
+  Loaded VectorLoad(size_t ub, size_t bytes, size_t alignment) override {
     CheckAlignment(kVectorLoad, ub, alignment);
-    return Access(kVectorLoad, ub, bytes);
+    const uint8_t* memory = Access(kVectorLoad, ub, bytes);
+    return {memory, last_access_[ub][kVectorLoad]};
   }
 
-  uint8_t* VectorStore(size_t ub, size_t bytes, size_t alignment) override {
+  uint8_t* VectorStore(size_t ub, size_t bytes, size_t alignment, uint32_t load) override {
     CheckAlignment(kVectorStore, ub, alignment);
-    return Access(kVectorStore, ub, bytes);
+    return Access(kVectorStore, ub, bytes, load);
   }
 
   void Notify(pipe_t from, pipe_t to, int event) override { ordering_.Notify(from, to, event); }
@@ -72,13 +73,6 @@ class Core final : public CoreInterface {
 
   static bool Writes(Agent agent) { return agent == kCopyIn || agent == kVectorStore; }
 
-  // A store whose value was computed from a load of the same bytes is ordered by its registers.
-  // Registers are not traced, so every vector store after a vector load gets that benefit.
-  static bool Conflict(Agent earlier, Agent later) {
-    if (earlier == kVectorLoad && later == kVectorStore) return false;
-    return Writes(earlier) || Writes(later);
-  }
-
   static void CheckAlignment(Agent agent, size_t address, size_t alignment) {
     if (address % alignment == 0) return;
     Fault(kAgentNames[agent], " at UB byte ", address, " is not aligned to ", alignment, " bytes");
@@ -102,20 +96,26 @@ class Core final : public CoreInterface {
     }
   }
 
-  uint8_t* Access(Agent agent, size_t address, size_t bytes) {
+  // A store cannot overtake `own_load`, from which its value comes, but it can any other.
+  uint8_t* Access(Agent agent, size_t address, size_t bytes, uint32_t own_load = 0) {
     if (address > ub_.size() || bytes > ub_.size() - address) {
       Fault(kAgentNames[agent], " at UB byte ", address, " is out of bounds (", ub_.size(), ")");
     }
     const uint32_t access = ordering_.Issue(agent);
     for (const Agent other : {kCopyIn, kCopyOut, kVectorLoad, kVectorStore}) {
-      if (!Conflict(other, agent)) continue;
+      if (!Writes(other) && !Writes(agent)) continue;
       for (size_t at = address; at < address + bytes; ++at) {
-        if (ordering_.Finished(other, last_access_[at][other], agent)) continue;
+        uint32_t earlier = last_access_[at][other];
+        if (other == kVectorLoad && earlier == own_load) earlier = load_before_[at];
+        if (ordering_.Finished(other, earlier, agent)) continue;
         Fault("race at UB byte ", at, ": ", kAgentNames[agent], " does not wait for ",
               kAgentNames[other]);
       }
     }
-    for (size_t at = address; at < address + bytes; ++at) last_access_[at][agent] = access;
+    for (size_t at = address; at < address + bytes; ++at) {
+      if (agent == kVectorLoad) load_before_[at] = last_access_[at][agent];
+      last_access_[at][agent] = access;
+    }
     return ub_.data() + address;
   }
 
@@ -124,6 +124,7 @@ class Core final : public CoreInterface {
   uint64_t control_ = kGlobalSaturation;
   std::vector<uint8_t> ub_;
   std::vector<std::array<uint32_t, kAgents>> last_access_;  // for each byte, by each agent
+  std::vector<uint32_t> load_before_;                       // for each byte, its last load but one
 };
 
 }  // namespace emulator

@@ -25,6 +25,12 @@ def after_first_line(statement):
     return substitute(r"asc_init\(\);", rf"\g<0>{statement};")
 
 
+def in_first_region(statements):
+    """They may use `ub`, the start of the unified buffer, and `all`, a full mask."""
+    names = "float* ub = nullptr; vector_bool all = asc_create_mask_b32(PAT_ALL);"
+    return substitute(r"__simd_vf__.*\{", rf"\g<0>{{ using namespace simd_inst; {names} {statements}; }}")
+
+
 def copy_in(ub=0, gm="x", size=32):
     return after_first_line(
         f"asc_copy_gm2ub_align((uint8_t*){ub}, (uint8_t*)({gm}), 1, {size}, 0, 0, 0, {{}}, 0, 0)"
@@ -55,6 +61,14 @@ FAULTS = {
     "two stores to one place": (
         twice(r"simd_inst::vsts_1st.*;"),
         "race .* a vector store does not wait for a vector store",
+    ),
+    "store overtakes a load": (
+        in_first_region("vlds_norm<float>(ub, 0); vsts_norm(vlds_norm<float>(ub, 64), ub, 0, all)"),
+        "race .* a vector store does not wait for a vector load",
+    ),
+    "store waits for only the second of two loads": (
+        in_first_region("vlds_norm<float>(ub, 0); vsts_norm(vlds_norm<float>(ub, 0), ub, 0, all)"),
+        "race .* a vector store does not wait for a vector load",
     ),
     "wait that nothing ends": (substitute(r"asc_sync_notify.*;", ""), "wait on sync flag .* never ends"),
     "flag set twice": (twice(r"asc_sync_notify.*;"), "set twice without a wait"),

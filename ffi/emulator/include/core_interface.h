@@ -17,15 +17,21 @@ struct Transfer {
   int64_t count, bytes, global_stride, ub_stride;
 };
 
+// The bytes that a vector load reads, and that load's number. No load has the number zero.
+struct Loaded {
+  const uint8_t* bytes;
+  uint32_t load;
+};
+
 // A UB address is a plain offset, as on the device. Every method throws on a fault.
 class CoreInterface {
  public:
   virtual void CopyIn(const Transfer& transfer) = 0;
   virtual void CopyOut(const Transfer& transfer) = 0;
 
-  // Checks a vector access and returns the bytes it touches.
-  virtual const uint8_t* VectorLoad(size_t ub, size_t bytes, size_t alignment) = 0;
-  virtual uint8_t* VectorStore(size_t ub, size_t bytes, size_t alignment) = 0;
+  // Checks a vector access and returns the bytes it touches. A store's value comes from `load`.
+  virtual Loaded VectorLoad(size_t ub, size_t bytes, size_t alignment) = 0;
+  virtual uint8_t* VectorStore(size_t ub, size_t bytes, size_t alignment, uint32_t load) = 0;
 
   virtual void Notify(pipe_t from, pipe_t to, int event) = 0;
   virtual void Wait(pipe_t from, pipe_t to, int event) = 0;

@@ -12,6 +12,7 @@
       const T a = left.lane[i], b = right.lane[i];                                              \
       return expression;                                                                        \
     });                                                                                         \
+    result.load = left.load;                                                                    \
   }                                                                                             \
   template <typename T, typename Scalar>                                                        \
   void asc_##name##_scalar(emulator::Register<T>& result, emulator::Register<T> left,           \
@@ -20,6 +21,7 @@
       const T a = left.lane[i], b = right;                                                      \
       return expression;                                                                        \
     });                                                                                         \
+    result.load = left.load;                                                                    \
   }
 
 BINARY_OPERATION(add, a + b)
@@ -85,6 +87,7 @@ void asc_select(emulator::Register<T>& result, emulator::Register<T> chosen,
   for (int i = 0; i < result.kLanes; ++i) {
     result.lane[i] = (mask.Covers<T>(i) ? chosen : otherwise).lane[i];
   }
+  result.load = 0;
 }
 
 template <typename T, typename Scalar>

@@ -15,14 +15,14 @@ constexpr size_t kBlockBytes = 32;
 inline size_t Address(const void* ub) { return reinterpret_cast<size_t>(ub); }
 
 // Stores the first `kBytes` of each 32-bit lane under the mask, packed.
-template <size_t kBytes>
-void StoreLanes(size_t address, const void* lanes, const Mask& mask) {
+template <size_t kBytes, typename T>
+void StoreLanes(size_t address, const Register<T>& x, const Mask& mask) {
   int used = kRegisterBytes / 4;
   while (used > 0 && !mask.Covers<uint32_t>(used - 1)) --used;
-  uint8_t* memory = core->VectorStore(address, used * kBytes, kBlockBytes);
+  uint8_t* memory = core->VectorStore(address, used * kBytes, kBlockBytes, x.load);
   for (int i = 0; i < used; ++i) {
     if (!mask.Covers<uint32_t>(i)) continue;
-    __builtin_memcpy(memory + i * kBytes, static_cast<const uint32_t*>(lanes) + i, kBytes);
+    __builtin_memcpy(memory + i * kBytes, &x.lane[i], kBytes);
   }
 }
 }  // namespace emulator
@@ -30,16 +30,18 @@ void StoreLanes(size_t address, const void* lanes, const Mask& mask) {
 template <typename T>
 void asc_loadalign(emulator::Register<T>& result, T* ub, int32_t offset) {
   using namespace emulator;
-  __builtin_memcpy(&result, core->VectorLoad(Address(ub + offset), sizeof result, kBlockBytes),
-                   sizeof result);
+  const auto [memory, load] = core->VectorLoad(Address(ub + offset), kRegisterBytes, kBlockBytes);
+  __builtin_memcpy(result.lane, memory, kRegisterBytes);
+  result.load = load;
 }
 
 // Reads half a register and spreads it over the even lanes.
 template <typename T>
 void asc_loadalign_unpack(emulator::Register<T>& result, T* ub, int32_t offset) {
   using namespace emulator;
-  const uint8_t* memory = core->VectorLoad(Address(ub + offset), sizeof result / 2, kBlockBytes);
-  result = {};
+  const auto [memory, load] =
+      core->VectorLoad(Address(ub + offset), kRegisterBytes / 2, kBlockBytes);
+  result = {.load = load};
   for (int i = 0; i < result.kLanes / 2; ++i) {
     __builtin_memcpy(&result.lane[2 * i], memory + i * sizeof(T), sizeof(T));
   }
@@ -48,31 +50,33 @@ void asc_loadalign_unpack(emulator::Register<T>& result, T* ub, int32_t offset) 
 template <typename T>
 void asc_loadalign_brc_elem(emulator::Register<T>& result, T* ub, int32_t offset) {
   using namespace emulator;
-  const uint8_t* memory = core->VectorLoad(Address(ub + offset), sizeof(T), sizeof(T));
+  const auto [memory, load] = core->VectorLoad(Address(ub + offset), sizeof(T), sizeof(T));
   for (T& lane : result.lane) __builtin_memcpy(&lane, memory, sizeof(T));
+  result.load = load;
 }
 
 template <typename T>
   requires(sizeof(T) == 4)
 void asc_storealign(T* ub, const emulator::Register<T>& x, int32_t offset,
                     const vector_bool& mask) {
-  emulator::StoreLanes<4>(emulator::Address(ub + offset), &x, mask);
+  emulator::StoreLanes<4>(emulator::Address(ub + offset), x, mask);
 }
 
 inline void asc_storealign_pack(uint32_t* ub, const vector_u32& x, int32_t offset,
                                 const vector_bool& mask) {
-  emulator::StoreLanes<2>(emulator::Address(ub + offset), &x, mask);
+  emulator::StoreLanes<2>(emulator::Address(ub + offset), x, mask);
 }
 
 inline void asc_storealign_pack_quarter(uint32_t* ub, const vector_u32& x, int32_t offset,
                                         const vector_bool& mask) {
-  emulator::StoreLanes<1>(emulator::Address(ub + offset), &x, mask);
+  emulator::StoreLanes<1>(emulator::Address(ub + offset), x, mask);
 }
 
 template <typename T>
 void asc_storealign_1st(T* ub, const emulator::Register<T>& x, int32_t offset) {
   using namespace emulator;
-  __builtin_memcpy(core->VectorStore(Address(ub + offset), sizeof(T), sizeof(T)), &x, sizeof(T));
+  uint8_t* memory = core->VectorStore(Address(ub + offset), sizeof(T), sizeof(T), x.load);
+  __builtin_memcpy(memory, x.lane, sizeof(T));
 }
 
 enum class asc_load_l2_cache_mode : int {};

@@ -20,6 +20,9 @@ template <typename T>
 struct Register {
   static constexpr int kLanes = kRegisterBytes / sizeof(T);
   T lane[kLanes];
+  // A load that this value had to wait for, or zero. It is traced through the left operands of
+  // binary operations only, so the race check can be too strict but not too lax.
+  uint32_t load = 0;
 };
 
 // One bit for each byte of a register. A lane is governed by the bit of its first byte.
@@ -44,6 +47,7 @@ struct Mask {
 template <typename T, typename Value>
 void SetLanes(Register<T>& result, const Mask& mask, Value value) {
   for (int i = 0; i < result.kLanes; ++i) result.lane[i] = mask.Covers<T>(i) ? T(value(i)) : T{};
+  result.load = 0;
 }
 
 }  // namespace emulator
