@@ -204,10 +204,30 @@ def test_sharded_depth_or_columns_give_right_values(emulated, monkeypatch, kind,
     assert_gradients(got[1], jax.jit(gradient(plain_layer))(*args))
 
 
-def test_auto_leaves_an_ambiguous_mesh_to_xla(emulated):
-    _, placed = sharded(arguments(M), (P("x"), P(), P(), P("x")), AxisType.Auto)
-    (call,) = jaxnorm.explain(partial(layer, backend="auto"), *placed)
-    assert call.backend == "reference" and "several Auto axes" in call.reason
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_auto_gathers_no_sharded_sequence(emulated, monkeypatch, kind):
+    monkeypatch.setattr("jaxnorm.backends.cuda.gemm.backend.why_slower", lambda call: None)
+    mesh = jax.make_mesh((8,), ("x",), axis_types=(kind,), devices=jax.devices("cpu"))
+    args, function = arguments(4, 16), partial(layer, backend="auto")
+    shardings = [NamedSharding(mesh, spec) for spec in (P(None, "x"), P(), P(), P(None, "x"))]
+    placed = jax.device_put(list(args), shardings)
+    with jax.set_mesh(mesh):
+        (call,) = jaxnorm.explain(function, *placed)
+        compiled = jax.jit(function).lower(*placed).compile()
+        assert_same(compiled(*placed), plain_layer(*args))
+    assert not any(word in compiled.as_text() for word in ("all-gather", "all-to-all", "collective-permute"))
+    assert call.backend == ("reference" if kind == AxisType.Auto else "cuda")
+    assert bool(emulated) == (kind == AxisType.Explicit)
+
+
+def test_auto_sees_a_mesh_that_only_a_result_names(emulated, monkeypatch):
+    monkeypatch.setattr("jaxnorm.backends.cuda.gemm.backend.why_slower", lambda call: None)
+    mesh = jax.make_mesh((8,), ("x",), axis_types=(AxisType.Auto,), devices=jax.devices("cpu"))
+    function = partial(layer, backend="auto")
+    jax.jit(function, out_shardings=NamedSharding(mesh, P(None, "x"))).lower(*arguments(4, 16))
+    assert not emulated
+    jax.jit(function).lower(*arguments(4, 16))
+    assert emulated
 
 
 def test_groups_of_rows_do_not_cross_devices(emulated):

@@ -21,6 +21,12 @@ from jaxnorm.spec.sharding import shard_counts
 
 Launch = Callable[[GemmCall, Sequence[jax.Array]], Sequence[jax.Array]]
 
+# If anything but the outermost rows were sharded, XLA would gather the operands for the kernel.
+_HIDDEN_SHARDING = (
+    "an Auto mesh hides which axes are sharded; use Explicit axes or shard_map, "
+    "or pass backend='cuda' if only the outermost rows are"
+)
+
 
 def meaning(
     a: Any, b: Any, *captured: Any, epilogue: Epilogue, transpose_b: bool, precision: str | None, **_: Any
@@ -43,13 +49,13 @@ def plan_gemm(
     def why_not(name: str) -> str | None:
         if name != "cuda":
             return f"the {name} back end has no GEMM"
+        if backend == "auto" and _automatic_devices(types[0].sharding.mesh, devices) > 1:
+            return _HIDDEN_SHARDING
         try:
             call = arranged().call
         except Unsupported as error:
             return str(error)
-        if backend != "auto":
-            return cuda.why_not(call)
-        return cuda.why_not(call) or _why_risky(types[0].sharding.mesh) or cuda.why_slower(call)
+        return cuda.why_not(call) or (cuda.why_slower(call) if backend == "auto" else None)
 
     chosen = choice.choose(backend, platform, why_not)
     if chosen.name == "reference":
@@ -60,11 +66,10 @@ def plan_gemm(
     return Plan("flex_gemm", chosen, functools.partial(arranged().run, cuda.launch))
 
 
-def _why_risky(mesh: Any) -> str | None:
-    """The kernel gathers `b` and repeats the work along any mesh axis that does not split the rows."""
-    if sum(mesh.shape[name] > 1 for name in mesh.auto_axes) > 1:
-        return "a mesh with several Auto axes hides whether K or N is sharded; use Explicit axes or shard_map"
-    return None
+def _automatic_devices(mesh: Any, devices: int) -> int:
+    """Among how many devices XLA splits each Explicit shard as it sees fit."""
+    unnamed = devices // math.prod(mesh.shape[name] for name in mesh.explicit_axes)
+    return max(unnamed, math.prod(mesh.shape[name] for name in mesh.auto_axes))
 
 
 class Arrangement:
@@ -148,7 +153,7 @@ def _slots(acc: Any, example_rank: int, devices: int) -> Layout:
         for axis, extent in enumerate(acc.shape[:-1])
         if (count := extent if axis < example_rank else shards[axis]) > 1
     ]
-    automatic = max(1, devices // math.prod(mesh.shape[name] for name in mesh.explicit_axes))
+    automatic = _automatic_devices(mesh, devices)
     missing = automatic // math.gcd(automatic, math.prod(acc.shape[:example_rank]))
     if missing > 1:
         block = slots[-1].stride if slots else acc.size
