@@ -54,6 +54,30 @@ def test_fp8_without_the_plain_result(backend):
     assert_quantized(alone, case.call(arrays, backend)[0].unquantized)
 
 
+def quantize_rows(name, rows, backend):
+    """By the kernel of `CASES[name]`. Also gives the program's text."""
+    like = CASES[name]
+    case = Case(like.norm, (*rows, like.shape[-1]), like.types["x"].dtype, **like.options)
+    run = jax.jit(lambda arrays: case.call(arrays, backend)[0])
+    arrays, _ = Sample(case).arguments()
+    return run(arrays), run.lower(arrays).as_text()
+
+
+# More sequences than the emulator's three cores, fewer, and each length of padding.
+@pytest.mark.parametrize("rows", [(7, 5), (2, 2, 6), (2, 35), (1,), (4, 8)], ids=str)
+@pytest.mark.parametrize("name", ["fp8 by column", "fp8 packed32"])
+def test_the_kernel_zeroes_the_padding_of_scales(backend, name, rows):
+    quantized, program = quantize_rows(name, rows, backend)
+    assert_quantized(quantized, quantized.unquantized)
+    assert "stablehlo.pad" not in program
+
+
+@pytest.mark.parametrize(("rows", "shape"), [((3, 0), (3, 2, 0)), ((0, 5), (0, 2, 8))], ids=str)
+def test_zero_rows_have_no_scales_to_pad(backend, rows, shape):
+    quantized, _ = quantize_rows("fp8 packed32", rows, backend)
+    assert np.asarray(quantized.scales).shape == shape
+
+
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_rows_run_on_their_own_devices(emulator, axis_type):
     case = Case("rms_norm", (4, 10, 4096), dtypes=FINE)

@@ -54,14 +54,14 @@ def test_offsets_of_rows_are_64_bit(emulator, kernels):
         )
 
 
-@pytest.mark.parametrize("name", ["every option, odd width", "fp8 packed16"])
+@pytest.mark.parametrize("name", ["every option, odd width", "fp8 by column", "fp8 packed16", "fp8 packed32"])
 def test_the_forward_moves_each_array_once(emulator, name):
     case, cores = CASES[name], emulator.handler().vector_cores()
     arrays, _ = Sample(case).arguments()
     y, stream = jax.block_until_ready(case.call(arrays, "ascend-emulator"))
     results = [y, stream] if "quantize" not in case.options else [y.unquantized, stream, y.values, y.scales]
     reads = [a.nbytes * (cores if name in ("weight", "bias") else 1) for name, a in arrays.items()]
-    assert emulator.bytes_moved() == reads + [result.nbytes for result in results]
+    assert emulator.bytes_moved() == reads + [result.nbytes for result in results if result is not None]
 
 
 def test_the_backward_moves_each_array_once(emulator):

@@ -40,7 +40,7 @@ def test_rows_are_padded_to_registers_and_statistics_to_blocks():
     assert ub_bytes(rms_norm(65), plan) == 128 * (3 * 2 * 4 + 2 + 4) + 32
 
 
-@pytest.mark.parametrize("role", [Role.SCRATCH, Role.PARAMETER, Role.RESIDENT, Role.PARTIAL])
+@pytest.mark.parametrize("role", [Role.SCRATCH, Role.PARAMETER, Role.RESIDENT, Role.PARTIAL, Role.PADDING])
 def test_only_inputs_and_outputs_have_a_version_for_each_stage(role):
     assert Buffer("b", F32, 64, role).versions(Plan(rows=4, stages=3, resident=True)) == 1
 

@@ -4,8 +4,6 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
 from jaxnorm.backends.ascend.description import FLOAT32, Kernel
 from jaxnorm.backends.ascend.runtime import Argument, Kind, Runtime
@@ -23,17 +21,11 @@ def forward(
     inputs: ForwardInputs[jax.Array],
     results: ForwardOutputs[Type],
 ) -> ForwardOutputs[jax.Array]:
-    types = _by_name(results)
     integers = {"blocks": _EVERY_CORE, "rows": _rows_of("x", inputs.x)}
     if kernel.transposes_scales:
-        sequences, words, _ = types["scales"].shape
-        sequence_rows = math.prod(inputs.x.shape[:-1]) // sequences
-        types["scales"] = Type((sequences, words, sequence_rows), types["scales"].dtype)
         integers["sequences"] = Argument(Kind.EXTENT, "scales", range(0, 1))
-        integers["sequence_rows"] = Argument(Kind.EXTENT, "scales", range(2, 3))
-    outputs = runtime.launch(lowered(kernel), _by_name(inputs), types, integers, rows.batch_rank)
-    if results.scales is not None:
-        outputs["scales"] = _zero_padded(outputs["scales"], results.scales.shape[-1])
+        integers["padded_rows"] = Argument(Kind.EXTENT, "scales", range(2, 3))
+    outputs = runtime.launch(lowered(kernel), _by_name(inputs), _by_name(results), integers, rows.batch_rank)
     return ForwardOutputs(**outputs)
 
 
@@ -66,11 +58,3 @@ def _by_name(arrays: Any) -> dict[str, Any]:
 
 def _rows_of(name: str, array: Any) -> Argument:
     return Argument(Kind.EXTENT, name, range(array.ndim - 1))
-
-
-def _zero_padded(scales: jax.Array, length: Any) -> jax.Array:
-    if scales.shape[-1] == length:
-        return scales
-    bits = lax.bitcast_convert_type(scales, f"uint{8 * scales.dtype.itemsize}")  # e8m0 itself has no zero
-    padded = jnp.pad(bits, [(0, 0), (0, 0), (0, length - scales.shape[-1])])
-    return lax.bitcast_convert_type(padded, scales.dtype)

@@ -13,6 +13,7 @@ from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, Fo
 
 FLOAT32, BFLOAT16 = np.dtype(np.float32), np.dtype(jnp.bfloat16)
 _UINT8, _UINT32 = np.dtype(np.uint8), np.dtype(np.uint32)
+_FP8_BUFFERS = ("values", "scales", "zero_scales", "amax")  # their dtypes are not the user's choice
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def _planned(
     direction: Any, spec: NormSpec, width: int, buffers: list[Buffer], rounded_to: np.dtype | None
 ) -> Kernel | str:
     for buffer in buffers:
-        if buffer.name not in ("values", "scales", "amax") and buffer.dtype not in (BFLOAT16, FLOAT32):
+        if buffer.name not in _FP8_BUFFERS and buffer.dtype not in (BFLOAT16, FLOAT32):
             return f"the Ascend kernels serve bfloat16 and float32, but {buffer.name} is {buffer.dtype}"
     plan = plan_tiles(buffers)
     if isinstance(plan, str):
@@ -127,8 +128,11 @@ def _needs_sum(spec: NormSpec, inputs: ForwardInputs[Any]) -> bool:
 def _quantization(fp8: Fp8, width: int) -> list[Buffer]:
     groups = width // fp8.group_size
     scales_dtype = _UINT8 if fp8.scale_format == "ue8m0" else FLOAT32
+    columns = round_up(groups, fp8.scales_per_word)
+    padding = [Buffer("zero_scales", scales_dtype, columns, Role.PADDING)] if fp8.row_alignment > 1 else []
     return [
         Buffer("amax", _UINT32, groups, Role.SCRATCH),
         Buffer("inverse_scales", FLOAT32, groups, Role.SCRATCH),
-        Buffer("scales", scales_dtype, round_up(groups, fp8.scales_per_word), Role.OUTPUT),
+        Buffer("scales", scales_dtype, columns, Role.OUTPUT),
+        *padding,
     ]

@@ -23,6 +23,7 @@ class Role(Enum):
     PARAMETER = auto()  # one row of an operand, copied in before the first tile
     RESIDENT = auto()  # one row prepared from a parameter, if the plan has room for it
     PARTIAL = auto()  # one row of sums over this core's tiles, copied out after the last
+    PADDING = auto()  # one row of zeros, copied out to where a result's layout has no row
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Buffer:
-    """A UB buffer. Unless it is scratch or resident, it mirrors the global array of its name."""
+    """A UB buffer. Unless it is scratch, resident or padding, it mirrors the global array of its name."""
 
     name: str
     dtype: np.dtype

@@ -9,18 +9,24 @@ import tilelang.ascend.language as T
 from tvm.tirx.script.builder import arg
 
 from jaxnorm.backends.ascend.description import Kernel
+from jaxnorm.backends.ascend.kernels import transposed_scales
 from jaxnorm.backends.ascend.kernels.backward import backward
 from jaxnorm.backends.ascend.kernels.forward import forward
 from jaxnorm.backends.ascend.kernels.steps import prepare_resident_parameters
-from jaxnorm.backends.ascend.kernels.tile import Index, Tile, choose_saturation_by_instruction, constant
+from jaxnorm.backends.ascend.kernels.tile import (
+    Arrays,
+    Index,
+    Tile,
+    choose_saturation_by_instruction,
+    chunks_of,
+    constant,
+)
 from jaxnorm.backends.ascend.planner import Buffer, Role
-
-Arrays = dict[str, Any]
 
 
 def program(kernel: Kernel) -> Any:
     """The TileLang function. Its arguments are named after the buffers, and after these extents."""
-    extents = {name: T.dynamic(name) for name in ("blocks", "rows", "sequences", "sequence_rows")}
+    extents = {name: T.dynamic(name) for name in ("blocks", "rows", "sequences", "padded_rows")}
     plan, compute = kernel.plan, forward if kernel.direction == "forward" else backward
 
     @T.prim_func
@@ -38,7 +44,7 @@ def program(kernel: Kernel) -> Any:
                 with T.SimdVF():
                     compute(tile)
                 copy_out(tile, gm, first_row)
-            after_tiles(Tile(kernel, ub, 1), gm, block)
+            after_tiles(Tile(kernel, ub, 1), gm, block, extents["blocks"])
 
     return main.with_attr("global_symbol", kernel.name)
 
@@ -47,11 +53,11 @@ def program(kernel: Kernel) -> Any:
 def before_tiles(tile: Tile, gm: Arrays) -> None:
     for buffer in _with_role(tile.kernel, Role.PARAMETER):
         T.copy(gm[buffer.name], tile.ub[buffer.name][:, : buffer.columns])
-    if any(_with_role(tile.kernel, Role.RESIDENT, Role.PARTIAL)):
+    if any(_with_role(tile.kernel, Role.RESIDENT, Role.PARTIAL, Role.PADDING)):
         with T.SimdVF():
             prepare_resident_parameters(tile)
-            for buffer in _with_role(tile.kernel, Role.PARTIAL):
-                for chunk in tile.chunks():
+            for buffer in _with_role(tile.kernel, Role.PARTIAL, Role.PADDING):
+                for chunk in chunks_of(buffer.columns):
                     tile.store(buffer.name, 0, chunk, constant(0))
 
 
@@ -65,25 +71,18 @@ def copy_in(tile: Tile, gm: Arrays, first_row: Index) -> None:
 def copy_out(tile: Tile, gm: Arrays, first_row: Index) -> None:
     for buffer in _with_role(tile.kernel, Role.OUTPUT):
         if buffer.name == "scales" and tile.kernel.transposes_scales:
-            copy_out_transposed(tile, buffer, gm[buffer.name], first_row)
+            transposed_scales.copy_out(tile, gm, first_row)
         else:
             T.copy(_rows_in_ub(tile, buffer), gm[buffer.name][first_row : first_row + tile.rows, :])
 
 
 @T.macro
-def copy_out_transposed(tile: Tile, buffer: Buffer, scales: Any, first_row: Index) -> None:
-    """The DMA engine scatters each row's scales down a column, one word at a time."""
-    for row in T.serial(tile.rows):
-        sequence = T.truncdiv(first_row + row, scales.shape[2])
-        column = T.truncmod(first_row + row, scales.shape[2])
-        T.copy(tile.ub[buffer.name][row, : buffer.columns], scales[sequence, :, column, :])
-
-
-@T.macro
-def after_tiles(tile: Tile, gm: Arrays, block: Index) -> None:
+def after_tiles(tile: Tile, gm: Arrays, block: Index, blocks: Index) -> None:
     """XLA adds up the cores' partial sums, which spares a barrier across cores."""
     for buffer in _with_role(tile.kernel, Role.PARTIAL):
         T.copy(_rows_in_ub(tile, buffer), gm[buffer.name][block : block + 1, :])
+    if tile.has("zero_scales"):
+        transposed_scales.pad(tile, gm, block, blocks)
 
 
 def _declare_arguments(kernel: Kernel, extents: dict[str, Index]) -> Arrays:
@@ -98,7 +97,7 @@ def _declare_arguments(kernel: Kernel, extents: dict[str, Index]) -> Arrays:
         fp8 = kernel.spec.quantize
         if fp8 is not None and buffer.name == "scales" and kernel.transposes_scales:
             words = buffer.columns // fp8.scales_per_word
-            return extents["sequences"], words, extents["sequence_rows"], fp8.scales_per_word
+            return extents["sequences"], words, extents["padded_rows"], fp8.scales_per_word
         return rows_by_role[buffer.role], buffer.columns
 
     arg("blocks", extents["blocks"])

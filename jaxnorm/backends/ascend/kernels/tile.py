@@ -10,6 +10,7 @@ from tilelang.ascend.language import simd
 from jaxnorm.backends.ascend.description import FLOAT32, Kernel
 from jaxnorm.backends.ascend.planner import LANES
 
+Arrays: TypeAlias = dict[str, Any]  # in global memory or in the UB, by name
 Index: TypeAlias = Any  # a device integer
 Vector: TypeAlias = Any  # a register
 
@@ -22,7 +23,7 @@ class Tile:
     """Rows are padded to whole registers. The padding holds garbage, which reductions must mask."""
 
     kernel: Kernel
-    ub: dict[str, Any]
+    ub: Arrays
     rows: Index  # the last tile may have fewer than planned
 
     def has(self, name: str) -> bool:
