@@ -41,6 +41,11 @@ def test_nan_and_infinity_stay_in_their_rows(backend):
     test_guarantees.test_nan_and_infinity_stay_in_their_rows(backend, case)
 
 
+def test_conversions_follow_the_choice_of_saturation(backend):
+    """TileLang schedules a statement without dependencies last in this kernel."""
+    check(Case("rms_norm", (5, 3, 16640), quantize=kept(32, "ue8m0", "packed32"), wrt=()), backend)
+
+
 test_bits_of_a_row = test_known_faults.test_the_bits_of_a_row_do_not_depend_on_the_batch
 test_extreme_fp8_groups = test_fp8.test_zero_subnormal_huge_and_non_finite_groups
 test_rounding_of_the_residual = test_known_faults.test_the_residual_is_rounded_only_on_request

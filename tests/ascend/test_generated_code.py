@@ -44,6 +44,13 @@ def test_the_covering_set_has_every_kind_of_plan(emulator, kernels):
     assert {kernel.plan.rows for kernel in kernels} >= {1, 4, 64}
 
 
+def test_each_kernel_first_leaves_the_global_saturation_mode(emulator, kernels):
+    for case in CASES.values():
+        lower(case)
+    for kernel in kernels:
+        assert re.search(r"asc_init\(\);\s*asc_set_ctrl\(", toolchain.lowered(kernel).text)
+
+
 def test_offsets_of_rows_are_64_bit(emulator, kernels):
     lower(CASES["three stages"])
     for kernel in kernels:

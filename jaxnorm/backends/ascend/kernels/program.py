@@ -13,14 +13,7 @@ from jaxnorm.backends.ascend.kernels import transposed_scales
 from jaxnorm.backends.ascend.kernels.backward import backward
 from jaxnorm.backends.ascend.kernels.forward import forward
 from jaxnorm.backends.ascend.kernels.steps import prepare_resident_parameters
-from jaxnorm.backends.ascend.kernels.tile import (
-    Arrays,
-    Index,
-    Tile,
-    choose_saturation_by_instruction,
-    chunks_of,
-    constant,
-)
+from jaxnorm.backends.ascend.kernels.tile import Arrays, Index, Tile, chunks_of, constant
 from jaxnorm.backends.ascend.planner import Buffer, Role
 
 
@@ -34,7 +27,6 @@ def program(kernel: Kernel) -> Any:
         gm = _declare_arguments(kernel, extents)
         with T.Kernel(extents["blocks"]) as block:
             ub = _allocate(kernel)
-            choose_saturation_by_instruction()
             before_tiles(Tile(kernel, ub, 1), gm)
             tiles = T.ceildiv(extents["rows"], plan.rows)
             for index in T.Persistent([tiles], extents["blocks"], block, 1, num_stages=plan.stages):

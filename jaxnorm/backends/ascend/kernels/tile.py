@@ -15,7 +15,6 @@ Index: TypeAlias = Any  # a device integer
 Vector: TypeAlias = Any  # a register
 
 _STORE_MODES = {4: "NORM_B32", 2: "PK_B32", 1: "PK4_B32"}  # by the bytes kept of each lane
-_GLOBAL_SATURATION = 1 << 60
 
 
 @dataclass(frozen=True)
@@ -86,12 +85,6 @@ def rounded(value: Vector, dtype: np.dtype | None) -> Vector:
 def finish_stores() -> Any:
     """Loads and stores have separate queues, so a step must call this before the next reads its results."""
     return simd.mem_bar("VST_VLD")
-
-
-def choose_saturation_by_instruction() -> Any:
-    """A kernel starts with bit 60 of CTRL set, under which a global mode overrides `sat=False`."""
-    control = T.call_extern("int64", "asc_get_ctrl")
-    return T.call_extern("handle", "asc_set_ctrl", control & T.int64(~_GLOBAL_SATURATION))
 
 
 def _narrow(value: Vector, dtype: np.dtype) -> Vector:
