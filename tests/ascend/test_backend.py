@@ -13,7 +13,7 @@ from jaxnorm.backends.ascend import backend as ascend
 from jaxnorm.backends.ascend.backend import AscendBackend
 from jaxnorm.backends.ascend.runtime import Handler, Runtime
 from tests.ascend.test_conformance import PLAIN
-from tests.conformance.harness import BF16, F16, Case, check
+from tests.conformance.harness import BF16, F16, F32, Case, Sample, check
 
 FORWARD = Case("rms_norm", PLAIN.shape, dtypes={"weight": np.float32}, wrt=())
 
@@ -108,6 +108,17 @@ def test_what_no_kernel_serves_takes_the_reference(cpu_as_npu, case, reason):
     check(case, "auto")
     with pytest.raises(jaxnorm.BackendError, match=reason):
         check(case, "ascend")
+
+
+@pytest.mark.parametrize(("wide", "wrt"), [("bias", "x"), ("weight", "weight"), ("x2", "bias")])
+def test_float64_that_the_backward_sees_only_in_the_statistics(cpu_as_npu, wide, wrt):
+    case = Case("layer_norm", (3, 64), F32, bias=True, x2=True, dtypes={wide: np.float64}, wrt=(wrt,))
+    arrays, cotangents = Sample(case).arguments()
+    with jax.enable_x64():
+        calls = jaxnorm.explain(lambda arrays: case.differentiate(arrays, cotangents, "auto"), arrays)
+        actual, expected = (case.differentiate(arrays, cotangents, b)[1] for b in ("auto", "reference"))
+    np.testing.assert_allclose(actual[wrt], expected[wrt], rtol=2**-22)
+    assert [call.backend for call in calls] == ["reference"] * 2
 
 
 def test_flex_gemm_takes_the_reference(cpu_as_npu):

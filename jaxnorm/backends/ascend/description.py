@@ -65,7 +65,7 @@ def describe_backward(
     width = inputs.stream.shape[-1]
     buffers = [
         *_mirrors(inputs, ("stream", "dy"), Role.INPUT),
-        *(_statistic(name, Role.INPUT) for name in _given(inputs, ("mean", "rstd"))),
+        *(_statistic(name, Role.INPUT, a.dtype) for name, a in _given(inputs, ("mean", "rstd")).items()),
         *(Buffer(name, FLOAT32, width, Role.PARTIAL) for name in _given(results, ("dweight", "dbias"))),
     ]
     if input_gradients := _mirrors(results, ("dx", "dresidual"), Role.OUTPUT):
@@ -103,8 +103,8 @@ def _role_of(result: Type | None) -> Role:
     return Role.SCRATCH if result is None else Role.OUTPUT
 
 
-def _statistic(name: str, role: Role) -> Buffer:
-    return Buffer(name, FLOAT32, 1, role, per_row_scalar=True)
+def _statistic(name: str, role: Role, dtype: np.dtype = FLOAT32) -> Buffer:
+    return Buffer(name, dtype, 1, role, per_row_scalar=True)
 
 
 def _parameters(spec: NormSpec, inputs: Any, names: tuple[str, ...]) -> list[Buffer]:
