@@ -151,3 +151,16 @@ def test_a_quantised_result_and_a_captured_index(problem):
         return (model.norm(stream, p["mlp"], x.dtype) @ w * order).sum()
 
     model.assert_close(*(jax.grad(jax.jit(f))(p["q"].kernel, np.arange(32)) for f in (ours, theirs)))
+
+
+@pytest.mark.parametrize("function", [folded, model.folded], ids=["folded", "separate"])
+def test_the_matmul_precision_of_the_call_reaches_the_gradient(problem, function):
+    @jax.jit
+    def precise(p, x, stream):
+        with jax.default_matmul_precision("highest"):
+            q, k, v, stream = function(p, x, stream)
+            hidden, stream = fold.norm_linear(stream, p["mlp"], fold.SwiGLU(p["gate"], p["up"]))
+            return [q, k, v, hidden @ p["down"].kernel]
+
+    text = model.with_gradients(precise).lower(*problem[0]).as_text()
+    assert {"HIGHEST" in line for line in text.splitlines() if "dot_general" in line} == {True}

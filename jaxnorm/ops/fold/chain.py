@@ -25,6 +25,7 @@ class Options:
     eps: float
     fold: bool  # the norm's forward pass
     fold_backward: bool  # and its backward pass, where the projections allow
+    precision: str | None  # `jax.default_matmul_precision` at the call
 
 
 class Inputs(NamedTuple):
@@ -139,8 +140,15 @@ def differentiable(options: Options, inputs: Inputs) -> tuple[list[Any], Any]:
     return forward(options, inputs)[0]
 
 
-differentiable.defvjp(
-    lambda options, primals: forward(options, custom_vjp_primal_tree_values(primals)),
-    _backward,
-    symbolic_zeros=True,
-)
+def _forward_rule(options: Options, primals: Any) -> Any:
+    with jax.default_matmul_precision(options.precision):
+        return forward(options, custom_vjp_primal_tree_values(primals))
+
+
+def _backward_rule(options: Options, saved: Saved, cotangents: Any) -> tuple[Inputs]:
+    with jax.default_matmul_precision(options.precision):
+        return _backward(options, saved, cotangents)
+
+
+# The rules are traced later, when a `with jax.default_matmul_precision` around the call may have ended.
+differentiable.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)

@@ -3,6 +3,8 @@
 from functools import partial
 from typing import Any
 
+import jax
+
 from jaxnorm.backends.cuda import device
 from jaxnorm.ops.explain import explain
 from jaxnorm.ops.fold.chain import Inputs, Options, forward
@@ -14,10 +16,11 @@ def choose(inputs: Inputs, dtype: Any, eps: float, fold: bool | None, backend: s
     # No size is too large: on an H200 at width 4096 the forms tie, and the folded one keeps less memory.
     # In float16, the stream times the gain can overflow, or underflow, before rstd brings it back.
     folds = fold is not False and inputs.linear is not None and dtype != "float16"
-    fused = Options(Steps(backend, fuse=True), eps, fold=folds, fold_backward=fold is not False)
+    options = partial(Options, eps=eps, precision=jax.default_matmul_precision.value)
+    fused = options(Steps(backend, fuse=True), fold=folds, fold_backward=fold is not False)
     if fold or backend in ("cuda", "reference") or (backend == "auto" and _kernel_serves(fused, inputs)):
         return fused
-    return Options(Steps(backend, fuse=False), eps, fold=False, fold_backward=False)
+    return options(Steps(backend, fuse=False), fold=False, fold_backward=False)
 
 
 def _kernel_serves(options: Options, inputs: Inputs) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -30,7 +31,7 @@ class Gated:
         linear = arguments.linear("the right side of @", kernel, self.value.shape[-1], self.value.dtype)
         if self._steps.backend == "reference":
             return linear.apply(self.value)
-        return _multiply(*arguments.placed(self, linear))
+        return _multiply(jax.default_matmul_precision.value, *arguments.placed(self, linear))
 
 
 def value_of(x: jax.Array | Gated) -> jax.Array:
@@ -67,12 +68,17 @@ def linear_backward(x: jax.Array | Gated, linear: Linear, cotangent: jax.Array) 
     return Gated(None, dgate, dup, sums.sum(-1, keepdims=True), x._steps), dlinear
 
 
-@jax.custom_vjp
-def _multiply(x: Gated, linear: Linear) -> jax.Array:
-    return linear.apply(x.value)
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _multiply(precision: str | None, x: Gated, linear: Linear) -> jax.Array:
+    with jax.default_matmul_precision(precision):
+        return linear.apply(x.value)
+
+
+def _multiply_backward(precision: str | None, saved: tuple[Gated, Linear], cotangent: jax.Array) -> Any:
+    with jax.default_matmul_precision(precision):
+        return linear_backward(*saved, cotangent)
 
 
 _multiply.defvjp(
-    lambda x, linear: (linear.apply(x.value), (x, linear)),
-    lambda saved, cotangent: linear_backward(saved[0], saved[1], cotangent),
+    lambda precision, *factors: (_multiply.fun(precision, *factors), factors), _multiply_backward
 )
