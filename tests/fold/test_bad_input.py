@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -46,3 +48,10 @@ GOOD = {"x": ones(2, 4), "linear": ones(4, 8), "residual": ones(2, 8), "gain": o
 def test_the_error_names_the_cause(change, error, message):
     with pytest.raises(error, match=message):
         fold.linear_norm_linear(**GOOD | change)
+
+
+def test_a_gated_value_cannot_be_replaced():
+    """The fused derivative would ignore the change."""
+    hidden, _ = fold.norm_linear(ones(2, 8), ones(8), fold.SwiGLU(W, W))
+    with pytest.raises(TypeError, match="value"):
+        dataclasses.replace(hidden, value=hidden.value * 2)

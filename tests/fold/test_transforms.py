@@ -164,3 +164,16 @@ def test_the_matmul_precision_of_the_call_reaches_the_gradient(problem, function
 
     text = model.with_gradients(precise).lower(*problem[0]).as_text()
     assert {"HIGHEST" in line for line in text.splitlines() if "dot_general" in line} == {True}
+
+
+def test_a_first_layer_starts_a_scan_whose_body_folds(problem):
+    p, (_, stream), _ = problem[0]
+
+    def loss(stream, **options):
+        def step(carry, _):
+            return fold.linear_norm_linear(carry[0], p["down"], carry[1], p["mlp"], mlp, **options), None
+
+        mlp = fold.SwiGLU(p["gate"], p["up"])
+        return jnp.sin(jax.lax.scan(step, fold.norm_linear(stream, p["mlp"], mlp), length=2)[0][1]).sum()
+
+    model.assert_close(*(jax.grad(loss)(stream, fold=choice) for choice in (True, False)))

@@ -12,20 +12,36 @@ from jaxnorm.ops.fold.linear import Linear
 from jaxnorm.ops.fold.steps import Steps, dot, partial_sums, sharded_like, wide
 
 
+@dataclass(frozen=True)
+class _PreferredSteps(Steps):
+    """Either `fuse` is right, so the results of chains that chose differently can be one `scan`'s carry."""
+
+    fuse: bool = dataclasses.field(compare=False)
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Gated:
     """`silu(gate) * up`. Pass it on as the next chain's `x`, multiply it with `@`, or take its `value`.
 
-    The first two fuse the derivative. The other leaves serve that alone: do not change them or `value`.
+    The first two fuse the derivative, which would miss any change made to this pytree's leaves.
     """
 
-    value: Any
+    _value: Any
     _gate: Any
     _up: Any
     # Ones: a factor on each row of gate and up. Its cotangent is the sum that the norm's backward needs.
     _unit: Any
     _steps: Steps = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, value: jax.Array, gate: jax.Array, up: jax.Array, unit: jax.Array, steps: Steps) -> "Gated":
+        return cls(value, gate, up, unit, _PreferredSteps(steps.backend, steps.fuse))
+
+    @property
+    def value(self) -> jax.Array:
+        """The plain array. It is not a field, so that `dataclasses.replace` cannot change it."""
+        return self._value
 
     def __matmul__(self, kernel: Any) -> jax.Array:
         linear = arguments.linear("the right side of @", kernel, self.value.shape[-1], self.value.dtype)

@@ -143,7 +143,7 @@ class SwiGLU(Projection):
         value, gate = normalised.project(
             self.gate, lambda z: (swiglu(z, wide(up)).astype(up.dtype), z.astype(up.dtype))
         )
-        return Gated(value, gate, up, jnp.ones_like(normalised.rstd), normalised.steps), (gate, up)
+        return Gated.of(value, gate, up, jnp.ones_like(normalised.rstd), normalised.steps), (gate, up)
 
     def backward(self, saved: Any, cotangent: Any, steps: Steps) -> tuple["SwiGLU", jax.Array | None]:
         gate, up = saved
