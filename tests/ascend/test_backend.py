@@ -121,6 +121,15 @@ def test_float64_that_the_backward_sees_only_in_the_statistics(cpu_as_npu, wide,
     assert [call.backend for call in calls] == ["reference"] * 2
 
 
+def test_a_float32_backward_rounds_to_float16_as_its_forward_did(cpu_as_npu):
+    options = {"out_dtype": F32, "round_before_weight": True, "wrt": ("weight",)}
+    case = Case("fused_add_rms_norm", (5, 64), F32, dtypes={"x": F16}, **options)
+    arrays, cotangents = Sample(case).arguments()
+    calls = jaxnorm.explain(lambda arrays: case.differentiate(arrays, cotangents, "auto"), arrays)
+    assert [call.backend for call in calls] == ["reference", "ascend"]
+    check(case, "auto")
+
+
 def test_flex_gemm_takes_the_reference(cpu_as_npu):
     a = jnp.ones((4, 8), BF16)
     np.testing.assert_array_equal(jaxnorm.flex_gemm(a, a.T, lambda acc: acc + 1), 9)

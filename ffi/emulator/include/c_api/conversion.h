@@ -13,27 +13,45 @@ inline void Round(float value, bfloat16_t& result) {
   result.bits = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+// The exponent and mantissa fields of the value nearest to a magnitude that is in range.
+inline int Fields(float magnitude, int least_exponent, int mantissa_bits) {
+  const bool subnormal = magnitude < __builtin_ldexpf(1, least_exponent);
+  const int exponent = subnormal ? least_exponent : __builtin_ilogbf(magnitude);
+  const int steps = __builtin_nearbyintf(__builtin_ldexpf(magnitude, mantissa_bits - exponent));
+  return ((exponent - least_exponent) << mantissa_bits) + steps;
+}
+
+inline void Round(float value, half& result) {
+  const float magnitude = __builtin_fabsf(value);
+  result.bits = __builtin_signbit(value) ? 0x8000 : 0;
+  result.bits |= value != value ? 0x7e00 : magnitude < 65520 ? Fields(magnitude, -14, 10) : 0x7c00;
+}
+
 // e4m3fn has no infinity: whatever rounds to more than 448 becomes NaN.
 inline void Round(float value, fp8_e4_t& result) {
-  constexpr int kLeastExponent = -6, kMantissaBits = 3;
   const float magnitude = __builtin_fabsf(value);
   result.bits = __builtin_signbit(value) ? 0x80 : 0;
-  if (!(magnitude <= 464.0f)) {
-    result.bits |= 0x7f;
-    return;
-  }
-  const int exponent = magnitude < 0x1p-6f ? kLeastExponent : __builtin_ilogbf(magnitude);
-  const int steps = __builtin_nearbyintf(__builtin_ldexpf(magnitude, kMantissaBits - exponent));
-  result.bits |= ((exponent - kLeastExponent) << kMantissaBits) + steps;
+  result.bits |= magnitude <= 464 ? Fields(magnitude, -6, 3) : 0x7f;
+}
+
+inline float Widen(bfloat16_t value) {
+  return __builtin_bit_cast(float, uint32_t{value.bits} << 16);
+}
+
+inline float Widen(half value) {
+  const int exponent = value.bits >> 10 & 31, mantissa = value.bits & 1023;
+  float magnitude = mantissa * 0x1p-24f;
+  if (exponent > 0) magnitude = __builtin_ldexpf(1024 + mantissa, exponent - 25);
+  if (exponent == 31) magnitude = mantissa ? __builtin_nanf("") : __builtin_inff();
+  return value.bits >> 15 ? -magnitude : magnitude;
 }
 
 }  // namespace emulator
 
-inline void vcvt(vector_f32& result, const vector_bf16& x, const vector_bool& mask,
-                 Option<0> /*part*/, Option<0> /*mode*/) {
-  emulator::SetLanes(result, mask, [&](int i) {
-    return __builtin_bit_cast(float, uint32_t{x.lane[2 * i].bits} << 16);
-  });
+template <typename Narrow>
+void vcvt(vector_f32& result, const emulator::Register<Narrow>& x, const vector_bool& mask,
+          Option<0> /*part*/, Option<0> /*mode*/) {
+  emulator::SetLanes(result, mask, [&](int i) { return emulator::Widen(x.lane[2 * i]); });
 }
 
 template <typename Narrow>

@@ -7,6 +7,9 @@
 struct bfloat16_t {
   uint16_t bits;
 };
+struct half {
+  uint16_t bits;
+};
 struct fp8_e4_t {
   uint8_t bits;
 };
@@ -55,6 +58,7 @@ void SetLanes(Register<T>& result, const Mask& mask, Value value) {
 using vector_bool = emulator::Mask;
 using vector_f32 = emulator::Register<float>;
 using vector_bf16 = emulator::Register<bfloat16_t>;
+using vector_f16 = emulator::Register<half>;
 using vector_f8e4m3 = emulator::Register<fp8_e4_t>;
 using vector_u8 = emulator::Register<uint8_t>;
 using vector_u16 = emulator::Register<uint16_t>;

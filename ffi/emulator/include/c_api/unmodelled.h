@@ -4,14 +4,12 @@
 
 #include "c_api/registers.h"
 
-struct half;
 struct fp8_e5_t;
 struct float8_e5m2_t;
 struct float8_e8m0_t;
 struct float4_e2m1x2_t;
 struct float4_e1m2x2_t;
 
-struct vector_f16;
 struct vector_f8e5m2;
 struct vector_f8e8m0;
 struct vector_f4e2m1x2;
