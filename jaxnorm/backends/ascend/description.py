@@ -11,6 +11,8 @@ from jaxnorm.backends.base import Type
 from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, ForwardOutputs, NormSpec
 
+Direction = Literal["forward", "backward"]
+
 FLOAT32, BFLOAT16 = np.dtype(np.float32), np.dtype(jnp.bfloat16)
 _UINT8, _UINT32 = np.dtype(np.uint8), np.dtype(np.uint32)
 _FP8_BUFFERS = ("values", "scales", "zero_scales", "amax")  # their dtypes are not the user's choice
@@ -20,7 +22,7 @@ _FP8_BUFFERS = ("values", "scales", "zero_scales", "amax")  # their dtypes are n
 class Kernel:
     """All that the generated code depends on. The row count is not among it."""
 
-    direction: Literal["forward", "backward"]
+    direction: Direction
     spec: NormSpec
     width: int
     buffers: tuple[Buffer, ...]
@@ -80,7 +82,7 @@ def describe_backward(
 
 
 def _planned(
-    direction: Any, spec: NormSpec, width: int, buffers: list[Buffer], rounded_to: np.dtype | None
+    direction: Direction, spec: NormSpec, width: int, buffers: list[Buffer], rounded_to: np.dtype | None
 ) -> Kernel | str:
     for buffer in buffers:
         if buffer.name not in _FP8_BUFFERS and buffer.dtype not in (BFLOAT16, FLOAT32):

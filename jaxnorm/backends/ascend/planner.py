@@ -60,13 +60,15 @@ def ub_bytes(buffers: Sequence[Buffer], plan: Plan) -> int:
     return sum(math.prod(b.shape(plan)) * b.dtype.itemsize * b.versions(plan) for b in buffers)
 
 
-def plan_tiles(buffers: Sequence[Buffer], budget: int = UB_BUDGET) -> Plan | str:
+def plan_tiles(buffers: Sequence[Buffer]) -> Plan | str:
     """The most preferred plan that fits, or why none does."""
     width = max(buffer.columns for buffer in buffers)
     for plan in _by_preference(width):
-        if (needed := ub_bytes(buffers, plan)) <= budget:
+        if (needed := ub_bytes(buffers, plan)) <= UB_BUDGET:
             return plan
-    return f"one row of {width} needs {needed} bytes of the unified buffer, and a core has {budget} to give"
+    return (
+        f"one row of {width} needs {needed} bytes of the unified buffer, and a core has {UB_BUDGET} to give"
+    )
 
 
 def round_up(value: int, step: int) -> int:
