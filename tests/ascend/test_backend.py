@@ -110,6 +110,12 @@ def test_what_no_kernel_serves_takes_the_reference(cpu_as_npu, case, reason):
         check(case, "ascend")
 
 
+def test_rows_whose_scales_have_a_stride_beyond_32_bits_are_declined(cpu_as_npu):
+    case = Case("rms_norm", (2**29, 32), quantize=jaxnorm.Fp8(32, scale_layout="column"))
+    (call,) = jaxnorm.explain(lambda arrays: case.call(arrays, "auto"), case.types)
+    assert (call.backend, call.reason) == ("reference", f"the Ascend kernels serve at most {2**28} rows")
+
+
 @pytest.mark.parametrize(("wide", "wrt"), [("bias", "x"), ("weight", "weight"), ("x2", "bias")])
 def test_float64_that_the_backward_sees_only_in_the_statistics(cpu_as_npu, wide, wrt):
     case = Case("layer_norm", (3, 64), F32, bias=True, x2=True, dtypes={wide: np.float64}, wrt=(wrt,))

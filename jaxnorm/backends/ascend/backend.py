@@ -14,7 +14,7 @@ from jaxnorm.backends.ascend.self_test import self_test
 from jaxnorm.backends.base import BackendError, Type
 from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, ForwardOutputs, NormSpec, Rows
 
-_MOST_ROWS = 2**30  # the kernels count rows, and step past the last one, in 32 bits
+_MOST_ROWS = 2**28  # the kernels hold the stride of transposed scales, 4 bytes a row, in an int32
 _NAMES_OF_A_950 = ("Ascend950", "Ascend910_95")  # the latter in early CANN releases
 
 
