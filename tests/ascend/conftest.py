@@ -8,6 +8,7 @@ import pytest
 
 from jaxnorm.backends.ascend import calls, toolchain
 from jaxnorm.backends.ascend.emulator import EMULATOR
+from jaxnorm.backends.ascend.runtime import Runtime
 
 
 @pytest.fixture
@@ -48,7 +49,7 @@ def tamper(monkeypatch):
 
 
 def _npu():
-    for platform in ("npu", "ascend"):
+    for platform in Runtime.platforms:
         with contextlib.suppress(RuntimeError):
             return jax.local_devices(backend=platform)[0]
     return None

@@ -11,7 +11,14 @@ import re
 import pytest
 
 import jaxnorm
-from tests.conformance import test_fp8, test_guarantees, test_known_faults, test_options, test_shapes
+from tests.conformance import (
+    test_fp8,
+    test_guarantees,
+    test_known_faults,
+    test_options,
+    test_outliers,
+    test_shapes,
+)
 from tests.conformance.harness import BF16, F32, Case, check
 
 DECLINED = re.compile("is float16|bytes of the unified buffer|one weight and bias for all rows")
@@ -30,7 +37,7 @@ def skipping_declined(test):
     return run
 
 
-for module in (test_fp8, test_guarantees, test_known_faults, test_options, test_shapes):
+for module in (test_fp8, test_guarantees, test_known_faults, test_options, test_outliers, test_shapes):
     for name, test in vars(module).items():
         if name.startswith("test_") and "backend" in inspect.signature(test).parameters:
             globals()[name] = skipping_declined(test)
