@@ -8,6 +8,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxnorm import fold
 from tests.fold import model
 
 ROWS = P(("data", "fsdp"), "sequence")
@@ -69,3 +70,25 @@ def test_inside_shard_map(problem):
     mapped = jax.shard_map(folded, mesh=mesh, in_specs=(P(), ROWS, ROWS), out_specs=ROWS)
     with jax.set_mesh(mesh):
         model.assert_close(model.with_gradients(mapped)(*place(drawn, mesh, ROWS, P())), expected)
+
+
+@pytest.mark.parametrize("biases", [False, True])
+@pytest.mark.parametrize("width", [None, "fsdp"])
+def test_arrays_that_split_a_shared_axis_differently(biases, width):
+    drawn, mesh = model.draw(biases=biases), make_mesh(AxisType.Explicit)
+    specs = {"out": P(None, "sequence"), "gate": P("sequence", "fsdp"), "up": P("fsdp", "sequence")}
+    specs |= {"down": P("fsdp"), "q": P("fsdp", "sequence"), "k": P("sequence")}
+    with jax.set_mesh(mesh):
+        parameters, (x, stream), cotangents = place(drawn, mesh, P("data"), P("fsdp"))
+        for name, spec in specs.items():
+            layer = parameters[name]
+            parameters[name] = fold.Linear(jax.device_put(layer.kernel, spec), layer.bias)
+        activations = x, jax.device_put(stream, P("data", None, width))
+        step = model.with_gradients(lambda *arguments: jax.reshard(folded(*arguments), P("data")))
+        model.assert_close(step(parameters, activations, cotangents), model.exact(drawn))
+
+
+def test_parameters_that_were_never_put_on_the_mesh(problem):
+    (drawn, expected), mesh = problem, make_mesh(AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        model.assert_close(model.with_gradients(folded)(drawn[0], *jax.device_put(drawn[1:], ROWS)), expected)

@@ -15,6 +15,7 @@ from jaxnorm.ops.fold.linear import Linear, is_linear, linears
 from jaxnorm.ops.fold.mapping import mapped_alike
 from jaxnorm.ops.fold.projections import Normalised, Projection
 from jaxnorm.ops.fold.steps import Steps, dot, given, local_extent, partial_sums, row, sharded_like, wide
+from jaxnorm.spec.sharding import partitions
 
 _GROUP_ROWS = 16  # of a partial sum of the gain's gradient: one warp's, since more would spill registers
 
@@ -50,6 +51,7 @@ def forward(options: Options, inputs: Inputs) -> tuple[tuple[list[Any], Any], Sa
     """The projections' results and the stream, and what the backward pass needs."""
     x, linear, residual, gain, projections = inputs
     steps, dtype = options.steps, linears(projections)[0].kernel.dtype
+    linear = linear and linear.meeting(1, partitions(residual)[-1])
     if linear is None:
         rows, stream, rstd = steps.norm(residual, None, gain, options.eps, dtype)
     elif not options.fold:
@@ -76,8 +78,7 @@ def _backward(options: Options, saved: Saved, cotangents: Any) -> tuple[Inputs]:
     dresults, dstream = cotangents[0], given(cotangents[1])
     each = zip(projections, saved.projections, dresults, strict=True)
     dprojections, dots = zip(*(p.backward(kept, dresult, steps) for p, kept, dresult in each), strict=True)
-    pairs = zip(linears(dprojections), linears(projections), strict=True)
-    factors = [(dz.kernel, layer.kernel) for dz, layer in pairs if given(dz.kernel) is not None]
+    factors = _factors(dprojections, projections, saved.stream)
 
     has_row_groups = saved.stream.ndim > 1 and local_extent(saved.stream, -2) % _GROUP_ROWS == 0
     if options.fold_backward and all(term is not None for term in dots) and has_row_groups:
@@ -101,6 +102,16 @@ def _backward(options: Options, saved: Saved, cotangents: Any) -> tuple[Inputs]:
     return (Inputs(dx, dlinear, sharded_like(dresidual, saved.stream), sharded_like(dgain, gain), finished),)
 
 
+def _factors(dprojections: Any, projections: Any, stream: jax.Array) -> list[Any]:
+    """`dz` and the kernel of each layer whose result is read."""
+    layers = linears(projections)
+    splits = partitions(stream)[-1], *(partitions(layer.kernel)[0] for layer in layers)
+    pairs = zip(linears(dprojections), layers, strict=True)
+    return [
+        (dz.kernel, layer.meeting(0, *splits).kernel) for dz, layer in pairs if given(dz.kernel) is not None
+    ]
+
+
 def _folded_backward(
     steps: Steps, saved: Saved, factors: list[Any], dots: jax.Array, dstream: jax.Array | None
 ) -> tuple[Any, ...]:
@@ -121,7 +132,8 @@ def _folded_backward(
         *outer, rows, width = acc.shape
         dgains = (dy * h).reshape(*outer, rows // _GROUP_ROWS, _GROUP_ROWS, width).sum(-2)
         rounded = {dtype: ds.astype(dtype) for dtype in (dz.dtype.name, stream.dtype.name)}
-        y = jnp.where(acc > 0, h * w, h * w)  # what does not depend on `acc` would be left to XLA
+        # What does not depend on `acc` would be left to XLA.
+        y = jnp.where(*(sharded_like(operand, ds) for operand in (acc > 0, h * w, h * w)))
         return rounded, dgains, y.astype(dz.dtype)
 
     ds, dgains, normalised = steps.gemm(dz, kernel, epilogue, transpose_b=True)

@@ -10,6 +10,7 @@ import jax
 from jaxnorm.ops.fold import arguments
 from jaxnorm.ops.fold.linear import Linear
 from jaxnorm.ops.fold.steps import Steps, dot, partial_sums, sharded_like, wide
+from jaxnorm.spec.sharding import partitions
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,8 @@ def linear_backward(x: jax.Array | Gated, linear: Linear, cotangent: jax.Array) 
             partial_sums(dgate * gate + dup * up),
         )
 
-    dgate, dup, sums = x._steps.gemm(cotangent, linear.kernel, epilogue, transpose_b=True)
+    kernel = linear.meeting(0, partitions(x.value)[-1]).kernel
+    dgate, dup, sums = x._steps.gemm(cotangent, kernel, epilogue, transpose_b=True)
     dgate, dup = sharded_like(dgate, x._gate), sharded_like(dup, x._up)
     return Gated(None, dgate, dup, sums.sum(-1, keepdims=True), x._steps), dlinear
 

@@ -5,8 +5,10 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxnorm.ops.fold.steps import dot, row, sharded_like, wide
+from jaxnorm.spec.sharding import partitions, with_partitions
 
 
 @jax.tree_util.register_dataclass
@@ -16,6 +18,17 @@ class Linear:
 
     kernel: Any
     bias: Any = None
+
+    def meeting(self, axis: int, *splits: Any) -> "Linear":
+        """With `axis` of the kernel gathered, if an Explicit mesh splits it unlike the first of `splits`.
+
+        Those are the `PartitionSpec` entries of the arrays that share the axis. None suits any other.
+        """
+        own = list(partitions(self.kernel))
+        if own[axis] == next(filter(None, splits), own[axis]):
+            return self
+        own[axis] = None
+        return Linear(with_partitions(self.kernel, tuple(own)), self.bias)
 
     def biased(self, acc: jax.Array) -> jax.Array:
         return acc if self.bias is None else acc + row(self.bias, acc)
@@ -27,8 +40,10 @@ class Linear:
         # XLA would merge the GEMMs that share an `x`, by copying their cotangents into one array.
         x, cotangent = lax.optimization_barrier((x, cotangent))
         # Not by transposing `dot`: that ends in a transpose, with which XLA's CPU back end sums in bfloat16.
-        rows, sharding = tuple(range(x.ndim - 1)), jax.typeof(self.kernel).sharding
-        out_sharding = sharding if sharding.mesh.explicit_axes else None
+        rows = tuple(range(x.ndim - 1))
+        meshes = (jax.typeof(array).sharding.mesh for array in (self.kernel, x, cotangent))
+        mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)  # a host array has none
+        out_sharding = None if mesh is None else NamedSharding(mesh, PartitionSpec(*partitions(self.kernel)))
         dkernel = lax.dot_general(x, cotangent, ((rows, rows), ((), ())), out_sharding=out_sharding)
         if self.bias is None:
             return Linear(dkernel)

@@ -17,6 +17,7 @@ from jaxnorm.ops.fold import arguments
 from jaxnorm.ops.fold.gated import Gated, swiglu, swiglu_backward
 from jaxnorm.ops.fold.linear import Linear
 from jaxnorm.ops.fold.steps import Steps, given, or_zeros, row, sharded_like, split_last, wide
+from jaxnorm.spec.sharding import partitions
 
 _STATIC = {"static": True}
 
@@ -141,7 +142,8 @@ class SwiGLU(Projection):
         # One GEMM for both would need a copy of the weights, and training stores `up` anyway.
         up = normalised.project(self.up)
         value, gate = normalised.project(
-            self.gate, lambda z: (swiglu(z, wide(up)).astype(up.dtype), z.astype(up.dtype))
+            self.gate.meeting(1, partitions(up)[-1]),
+            lambda z: (swiglu(z, wide(up)).astype(up.dtype), z.astype(up.dtype)),
         )
         return Gated.of(value, gate, up, jnp.ones_like(normalised.rstd), normalised.steps), (gate, up)
 

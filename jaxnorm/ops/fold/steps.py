@@ -38,7 +38,7 @@ class Steps:
         self, x: jax.Array, residual: jax.Array | None, gain: jax.Array, eps: float, dtype: Any
     ) -> tuple[Any, Any, Any]:
         """The normalised rows, the stream and `rstd`."""
-        inputs = ForwardInputs(x, residual=residual, weight=lax.broadcast_to_rank(gain, x.ndim))
+        inputs = ForwardInputs(x, residual=residual, weight=_beside(gain, x))
         spec = _rms_norm(eps, dtype, None if residual is None else residual.dtype)
         if self.backend == "reference":
             outputs = reference.forward(inputs, spec, statistics=True)
@@ -50,7 +50,7 @@ class Steps:
         self, stream: jax.Array, rstd: jax.Array, gain: jax.Array, dy: jax.Array, dstream: jax.Array | None
     ) -> tuple[Any, Any, Any]:
         """The stream's cotangent, in the dtype of `dy` and in its own, and that of the gain."""
-        inputs = BackwardInputs(stream, dy, rstd, None, dstream, lax.broadcast_to_rank(gain, dy.ndim))
+        inputs = BackwardInputs(stream, dy, rstd, None, dstream, _beside(gain, stream))
         dtypes = BackwardOutputs(dy.dtype, None if stream.dtype == dy.dtype else stream.dtype, gain.dtype)
         spec = _rms_norm(0.0, dy.dtype, None)  # eps is in rstd
         dx, dstream, dgain, _ = primitives.backward(
@@ -87,7 +87,14 @@ def wide(array: jax.Array) -> jax.Array:
 
 def row(vector: jax.Array, like: jax.Array) -> jax.Array:
     """A parameter in float32, with the rank of `like`."""
-    return lax.broadcast_to_rank(wide(vector), like.ndim)
+    return _beside(wide(vector), like)
+
+
+def _beside(parameter: jax.Array, like: jax.Array) -> jax.Array:
+    """With the rank of `like`, and gathered if an Explicit mesh splits the two differently."""
+    if partitions(parameter) != partitions(like)[-parameter.ndim :]:
+        parameter = with_partitions(parameter, (None,) * parameter.ndim)
+    return lax.broadcast_to_rank(parameter, like.ndim)
 
 
 def split_last(array: jax.Array, size: int) -> jax.Array:
