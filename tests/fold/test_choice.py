@@ -5,6 +5,8 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jaxnorm
 from jaxnorm import fold
@@ -35,6 +37,20 @@ def test_auto_folds_only_where_the_gemm_kernel_runs(monkeypatch, arch, types, op
     pytest.importorskip("cutlass")
     monkeypatch.setenv("JAXNORM_CUDA_ARCH", arch)
     calls = jaxnorm.explain(partial(fold.linear_norm_linear, **options), *types, platform="cuda")
+    assert [(call.operation, call.backend) for call in calls] == [(name, "cuda") for name in expected]
+
+
+@pytest.mark.parametrize(
+    ("axis_type", "backend", "expected"),
+    [(AxisType.Explicit, "auto", FOLDED), (AxisType.Auto, "auto", SEPARATE), (AxisType.Auto, "cuda", FOLDED)],
+    ids=["explicit", "auto", "auto on request"],
+)
+def test_an_auto_mesh_folds_only_on_request(monkeypatch, axis_type, backend, expected):
+    pytest.importorskip("cutlass")
+    monkeypatch.setenv("JAXNORM_CUDA_ARCH", "sm_90a")
+    fsdp = NamedSharding(jax.make_mesh((2,), ("data",), (axis_type,), devices=jax.devices("cpu")), P("data"))
+    types = [jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=fsdp) for t in chain_types()]
+    calls = jaxnorm.explain(partial(fold.linear_norm_linear, backend=backend), *types, platform="cuda")
     assert [(call.operation, call.backend) for call in calls] == [(name, "cuda") for name in expected]
 
 
