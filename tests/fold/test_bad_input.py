@@ -41,6 +41,7 @@ GOOD = {"x": ones(2, 4), "linear": ones(4, 8), "residual": ones(2, 8), "gain": o
         ),
         ({"projections": fold.Fused(W, "gelu")}, TypeError, "must be a function, got str"),
         ({"eps": -1}, ValueError, "eps must not be negative"),
+        ({"eps": 1e60}, ValueError, "eps must be finite in float32"),
         ({"fold": "yes"}, TypeError, "fold must be True or False"),
         ({"backend": "cuda"}, jaxnorm.BackendError, "runs on the cuda platform"),
     ],

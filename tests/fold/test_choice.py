@@ -64,3 +64,9 @@ def test_a_training_step_compiles_to_kernels(monkeypatch):
     assert calls == ["flex_gemm"] * 7 + ["rms_norm_backward"] * 3 + ["flex_gemm"] * 2
     text = step.trace(*problem).lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("custom_call @jaxnorm_cuda") >= len(calls) - 1  # the two residual GEMMs may share one
+
+
+def test_the_reference_norm_is_listed():
+    *_, x, gain, kernel = chain_types()
+    (call,) = jaxnorm.explain(partial(fold.norm_linear, backend="reference"), x, gain, kernel)
+    assert (call.operation, call.backend) == ("rms_norm", "reference")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from jaxnorm import fold
 from jaxnorm.flax import nnx as layers
 from tests.fold import model
 
@@ -75,3 +76,10 @@ def test_the_parameters_are_the_layers_own():
 def test_layers_that_compute_something_else_are_refused(norm, linear, message):
     with pytest.raises((TypeError, ValueError), match=message):
         layers.NormLinear(norm(32, rngs=nnx.Rngs(0)), linear(32, 8, rngs=nnx.Rngs(0)))(X)
+
+
+def test_the_functions_take_a_parameter_but_not_a_layer():
+    linear, gain = nnx.Linear(32, 8, use_bias=False, rngs=nnx.Rngs(0)), np.ones(32, np.float32)
+    assert isinstance(fold.norm_linear(X, gain, linear.kernel)[0], jax.Array)
+    with pytest.raises(TypeError, match="projections must be a JAX or NumPy array, got Linear"):
+        fold.norm_linear(X, gain, linear)

@@ -70,7 +70,7 @@ def _run(
     fold: bool | None,
     backend: str | None,
 ) -> tuple[Any, jax.Array]:
-    given, tree = jax.tree.flatten_with_path(projections, lambda node: isinstance(node, Projection | Linear))
+    given, tree = jax.tree.flatten_with_path(projections, _is_projection)
     if not given:
         raise ValueError(f"projections must hold at least one matrix, got {projections!r}.")
     names = [f"projections{jax.tree_util.keystr(path)}" for path, _ in given]
@@ -78,12 +78,18 @@ def _run(
     width, dtype = residual.shape[-1], arguments.array(names[0], first).dtype
     listed = [checked(name, node, width, dtype) for name, (_, node) in zip(names, given, strict=True)]
     gain = arguments.array("gain", gain, (width,))
+    checks.fits_float32("eps", eps := checks.eps(eps))
 
     (x, residual), (linear, gain, listed) = arguments.placed((x, residual), (linear, gain, listed))
     inputs = chain.Inputs(x, linear, residual, gain, [projection.explicit(residual) for projection in listed])
-    options = choice.choose(inputs, dtype, checks.eps(eps), fold, requested_backend(backend))
+    options = choice.choose(inputs, dtype, eps, fold, requested_backend(backend))
     if options.steps.backend == "reference":
         (results, stream), _ = chain.forward(options, inputs)
     else:
         results, stream = chain.differentiable(options, inputs)
     return jax.tree.unflatten(tree, results), stream
+
+
+def _is_projection(node: Any) -> bool:
+    """Flax's parameters and layers are pytrees too, but no containers to put results in."""
+    return isinstance(node, Projection | Linear) or hasattr(node, "__jax_array__") or callable(node)

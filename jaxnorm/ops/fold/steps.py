@@ -12,6 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxnorm.backends.reference import norm as reference
 from jaxnorm.backends.reference.gemm import product
+from jaxnorm.ops.explain import mark_reference
 from jaxnorm.ops.gemm.api import flex_gemm
 from jaxnorm.ops.norm import primitives
 from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, Gradients, NormSpec
@@ -41,6 +42,7 @@ class Steps:
         inputs = ForwardInputs(x, residual=residual, weight=_beside(gain, x))
         spec = _rms_norm(eps, dtype, None if residual is None else residual.dtype)
         if self.backend == "reference":
+            inputs = inputs._replace(x=mark_reference(x, spec.name, self.backend))
             outputs = reference.forward(inputs, spec, statistics=True)
         else:
             outputs = primitives.forward(inputs, spec, True, self.backend)
