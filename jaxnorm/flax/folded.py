@@ -1,6 +1,7 @@
 """NNX modules that run Flax's own `Linear` and `RMSNorm` layers as one folded chain."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +10,9 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 
 from jaxnorm import fold
+from jaxnorm.ops import checks
+from jaxnorm.ops.fold.linear import linears
+from jaxnorm.ops.fold.projections import Projection
 
 
 class HeadNorm(nnx.Module):
@@ -67,18 +71,13 @@ class LinearNormLinear(nnx.Module):
         self.fold, self.backend = fold, backend
 
     def __call__(self, x: jax.Array | fold.Gated, residual: jax.Array) -> tuple[Any, jax.Array]:
-        is_gated = isinstance(x, fold.Gated)
-        linear = _linear(self.linear, jax.tree.leaves(x)[0].dtype)
-        residual = residual.astype(jnp.result_type(residual, linear.kernel))
-        return fold.linear_norm_linear(
-            x if is_gated else jnp.asarray(x, linear.kernel.dtype),
-            linear,
-            residual,
-            *_norm_and_projections(self, residual),
-            eps=self.norm.epsilon,
-            fold=self.fold,
-            backend=self.backend,
-        )
+        value = x.value if isinstance(x, fold.Gated) else jnp.asarray(x)
+        linear = _linear(self.linear, value.dtype)
+        dtype, residual = linear.kernel.dtype, checks.float_array("residual", residual)
+        if not isinstance(x, fold.Gated) or value.dtype != dtype:
+            x = value.astype(dtype)
+        chain = partial(fold.linear_norm_linear, x, linear, fold=self.fold)
+        return _run(self, chain, residual.astype(jnp.promote_types(residual.dtype, dtype)), linear)
 
 
 class NormLinear(nnx.Module):
@@ -88,21 +87,57 @@ class NormLinear(nnx.Module):
         self.norm, self.projections, self.backend = norm, nnx.data(projections), backend
 
     def __call__(self, x: jax.Array) -> tuple[Any, jax.Array]:
-        return fold.norm_linear(
-            x, *_norm_and_projections(self, x), eps=self.norm.epsilon, backend=self.backend
+        return _run(self, fold.norm_linear, checks.float_array("x", x))
+
+
+def _run(
+    module: LinearNormLinear | NormLinear, chain: Callable[..., Any], stream: jax.Array, first: Any = None
+) -> tuple[Any, jax.Array]:
+    """Calls `chain` with the arrays of the module's norm and projections, which follow `first`."""
+    gain, dtype = _gain(module.norm), _result_dtype(module.norm, stream)
+    held = _with_plain_containers(module.projections)
+    projections = jax.tree.map(partial(_unwrapped, input_dtype=dtype), held, is_leaf=_is_layer)
+    computed = {linear.kernel.dtype for linear in linears((first, projections))}
+    if len(computed) > 1:
+        raise TypeError(
+            "The Linear layers of a folded chain must compute in one dtype, got "
+            f"{' and '.join(sorted(map(str, computed)))}. Give them all the same dtype=."
         )
 
+    def as_in_flax(layer: Any, result: Any) -> Any:
+        return result.astype(_result_dtype(layer.norm, result)) if isinstance(layer, HeadNorm) else result
 
-def _norm_and_projections(chain: LinearNormLinear | NormLinear, stream: jax.Array) -> tuple[jax.Array, Any]:
-    gain, norm = _gain(chain.norm), chain.norm
-    dtype = dtypes.canonicalize_dtype(stream, _value(norm.scale), dtype=norm.dtype)
+    options = {"eps": module.norm.epsilon, "backend": module.backend}
+    results, stream = chain(stream, gain, projections, **options)
+    return jax.tree.map(as_in_flax, held, results, is_leaf=_is_layer), stream
 
-    def unwrapped(layer: Any) -> Any:
-        return (
-            layer.unwrapped(dtype) if isinstance(layer, HeadNorm | SwiGLU | Fused) else _linear(layer, dtype)
-        )
 
-    return gain, jax.tree.map(unwrapped, chain.projections, is_leaf=lambda node: isinstance(node, nnx.Module))
+def _is_layer(node: Any) -> bool:
+    return isinstance(node, nnx.Module | Projection)
+
+
+def _unwrapped(layer: Any, input_dtype: Any) -> Any:
+    if isinstance(layer, Projection):
+        name = type(layer).__name__
+        raise TypeError(f"A folded module takes jaxnorm.flax.nnx.{name}, got jaxnorm.fold.{name}.")
+    if isinstance(layer, HeadNorm | SwiGLU | Fused):
+        return layer.unwrapped(input_dtype)
+    return _linear(layer, input_dtype)
+
+
+def _with_plain_containers(projections: Any) -> Any:
+    """`nnx.List` and `nnx.Dict` as a list and a dict, which can hold the results."""
+
+    def plain(node: Any) -> Any:
+        if isinstance(node, nnx.List | nnx.Dict):
+            return _with_plain_containers(list(node) if isinstance(node, nnx.List) else dict(node))
+        return node
+
+    return jax.tree.map(plain, projections, is_leaf=_is_layer)
+
+
+def _result_dtype(norm: Any, x: jax.Array) -> Any:
+    return dtypes.canonicalize_dtype(x, _value(norm.scale), dtype=norm.dtype)
 
 
 def _linear(layer: Any, input_dtype: Any) -> fold.Linear:
@@ -128,7 +163,12 @@ def _gain(norm: Any) -> jax.Array:
             f"A folded chain takes Flax's or jaxnorm's RMSNorm itself, got {type(norm).__name__}."
         )
     _require_defaults(
-        norm, reduction_axes=-1, feature_axes=-1, axis_name=None, promote_dtype=dtypes.promote_dtype
+        norm,
+        reduction_axes=-1,
+        feature_axes=-1,
+        axis_name=None,
+        promote_dtype=dtypes.promote_dtype,
+        backend=None,
     )
     if norm.scale is None:
         return jnp.ones(norm.num_features, jnp.float32)

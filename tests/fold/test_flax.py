@@ -1,5 +1,7 @@
 """The NNX modules compute what the layers in them do, and train the same parameters."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -71,6 +73,7 @@ def test_the_parameters_are_the_layers_own():
         (lambda *a, **k: nnx.RMSNorm(*a, reduction_axes=(1, 2), **k), nnx.Linear, "default reduction_axes"),
         (nnx.RMSNorm, lambda *a, **k: nnx.LoRALinear(*a, lora_rank=2, **k), "itself, got LoRALinear"),
         (nnx.RMSNorm, lambda *a, **k: nnx.Linear(*a, precision="highest", **k), "default precision"),
+        (partial(layers.RMSNorm, backend="cuda"), nnx.Linear, "default backend"),
     ],
 )
 def test_layers_that_compute_something_else_are_refused(norm, linear, message):
@@ -83,3 +86,40 @@ def test_the_functions_take_a_parameter_but_not_a_layer():
     assert isinstance(fold.norm_linear(X, gain, linear.kernel)[0], jax.Array)
     with pytest.raises(TypeError, match="projections must be a JAX or NumPy array, got Linear"):
         fold.norm_linear(X, gain, linear)
+
+
+def linear(**settings):
+    return nnx.Linear(32, 32, rngs=nnx.Rngs(0), **settings)
+
+
+def norm(width=32, **settings):
+    return nnx.RMSNorm(width, rngs=nnx.Rngs(0), **settings)
+
+
+@pytest.mark.parametrize(("of_linear", "of_norm"), [(jnp.bfloat16, None), (None, jnp.bfloat16)])
+def test_a_head_norm_has_the_result_dtype_of_its_norm(of_linear, of_norm):
+    head = layers.HeadNorm(linear(dtype=of_linear), norm(8, dtype=of_norm))
+    result, _ = jax.eval_shape(layers.NormLinear(norm(), head), X)
+    assert result.dtype == (of_norm or jnp.float32)
+
+
+def test_a_gated_input_is_cast_like_any_other():
+    hidden, x = layers.NormLinear(norm(), layers.SwiGLU(*[linear(dtype=jnp.bfloat16)] * 2))(X)
+    chain = layers.LinearNormLinear(linear(), norm(), linear())
+    model.assert_close(chain(hidden, x)[1], x + chain.linear(hidden.value))
+
+
+def test_projections_in_the_containers_of_nnx():
+    results, _ = layers.NormLinear(norm(), nnx.Dict(kv=nnx.List([linear(), linear()])))(X)
+    assert jax.tree.structure(results) == jax.tree.structure({"kv": [0, 0]})
+    model.assert_close(results["kv"][1], linear()(norm()(X)))
+
+
+def test_layers_of_several_dtypes_are_refused():
+    with pytest.raises(TypeError, match="one dtype, got bfloat16 and float32"):
+        layers.LinearNormLinear(linear(dtype=jnp.bfloat16), norm(), linear())(X, X)
+
+
+def test_a_projection_of_the_functions_is_refused():
+    with pytest.raises(TypeError, match=r"takes jaxnorm\.flax\.nnx\.SwiGLU"):
+        layers.NormLinear(norm(), fold.SwiGLU(linear(), linear()))(X)

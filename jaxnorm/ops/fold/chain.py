@@ -133,7 +133,7 @@ def _folded_backward(
         dgains = (dy * h).reshape(*outer, rows // _GROUP_ROWS, _GROUP_ROWS, width).sum(-2)
         rounded = {dtype: ds.astype(dtype) for dtype in (dz.dtype.name, stream.dtype.name)}
         # What does not depend on `acc` would be left to XLA.
-        y = jnp.where(*(sharded_like(operand, ds) for operand in (acc > 0, h * w, h * w)))
+        y = jnp.where(sharded_like(acc > 0, ds), sharded_like(h * w, ds), sharded_like(h * w, ds))
         return rounded, dgains, y.astype(dz.dtype)
 
     ds, dgains, normalised = steps.gemm(dz, kernel, epilogue, transpose_b=True)
