@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import linen
 from flax.typing import Initializer
 
-from jaxnorm.flax.apply import Result, apply_norm, positive_axes
+from jaxnorm.flax.apply import Result, apply_norm, feature_shape
 
 __all__ = ["LayerNorm", "RMSNorm"]
 
@@ -61,5 +61,4 @@ def _scale(layer: RMSNorm | LayerNorm, x: jax.Array) -> jax.Array | None:
 
 
 def _parameter(layer: RMSNorm | LayerNorm, name: str, initializer: Any, x: jax.Array) -> jax.Array:
-    shape = [x.shape[axis] for axis in positive_axes(layer.feature_axes, x.ndim)]
-    return layer.param(name, initializer, shape, layer.param_dtype)
+    return layer.param(name, initializer, feature_shape(layer, x), layer.param_dtype)

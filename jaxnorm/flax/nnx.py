@@ -9,6 +9,7 @@ from flax.nnx.nn import dtypes
 
 from jaxnorm.flax.apply import Result, apply_norm
 from jaxnorm.flax.folded import Fused, HeadNorm, LinearNormLinear, NormLinear, SwiGLU
+from jaxnorm.ops.checks import FLOATS
 
 __all__ = ["Fused", "HeadNorm", "LayerNorm", "LinearNormLinear", "NormLinear", "RMSNorm", "SwiGLU", "patch"]
 
@@ -52,6 +53,7 @@ class RMSNorm(nnx.RMSNorm):
 class LayerNorm(nnx.LayerNorm):
     """`flax.nnx.LayerNorm`, with the additions of `RMSNorm`."""
 
+    # Not shared through a mixin: with a second base, Python would refuse `patch`'s change of class.
     def __init__(
         self,
         num_features: int,
@@ -103,7 +105,7 @@ def _promoted(layer: Any, x: jax.Array, residual: jax.Array | None, *parameters:
     values = (None if parameter is None else parameter[...] for parameter in parameters)
     if layer.promote_dtype is not dtypes.promote_dtype:
         return layer.promote_dtype((x, *values), dtype=layer.dtype)
-    is_float = jnp.issubdtype(x.dtype, jnp.floating)
+    is_float = x.dtype in FLOATS
     if is_float and layer.dtype is None:
         return x, *values
     if is_float and (residual is not None or jnp.dtype(layer.dtype).itemsize > x.dtype.itemsize):

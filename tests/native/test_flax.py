@@ -95,6 +95,37 @@ def test_what_no_kernel_serves_gets_the_result_of_flax(library, name, case):
     np.testing.assert_allclose(actual, expected, atol=2e-5, equal_nan=False)
 
 
+def test_an_8_bit_input_is_cast_to_the_layers_dtype():
+    x = normal(SHAPE)[0].astype(jnp.float8_e4m3fn)
+    expected, actual = (functional(module, "LayerNorm", dtype=BF16) for module in LIBRARIES["nnx"])
+    assert_same_layer(actual[1](actual[0], x), expected[1](expected[0], x))
+
+
+def test_a_learned_epsilon_gets_its_gradient():
+    def gradients(module):
+        layer = module.RMSNorm(8, epsilon=nnx.Param(jnp.float32(0.5)), rngs=nnx.Rngs(0))
+        return nnx.grad(lambda layer: jnp.sin(layer(normal(SHAPE)[0])).sum())(layer)
+
+    assert_close(gradients(jaxnorm.flax.nnx), gradients(nnx))
+
+
+@pytest.mark.parametrize(
+    ("settings", "width", "residual", "error", "message"),
+    [
+        ({}, 7, None, ValueError, "the layer's 8 features on its feature_axes, got 7"),
+        ({"feature_axes": 2}, 8, None, ValueError, r"feature_axes must lie in \[-2, 2\)"),
+        ({"reduction_axes": -3}, 8, None, ValueError, r"reduction_axes must lie in \[-2, 2\)"),
+        ({"zero_centered_scale": 2}, 8, None, TypeError, "zero_centered_scale must be True or False"),
+        ({}, 8, 0.0, ValueError, "residual must have the shape of x"),
+        ({}, 8, np.ones((2, 8), np.int32), TypeError, "residual must be floating point.* got int32"),
+    ],
+)
+def test_the_error_names_the_cause(settings, width, residual, error, message):
+    layer = jaxnorm.flax.nnx.RMSNorm(8, rngs=nnx.Rngs(0), **settings)
+    with pytest.raises(error, match=message):
+        layer(np.ones((2, width), np.float32), residual=residual)
+
+
 def test_narrow_statistics_are_left_to_flax():
     x, settings = normal(SHAPE)[0].astype(BF16), {"force_float32_reductions": False, "param_dtype": BF16}
     expected, actual = (functional(module, "LayerNorm", **settings) for module in LIBRARIES["linen"])
