@@ -137,6 +137,18 @@ def test_second_derivatives(problem):
     model.assert_close(curvature(folded), curvature(model.unfused), 1e-4)
 
 
+def test_hessian(problem):
+    p, (x, stream), _ = problem[0]
+
+    def hessian(layer):
+        def loss(gain):
+            return sum(jnp.sin(result).sum() for result in layer(p | {"mlp": gain}, x, stream))
+
+        return jax.jit(jax.hessian(loss))(p["mlp"])
+
+    model.assert_close(hessian(folded), hessian(model.unfused), 1e-4)
+
+
 def test_a_quantised_result_and_a_captured_index(problem):
     p, (x, stream), _ = problem[0]
     spec = jaxnorm.Fp8(32, keep_unquantized=True)

@@ -13,7 +13,8 @@ from jax.custom_derivatives import SymbolicZero
 from jaxnorm.backends.reference import norm as reference
 from jaxnorm.backends.reference.gemm import product
 from jaxnorm.ops.explain import mark_reference
-from jaxnorm.ops.gemm.api import flex_gemm
+from jaxnorm.ops.gemm.api import call as call_gemm
+from jaxnorm.ops.gemm.vjp import bare_gemm
 from jaxnorm.ops.norm import primitives
 from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, Gradients, NormSpec
 from jaxnorm.spec.sharding import partitions, shard_counts, with_partitions
@@ -31,8 +32,8 @@ class Steps:
     def gemm(
         self, a: jax.Array, b: jax.Array, epilogue: Callable[..., Any], transpose_b: bool = False
     ) -> Any:
-        if self.fuse:
-            return flex_gemm(a, b, epilogue, transpose_b=transpose_b, backend=self.backend)
+        if self.fuse:  # a `custom_vjp` inside the chain's own would rule out forward over reverse
+            return call_gemm(bare_gemm, a, b, epilogue, transpose_b, self.backend)
         return epilogue(wide(dot(a, b, transpose_b)))
 
     def norm(

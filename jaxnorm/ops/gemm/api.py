@@ -44,6 +44,18 @@ def flex_gemm(
 
         out, amax = jaxnorm.flex_gemm(a, b, epilogue)
     """
+    return call(differentiable_gemm, a, b, epilogue, transpose_b, backend)
+
+
+def call(
+    gemm: Callable[..., list[jax.Array]],
+    a: ArrayLike,
+    b: ArrayLike,
+    epilogue: Callable[[jax.Array], Result],
+    transpose_b: bool,
+    backend: str | None,
+) -> Result:
+    """`flex_gemm` through `differentiable_gemm`, or `bare_gemm` for a caller with a gradient of its own."""
     backend, transpose_b = requested_backend(backend), checks.switch("transpose_b", transpose_b)
     a, b = varying_alike(_checked_factors(a, b, transpose_b))
     if not callable(epilogue):
@@ -66,7 +78,7 @@ def flex_gemm(
         traced = Epilogue(explicit, acc_type, *closed.consts)
         # The product is traced again later, when a `with jax.default_matmul_precision` may have ended.
         options = Options(transpose_b, jax.default_matmul_precision.value, backend)
-        results = differentiable_gemm(traced, options, a, b, *closed.consts)
+        results = gemm(traced, options, a, b, *closed.consts)
     return jax.tree.unflatten(jax.tree.structure(shapes), _named(results))
 
 

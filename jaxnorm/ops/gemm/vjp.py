@@ -23,9 +23,8 @@ class Options(NamedTuple):
     backend: str
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def differentiable_gemm(epilogue: Epilogue, options: Options, *operands: Any) -> list[jax.Array]:
-    """The operands are `a`, `b` and the captured arrays."""
+def bare_gemm(epilogue: Epilogue, options: Options, *operands: Any) -> list[jax.Array]:
+    """The operands are `a`, `b` and the captured arrays. Its derivatives are the reference's."""
     return flex_gemm_p.bind(*operands, epilogue=epilogue, **options._asdict())
 
 
@@ -33,7 +32,7 @@ def _forward(epilogue: Epilogue, options: Options, *primals: CustomVJPPrimal) ->
     """The kernel stores the product too. Under `jit` that is dropped if the gradient does not read it."""
     operands = [primal.value for primal in primals]
     saving = Epilogue(lambda acc, *captured: [acc, *epilogue(acc, *captured)], *epilogue.jaxpr.in_avals)
-    acc, *results = flex_gemm_p.bind(*operands, epilogue=saving, **options._asdict())
+    acc, *results = bare_gemm(saving, options, *operands)
     perturbed = {i: () for i, primal in enumerate(primals) if primal.perturbed}  # static, having no leaves
     return results, (checkpoint_name(acc, CHECKPOINT_NAME), operands, perturbed)
 
@@ -58,4 +57,5 @@ def _backward(epilogue: Epilogue, options: Options, saved: Any, cotangents: Sequ
     return tuple(gradients.get(i) for i in range(len(operands)))
 
 
+differentiable_gemm = jax.custom_vjp(bare_gemm, nondiff_argnums=(0, 1))
 differentiable_gemm.defvjp(_forward, _backward, symbolic_zeros=True)
