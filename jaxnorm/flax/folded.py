@@ -11,6 +11,7 @@ from flax.nnx.nn import dtypes
 
 from jaxnorm import fold
 from jaxnorm.ops import checks
+from jaxnorm.ops.fold.gated import value_of
 from jaxnorm.ops.fold.linear import linears
 from jaxnorm.ops.fold.projections import Projection
 
@@ -71,7 +72,7 @@ class LinearNormLinear(nnx.Module):
         self.fold, self.backend = fold, backend
 
     def __call__(self, x: jax.Array | fold.Gated, residual: jax.Array) -> tuple[Any, jax.Array]:
-        value = x.value if isinstance(x, fold.Gated) else jnp.asarray(x)
+        value = jnp.asarray(value_of(x))
         linear = _linear(self.linear, value.dtype)
         dtype, residual = linear.kernel.dtype, checks.float_array("residual", residual)
         if not isinstance(x, fold.Gated) or value.dtype != dtype:

@@ -22,6 +22,12 @@ def shard_counts(array: Any) -> list[int]:
     return [math.prod(mesh.shape[name] for name in jax.tree.leaves(entry)) for entry in partitions(array)]
 
 
+def explicit_sharding(wanted: tuple[Any, ...], *arrays: jax.Array) -> NamedSharding | None:
+    """`wanted` on the first of the arrays' meshes that has Explicit axes. A host array has no mesh."""
+    meshes = (jax.typeof(array).sharding.mesh for array in arrays)
+    return next((NamedSharding(mesh, PartitionSpec(*wanted)) for mesh in meshes if mesh.explicit_axes), None)
+
+
 def with_partitions(array: jax.Array, wanted: tuple[Any, ...], mesh: Any = None) -> jax.Array:
     """Reshards over the Explicit axes of `mesh`, by default the array's own, where the type differs."""
     sharding = jax.typeof(array).sharding

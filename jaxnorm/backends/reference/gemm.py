@@ -3,10 +3,10 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
-from jaxnorm.spec.sharding import partitions
+from jaxnorm.spec.sharding import explicit_sharding, partitions
 
 
 def product(
@@ -31,9 +31,6 @@ def product(
 
 def _product_sharding(a: jax.Array, b: jax.Array, width: int) -> NamedSharding | None:
     """On an Explicit mesh: rows as in `a`, and columns as in `b` unless the rows use those mesh axes."""
-    meshes = [mesh for x in (a, b) if (mesh := jax.typeof(x).sharding.mesh).explicit_axes]
-    if not meshes:
-        return None
     rows, cols = partitions(a)[:-1], partitions(b)[width]
     is_taken = set(jax.tree.leaves(rows)) & set(jax.tree.leaves(cols))
-    return NamedSharding(meshes[0], PartitionSpec(*rows, None if is_taken else cols))
+    return explicit_sharding((*rows, None if is_taken else cols), a, b)

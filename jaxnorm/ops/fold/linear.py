@@ -5,10 +5,9 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxnorm.ops.fold.steps import dot, row, sharded_like, wide
-from jaxnorm.spec.sharding import partitions, with_partitions
+from jaxnorm.spec.sharding import explicit_sharding, partitions, with_partitions
 
 
 @jax.tree_util.register_dataclass
@@ -41,9 +40,7 @@ class Linear:
         x, cotangent = lax.optimization_barrier((x, cotangent))
         # Not by transposing `dot`: that ends in a transpose, with which XLA's CPU back end sums in bfloat16.
         rows = tuple(range(x.ndim - 1))
-        meshes = (jax.typeof(array).sharding.mesh for array in (self.kernel, x, cotangent))
-        mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)  # a host array has none
-        out_sharding = None if mesh is None else NamedSharding(mesh, PartitionSpec(*partitions(self.kernel)))
+        out_sharding = explicit_sharding(partitions(self.kernel), self.kernel, x, cotangent)
         dkernel = lax.dot_general(x, cotangent, ((rows, rows), ((), ())), out_sharding=out_sharding)
         if self.bias is None:
             return Linear(dkernel)
