@@ -161,6 +161,16 @@ def test_quantised_results_pass_gradients_or_refuse_them():
         jax.jit(jax.grad(partial(loss, keep=False)))(a)
 
 
+@pytest.fixture
+def any_size_pays(monkeypatch):
+    """Then only the sharding decides what "auto" takes."""
+    monkeypatch.setattr("jaxnorm.backends.cuda.gemm.backend.why_slower", lambda call: None)
+
+
+def moves_shards(compiled):
+    return any(word in compiled.as_text() for word in ("all-gather", "all-to-all", "collective-permute"))
+
+
 def sharded(args, specs, kind):
     mesh = jax.make_mesh((4, 2), ("x", "y"), axis_types=(kind, kind), devices=jax.devices("cpu"))
     return mesh, [
@@ -184,7 +194,7 @@ def test_sharded_rows_are_not_gathered(emulated, kind, rows):
     with jax.set_mesh(mesh):
         compiled = jax.jit(lambda *args: layer(*args)).lower(*placed).compile()
         got = compiled(*placed), jax.jit(gradient(layer))(*placed)
-    assert not any(word in compiled.as_text() for word in ("all-gather", "all-to-all", "collective-permute"))
+    assert not moves_shards(compiled)
     assert emulated[0].batch > 1
     assert_same(got[0], plain_layer(*args))
     assert_gradients(got[1], jax.jit(gradient(plain_layer))(*args))
@@ -194,8 +204,7 @@ def test_sharded_rows_are_not_gathered(emulated, kind, rows):
 @pytest.mark.parametrize(
     "specs", [(P(None, "x"), P("x")), (P("x"), P(None, "y")), (P("x"), P("x")), (P("x"), P(None, "x"))]
 )
-def test_sharded_depth_or_columns_give_right_values(emulated, monkeypatch, kind, specs):
-    monkeypatch.setattr("jaxnorm.backends.cuda.gemm.backend.why_slower", lambda call: None)
+def test_sharded_depth_or_columns_give_right_values(emulated, any_size_pays, kind, specs):
     args, function = arguments(M), partial(layer, backend="auto")
     mesh, placed = sharded(args, (*specs, P(), P()), kind)
     with jax.set_mesh(mesh):
@@ -205,8 +214,7 @@ def test_sharded_depth_or_columns_give_right_values(emulated, monkeypatch, kind,
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_auto_gathers_no_sharded_sequence(emulated, monkeypatch, kind):
-    monkeypatch.setattr("jaxnorm.backends.cuda.gemm.backend.why_slower", lambda call: None)
+def test_auto_gathers_no_sharded_sequence(emulated, any_size_pays, kind):
     mesh = jax.make_mesh((8,), ("x",), axis_types=(kind,), devices=jax.devices("cpu"))
     args, function = arguments(4, 16), partial(layer, backend="auto")
     shardings = [NamedSharding(mesh, spec) for spec in (P(None, "x"), P(), P(), P(None, "x"))]
@@ -215,13 +223,12 @@ def test_auto_gathers_no_sharded_sequence(emulated, monkeypatch, kind):
         (call,) = jaxnorm.explain(function, *placed)
         compiled = jax.jit(function).lower(*placed).compile()
         assert_same(compiled(*placed), plain_layer(*args))
-    assert not any(word in compiled.as_text() for word in ("all-gather", "all-to-all", "collective-permute"))
+    assert not moves_shards(compiled)
     assert call.backend == ("reference" if kind == AxisType.Auto else "cuda")
     assert bool(emulated) == (kind == AxisType.Explicit)
 
 
-def test_auto_sees_a_mesh_that_only_a_result_names(emulated, monkeypatch):
-    monkeypatch.setattr("jaxnorm.backends.cuda.gemm.backend.why_slower", lambda call: None)
+def test_auto_sees_a_mesh_that_only_a_result_names(emulated, any_size_pays):
     mesh = jax.make_mesh((8,), ("x",), axis_types=(AxisType.Auto,), devices=jax.devices("cpu"))
     function = partial(layer, backend="auto")
     jax.jit(function, out_shardings=NamedSharding(mesh, P(None, "x"))).lower(*arguments(4, 16))
