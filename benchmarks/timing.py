@@ -16,7 +16,8 @@ import jax.numpy as jnp
 
 REPEATS = 12
 _ROUNDS = 11
-_ROUND_SECONDS = 0.02
+_ROUND_SECONDS = 0.04
+_UNRESTED_SECONDS = 0.0005  # shorter calls are mostly gaps already
 
 
 class Call(NamedTuple):
@@ -31,6 +32,7 @@ def wall_times(calls: dict[Hashable, Call]) -> dict[Hashable, float]:
     """Median microseconds a call, back to back. They take turns in shuffled order, as the card throttles."""
 
     def seconds(call: Call, count: int) -> float:
+        call.finish()  # after another's turn its buffers may have moved, and XLA then records its graph again
         begin = time.perf_counter()
         for _ in range(count - 1):
             call.start()
@@ -61,7 +63,8 @@ def busy_time(kernels: list[Kernel]) -> float:
 class DeviceClock:
     """Times calls of any framework in one CUPTI session, through JAX's profiler.
 
-    Each call runs alone, between two marker kernels, which cut the trace into calls afterwards.
+    Each call runs alone, between two marker kernels, which cut the trace into calls afterwards. The card
+    rests after a long call: at its power limit it slows by a sixth, so whoever came first would win.
     """
 
     def __init__(self) -> None:
@@ -85,7 +88,9 @@ class DeviceClock:
         try:
             for _ in range(REPEATS):
                 self._mark(key)
+                begin = time.perf_counter()
                 call.finish()
+                time.sleep(2 * max(0.0, time.perf_counter() - begin - _UNRESTED_SECONDS))
         finally:
             self._mark(None)
 
