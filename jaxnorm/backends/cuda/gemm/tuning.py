@@ -4,10 +4,11 @@ Both follow from estimates in microseconds, whose constants were fitted to timin
 """
 
 import math
+from collections.abc import Sequence
 
 from jaxnorm.backends.cuda.gemm.config import TILE_K, WARP_BITS, Plan, Tiling, itemsize
 from jaxnorm.spec.epilogue.call import GemmCall
-from jaxnorm.spec.epilogue.program import Bits, Program
+from jaxnorm.spec.epilogue.program import Bits, Matrix
 
 # The time of one step along K, on an idle GPU and on a full one. Large tiles are within 3% of one another
 # for their size, so mostly the winner is the one that leaves fewest multiprocessors idle in the last round.
@@ -23,7 +24,7 @@ _FEW_ROWS = 128
 _LAUNCH = 2.5
 _FLOPS, _BYTES = 800e6, 4.2e6  # a microsecond
 # For 2**15 elements of an epilogue that both warpgroups work on.
-_TIME_A_BYTE, _TIME_A_STEP = 0.4, 0.06
+_TIME_A_BYTE_READ, _TIME_A_BYTE_WRITTEN, _TIME_A_STEP = 0.8, 0.4, 0.06
 
 
 def best_plan(call: GemmCall, multiprocessors: int) -> Plan | None:
@@ -41,7 +42,8 @@ def kernel_time(call: GemmCall, plan: Plan, multiprocessors: int) -> float:
     rounds, (idle, full) = math.ceil(load), STEP_TIMES[tiling]
     main_loop = math.ceil(call.depth / TILE_K) * (idle + (full - idle) * min(1, load))
     steps = sum(_share(step.varies) for step in program.steps)
-    epilogue = (_TIME_A_BYTE * _bytes(program) + _TIME_A_STEP * steps) * tiling.tile_m * tiling.tile_n / 2**15
+    transfers = _TIME_A_BYTE_READ * _bytes(program.operands) + _TIME_A_BYTE_WRITTEN * _bytes(program.results)
+    epilogue = (transfers + _TIME_A_STEP * steps) * tiling.tile_m * tiling.tile_n / 2**15
     if tiling.pingpong:  # one warpgroup's epilogue hides behind the other's main loop
         return _LAUNCH + main_loop + (rounds - 1) * max(main_loop, epilogue) + 2 * epilogue
     return _LAUNCH + rounds * (main_loop + epilogue)
@@ -54,13 +56,14 @@ def is_worthwhile(call: GemmCall, plan: Plan, multiprocessors: int) -> bool:
     rows, cols = _local_batch(call) * call.rows, call.cols * call.program.halves
     factors = 2 * call.depth * (rows + _local_batch(call) * cols)
     product = max(2 * rows * cols * call.depth / _FLOPS, (factors + 4 * rows * cols) / _BYTES)
-    xla_time = 2 * _LAUNCH + product + rows * cols * (4 + _bytes(call.program)) / _BYTES
+    moved = 4 + _bytes(call.program.operands) + _bytes(call.program.results)
+    xla_time = 2 * _LAUNCH + product + rows * cols * moved / _BYTES
     return kernel_time(call, plan, multiprocessors) < xla_time
 
 
 def _is_cramped(plan: Plan) -> bool:
-    """Beside an accumulator of 192 registers, several full-size operands or tall groups spill."""
-    is_hungry = len(plan.queued_operands) > 1 or plan.program.crossed & WARP_BITS
+    """Beside an accumulator of 192 registers, operands wider than one float32, or tall groups, spill."""
+    is_hungry = _bytes(plan.program.operands) > 4 or plan.program.crossed & WARP_BITS
     return bool(is_hungry) and plan.accumulator_registers > 128
 
 
@@ -68,9 +71,9 @@ def _local_batch(call: GemmCall) -> int:
     return math.ceil(call.batch / call.devices)
 
 
-def _bytes(program: Program) -> float:
-    """What the epilogue reads and writes for one element of the product."""
-    return sum(itemsize(matrix) * _share(matrix.varies) for matrix in (*program.operands, *program.results))
+def _bytes(matrices: Sequence[Matrix]) -> float:
+    """For one element of the product."""
+    return sum(itemsize(matrix) * _share(matrix.varies) for matrix in matrices)
 
 
 def _share(varies: Bits) -> float:
