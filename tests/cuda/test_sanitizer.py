@@ -1,4 +1,4 @@
-"""`compute-sanitizer` finds no stray access and no race, on odd, narrow and clustered shapes."""
+"""`compute-sanitizer` finds no stray access and no race, on shapes that take each path."""
 
 import os
 import shutil
@@ -23,6 +23,7 @@ CASES = {
         Case("rms_norm", (301, 3), F32),
         Case("layer_norm", (2, 150, 3, 128), weight=(2, 1, 3, 128), bias=True),
     ],
+    "prefetched": [Case("rms_norm", (420, 5120)), Case("layer_norm", (800, 4096), bias=True)],
     "clustered": [Case("fused_add_layer_norm", (300, 20008), bias=True)],
 }
 

@@ -59,13 +59,22 @@ class Backward:
         rounds = steps.ceil_div(tiles, cutlass.max(workers, Uint32(1)))
         workers = steps.ceil_div(tiles, rounds)  # as few as need no more rounds, so that the last one is full
 
-        arguments = (self, pointers(inputs), pointers(outputs), pointers(partials), extents, workers)
+        arguments = (
+            self,
+            (pointers(inputs), pointers(outputs), pointers(partials), extents, workers, rounds),
+        )
         name = f"{self.spec.name}_backward"
-        steps.launch(_kernel, name, arguments, self.tiling, groups * workers, self.pdl, stream)
+        # Not a dependent launch: blocks that start early pair up on the first free multiprocessors.
+        steps.launch(_kernel, name, arguments, self.tiling, groups * workers, False, stream)
         if scratch is not None:
             totals = ParameterGradients(outputs.dweight, outputs.dbias)
             finish = functools.partial(
-                Finish(name, self.tiling.width, self.pdl), stream, partials, totals, extents, workers
+                Finish(name, self.tiling.width, self.rows, self.pdl),
+                stream,
+                partials,
+                totals,
+                extents,
+                workers,
             )
             control.when(_needs_finish(extents, workers), finish)
 
@@ -76,6 +85,7 @@ class Backward:
         partials: ParameterGradients,
         extents: Extents,
         workers: Uint32,
+        rounds: Uint32,
     ) -> None:
         tiling, extents = self.tiling, extents.folded(self.rows)
         share, allocator = Share(tiling), SmemAllocator()
@@ -89,24 +99,22 @@ class Backward:
             return Row((outer * extents.shared + shared) * extents.inner + inner, shared < extents.shared)
 
         activations = {"stream": inputs.stream, "dy": inputs.dy, "dstream": inputs.dstream}
-        count = steps.ceil_div(steps.ceil_div(extents.shared, tiling.rows) - worker, workers)
-        reader = RowReader(share, row_at, count, activations, {"mean": inputs.mean, "rstd": inputs.rstd})
+        reader = RowReader(share, row_at, rounds, activations, {"mean": inputs.mean, "rstd": inputs.rstd})
         row_sums = RowSums(share, allocator, 2 if self.spec.center else 1)
         scratch = steps.shared_address(
             allocator, max(reader.ring_bytes, column_sum_bytes(tiling, tiling.chunks))
         )
         sums = ParameterGradients._make(None if p is None else _zeros(tiling) for p in partials)
 
-        steps.wait_for_inputs(self.pdl)
         steps.let_next_kernel_start(self.pdl)
-        reader.start(scratch)
         weights = [
             None if inputs.weight is None else share.load(inputs.weight, parameter_row, c)
             for c in share.chunks
         ]
+        reader.start(scratch)
         row_sums.join()
         control.repeat(
-            Int32(count),
+            Int32(rounds),
             lambda step: self._step(
                 Uint32(step), row_at(step), share, reader, row_sums, weights, sums, inputs, outputs
             ),
@@ -146,7 +154,8 @@ class Backward:
                 (v if mean is None else v - mean) * rstd, dy, steps.weighted(dy, weights[chunk], spec)
             )
 
-        if self.tiling.elements <= _HELD_ELEMENTS:
+        held = self.tiling.elements <= _HELD_ELEMENTS
+        if held:
             terms = functools.cache(terms)
 
         along_h = along_ones = None
@@ -156,6 +165,10 @@ class Backward:
             along_ones = dh if along_ones is None else along_ones + dh
             self._accumulate(sums, chunk, h, dy)
 
+        # LayerNorm's longer step gains 3% by this. RMSNorm would have too much in flight.
+        refills_early = held and spec.center and inputs.dstream is None
+        if refills_early:
+            reader.release(step)
         if outputs.dx is not None or outputs.dresidual is not None:
             totals = row_sums(step, *((along_h, along_ones) if spec.center else (along_h,)))
             means = [total * Float32(1 / self.tiling.width) for total in totals]
@@ -168,7 +181,8 @@ class Backward:
                     share.store(outputs.dx, row, chunk, steps.scaled(dv, spec.x_scale))
                 if outputs.dresidual is not None:
                     share.store(outputs.dresidual, row, chunk, dv)
-        reader.release(step)
+        if not refills_early:
+            reader.release(step)
 
     def _accumulate(self, sums: ParameterGradients, chunk: int, h: Vector, dy: Vector) -> None:
         if sums.dweight is not None:
@@ -192,7 +206,5 @@ def _zeros(tiling: Tiling) -> list[cute.Tensor]:
 
 
 @cute.kernel
-def _kernel(
-    backward: cutlass.Constexpr, inputs: Any, outputs: Any, partials: Any, extents: Any, workers: Uint32
-) -> None:
-    backward.run(inputs, outputs, partials, extents, workers)
+def _kernel(backward: cutlass.Constexpr, arguments: Any) -> None:
+    backward.run(*arguments)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from jaxnorm.backends.cuda.device import Device
 
 WARP = 32
+LINE_BYTES = 128  # of L2
 MAX_ROWS = 2**31 - 2**24  # rows are counted in 32 bits, with room to prefetch past the last
 
 _ACCESS_BYTES = 16
@@ -18,6 +19,7 @@ _REGISTERS = 65536  # of a multiprocessor
 _THREADS = 1536  # of a multiprocessor, on the GPUs that hold the fewest
 # Of the stream and dy, in the backward's ring. On an H200 both 40 KiB and 84 KiB are a tenth slower.
 _RING_BYTES = 66 * 1024
+_PREFETCH_BYTES = 2 * 2**20  # a microsecond of reading. On an H200, 8 MiB is slower than none.
 _BLOCK_WIDTH = 16384  # the most columns whose dw and db fit one block's registers
 _RESERVED_SHARED_BYTES = 6 * 1024  # the row reduction's slots, and the 1 KiB that CUDA takes for each block
 
@@ -49,6 +51,7 @@ class Tiling:
     stages: int = 0  # tiles of rows in flight to shared memory; 0 loads straight to registers
     blocks: int = 1  # that must fit one multiprocessor, which caps their registers
     lookahead: int = 2  # chunks of the parameters that the forward loads before it needs them
+    prefetch: int = 0  # how many tiles ahead of its loads a block asks L2 for one; 0 for none
 
     @property
     def block_threads(self) -> int:
@@ -73,15 +76,23 @@ def max_width(gpu: Device) -> int:
 
 
 def forward_tiling(width: int, sizes: Sizes, group: int, gpu: Device) -> Tiling:
-    """`group` is the FP8 group size, or 1.
+    """`group` is the FP8 group size, or 1."""
+    # Quantising one input is the most work for each byte moved, so it most needs long shares of a row.
+    dense = group > 1 and len(sizes.inputs) == 1
+    tiling = _forward_shares(width, sizes, group, dense, gpu)
+    if not _gains_from_prefetch(width, sizes, gpu) or (dense and width > 256):
+        return tiling
+    return replace(tiling, prefetch=math.ceil(_PREFETCH_BYTES / (tiling.rows * width * sum(sizes.inputs))))
 
-    Speed follows the bytes that a multiprocessor holds while its blocks reduce, so registers are capped
-    to what the row needs: left alone, the compiler halves the blocks that fit, and costs a third.
+
+def _forward_shares(width: int, sizes: Sizes, group: int, dense: bool, gpu: Device) -> Tiling:
+    """Speed follows the bytes that a multiprocessor holds while its blocks reduce.
+
+    So registers are capped to what the row needs: left alone, the compiler halves the blocks that fit,
+    and costs a third.
     """
     vector = sizes.vector(width)
     cluster = min(_power_of_two_above(width / 8192), gpu.max_cluster) if width > _BLOCK_WIDTH else 1
-    # Quantising one input is the most work for each byte moved, so it most needs long shares of a row.
-    dense = group > 1 and len(sizes.inputs) == 1
     widest_in_registers = 4096 if dense else 8192 if len(sizes.parameters) == 2 else _BLOCK_WIDTH
     if width > widest_in_registers:
         staged = Tiling(width, vector, max(128, _threads(width, vector, cluster, 64)), 1, cluster, stages=1)
@@ -93,6 +104,8 @@ def forward_tiling(width: int, sizes: Sizes, group: int, gpu: Device) -> Tiling:
     elements = 16 if width <= (256 if dense else 2048 if len(sizes.parameters) == 2 else 4096) else 32
     if vector == 16 and width == 4096:
         elements = 64  # two whole warps a row; up to a tenth faster with packed scales
+    if len(sizes.inputs) > 1 and len(sizes.parameters) < 2 and group == 1 and 4096 <= width <= 5120:
+        elements = 8  # of each input; up to 2% faster
     threads = max(_threads(width, vector, cluster, elements), group // vector)
     tiling = Tiling(width, vector, threads, 1 if elements == 64 else max(1, 128 // threads), cluster)
     held = max(elements, tiling.chunks * _registers(vector, sizes.inputs))
@@ -104,9 +117,15 @@ def backward_tiling(width: int, sizes: Sizes, center: bool, gpu: Device) -> Tili
     vector = sizes.vector(width)
     # Half a block's width already fills the ring's two stages.
     cluster = max(_power_of_two_above(width / _BLOCK_WIDTH), min(2, gpu.max_cluster) if width > 8192 else 1)
-    # Longer shares spread a step's fixed work, which weighs most on heads of 128 and on 8-byte accesses.
+    light = not center and len(sizes.inputs) == 2  # RMSNorm without a residual
+    # Longer shares spread a step's fixed work, which weighs most on light or short rows and 8-byte accesses.
     half_accesses = vector * max(sizes.inputs) == _ACCESS_BYTES // 2
-    long_shares = width > 8192 * cluster or width == 128 or (half_accesses and width > 4096)
+    long_shares = (
+        width > 8192 * cluster
+        or width == 128
+        or (light and width == 4096 and sum(sizes.inputs) == 4)
+        or (half_accesses and width > 4096)
+    )
     threads = _threads(width, vector, cluster, 32 if long_shares else 16)
     row_bytes = math.ceil(width / cluster) * sum(sizes.inputs[:2])
 
@@ -116,7 +135,8 @@ def backward_tiling(width: int, sizes: Sizes, center: bool, gpu: Device) -> Tili
     rows = max(1, min(most_threads // threads, _RING_BYTES // (2 * row_bytes)))
     if cluster > 1 or (threads >= 256 and not center):
         rows = 1
-    tiling = Tiling(width, vector, threads, rows, cluster)
+    prefetch = light and rows == cluster == 1 and _gains_from_prefetch(width, sizes, gpu)
+    tiling = Tiling(width, vector, threads, rows, cluster, prefetch=int(prefetch))
     wanted = min(max(2, _RING_BYTES // (rows * row_bytes)), 3)
     return replace(tiling, stages=min(wanted, _stages_that_fit(tiling, sizes, gpu)))
 
@@ -128,6 +148,11 @@ def resident_workers(tiling: Tiling, gpu: Device) -> int:
     """
     usable = {1: 1.0, 2: 1.0, 4: 0.91}.get(tiling.cluster, 0.85)
     return max(1, int(gpu.multiprocessors * usable) // tiling.cluster) * tiling.blocks
+
+
+def _gains_from_prefetch(width: int, sizes: Sizes, gpu: Device) -> bool:
+    """Measured on Hopper alone. Rows that share their first and last lines lose by it."""
+    return gpu.capability == 90 and width * min(sizes.inputs) % LINE_BYTES == 0
 
 
 def _with_occupancy(tiling: Tiling, sizes: Sizes, row_registers: int, most_blocks: int = 32) -> Tiling:

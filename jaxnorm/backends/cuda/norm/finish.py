@@ -14,6 +14,7 @@ from jaxnorm.backends.cuda.norm import steps
 from jaxnorm.backends.cuda.norm.config import Tiling
 from jaxnorm.backends.cuda.norm.reduce import add_all, column_sum_bytes, store_column_sums
 from jaxnorm.backends.cuda.norm.tile import Extents, Row, Share, pointers
+from jaxnorm.spec.norm import Rows
 
 _LOADS_IN_FLIGHT = 9  # by each thread, so that 132 workers take one trip to L2
 
@@ -40,6 +41,7 @@ class Finish:
 
     name: str
     width: int
+    rows: Rows
     pdl: bool
 
     @property
@@ -63,12 +65,13 @@ class Finish:
     def run(
         self, partials: ParameterGradients, totals: ParameterGradients, extents: Extents, workers: Uint32
     ) -> None:
-        tiling = self.tiling
+        tiling, extents = self.tiling, extents.folded(self.rows)
         share = _ChunkShare(tiling)
         target = share.cluster // tiling.chunks
         inner, rest = target % extents.inner, target // extents.inner
-        first = (rest // extents.slots * extents.inner + inner) * workers
-        count = control.select(rest % extents.slots == 0, workers, Uint32(0))
+        outer, slot = (rest // extents.slots, rest % extents.slots) if self.rows.outer_rank else (0, rest)
+        first = (outer * extents.inner + inner) * workers
+        count = control.select(slot == 0, workers, Uint32(0))
         scratch = steps.shared_address(SmemAllocator(), column_sum_bytes(tiling, 1))
         pairs = [pair for pair in zip(partials, totals, strict=True) if pair[0] is not None]
         sums = [cute.make_rmem_tensor(tiling.vector, Float32) for _ in pairs]

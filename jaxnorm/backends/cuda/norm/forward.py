@@ -33,7 +33,8 @@ class Forward:
     def __call__(self, stream: Any, inputs: ForwardInputs[Any], outputs: ForwardOutputs[Any]) -> None:
         extents = Extents.of(self.rows, inputs.x, inputs.bias if inputs.weight is None else inputs.weight)
         count = extents.outer * extents.shared * extents.inner
-        sequence = count if outputs.scales is None else count // Uint32(outputs.scales.shape[0])
+        sequences = 1 if outputs.scales is None else outputs.scales.shape[0]
+        sequence = cute.FastDivmodDivisorV2(count // Uint32(sequences))
         tiles = steps.ceil_div(count, self.tiling.rows)
         arguments = (self, pointers(inputs), pointers(outputs), extents, count, sequence)
         steps.launch(_kernel, f"{self.spec.name}_forward", arguments, self.tiling, tiles, self.pdl, stream)
@@ -44,15 +45,18 @@ class Forward:
         outputs: ForwardOutputs[Any],
         extents: Extents,
         count: Uint32,
-        sequence: Uint32,
+        sequence: cute.FastDivmodDivisorV2,
     ) -> None:
         spec, tiling = self.spec, self.tiling
         share, allocator = Share(tiling), SmemAllocator()
-        index = share.cluster * tiling.rows + share.row_in_block
-        row = Row(index, tiling.rows == 1 or index < count)
-        reader = RowReader(
-            share, lambda _: row, 1, {"x": inputs.x, "x2": inputs.x2, "residual": inputs.residual}, {}
-        )
+
+        def row_at(tiles_on: int) -> Row:
+            index = (share.cluster + tiles_on) * tiling.rows + share.row_in_block
+            return Row(index, (tiling.rows == 1 and tiles_on == 0) or index < count)
+
+        row = row_at(0)
+        activations = {"x": inputs.x, "x2": inputs.x2, "residual": inputs.residual}
+        reader = RowReader(share, row_at, 1, activations, {})
         row_sums = RowSums(share, allocator, 1)
 
         steps.wait_for_inputs(self.pdl)
@@ -67,11 +71,11 @@ class Forward:
         def parameters(chunk: int) -> list[Packed | None]:
             return [None if p is None else share.load(p, parameter_row, chunk) for p in inputs[3:]]
 
-        def prefetch(first: int) -> None:
+        def load_ahead(first: int) -> None:
             for chunk in share.chunks[first : first + tiling.lookahead]:
                 parameters(chunk)
 
-        prefetch(0)
+        load_ahead(0)
         reader.wait()
         if outputs.stream is not None:
             for chunk in share.chunks:
@@ -89,7 +93,7 @@ class Forward:
         )
         for chunk in share.chunks:
             y = self._affine(v(chunk) * rstd, parameters(chunk), inputs.x.dtype)
-            prefetch(chunk + 1)  # a load cannot overtake a store, which might overlap it
+            load_ahead(chunk + 1)  # a load cannot overtake a store, which might overlap it
             if outputs.y is not None:
                 share.store(outputs.y, row, chunk, y)
             if quantizer:
@@ -132,6 +136,6 @@ def _centred(share: Share, v: Chunks, mean: Float32, chunk: int) -> Vector:
 
 @cute.kernel
 def _kernel(
-    forward: cutlass.Constexpr, inputs: Any, outputs: Any, extents: Any, count: Uint32, sequence: Uint32
+    forward: cutlass.Constexpr, inputs: Any, outputs: Any, extents: Any, count: Uint32, sequence: Any
 ) -> None:
     forward.run(inputs, outputs, extents, count, sequence)

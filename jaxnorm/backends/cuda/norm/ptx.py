@@ -92,6 +92,10 @@ def copy_async(shared: Int32, source: Int64, size: int, live: Predicate) -> None
     _emit(code, arguments, True)
 
 
+def prefetch_line(address: Int64, live: Predicate) -> None:
+    _emit("prefetch.global.L2 [{$r0}];", [address], live)
+
+
 def _emit(code: str, arguments: list[Any], live: Predicate) -> None:
     if live is not True:
         code, arguments = _guarded(code, f"{{$r{len(arguments)}}}"), [*arguments, Int32(live)]

@@ -7,7 +7,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64, Uint32
 
 from jaxnorm.backends.cuda import control
-from jaxnorm.backends.cuda.norm import ptx
+from jaxnorm.backends.cuda.norm import ptx, steps
 from jaxnorm.backends.cuda.norm.ptx import Vector
 from jaxnorm.backends.cuda.norm.reduce import across_lanes
 from jaxnorm.backends.cuda.norm.tile import Row, Share
@@ -20,7 +20,13 @@ class Quantizer:
     """Quantises one row. A group is the same chunk's vectors in a run of neighbouring lanes."""
 
     def __init__(
-        self, fp8: Fp8, share: Share, row: Row, values: cute.Pointer, scales: cute.Pointer, sequence: Uint32
+        self,
+        fp8: Fp8,
+        share: Share,
+        row: Row,
+        values: cute.Pointer,
+        scales: cute.Pointer,
+        sequence: cute.FastDivmodDivisorV2,
     ) -> None:
         self._fp8, self._share, self._row, self._values = fp8, share, row, values
         self._lanes = fp8.group_size // share.tiling.vector
@@ -33,11 +39,12 @@ class Quantizer:
         if fp8.scale_layout == "row":
             first_word, self._word_stride = Int64(row.index) * self._words, Int64(1)
         else:
-            padded = (sequence + (fp8.row_alignment - 1)) // fp8.row_alignment * fp8.row_alignment
-            position = row.index % sequence
-            first_word = Int64(row.index // sequence) * self._words * Int64(padded) + Int64(position)
+            length = Uint32(sequence.divisor)
+            padded = steps.ceil_div(length, fp8.row_alignment) * fp8.row_alignment
+            batch, position = map(Uint32, divmod(Int32(row.index), sequence))
             self._word_stride = Int64(padded)
-            self._padding_rows = control.select(position == sequence - 1, padded - sequence, Uint32(0))
+            first_word = Int64(batch) * self._word_stride * self._words + Int64(position)
+            self._padding_rows = control.select(position == length - 1, padded - length, Uint32(0))
         self._first_scale = scales.toint() + first_word * self._word_bytes
 
     def store(self, chunk: int, y: Vector) -> None:

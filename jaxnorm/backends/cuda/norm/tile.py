@@ -10,7 +10,7 @@ from cutlass import Int32, Int64, Uint32
 from jaxnorm.backends.cuda import control
 from jaxnorm.backends.cuda.control import Predicate
 from jaxnorm.backends.cuda.norm import ptx
-from jaxnorm.backends.cuda.norm.config import Tiling
+from jaxnorm.backends.cuda.norm.config import LINE_BYTES, Tiling
 from jaxnorm.backends.cuda.norm.ptx import Packed, Vector
 from jaxnorm.spec.norm import Rows
 
@@ -74,6 +74,15 @@ class Share:
         live = control.both(row.live, self.inside(chunk))
         Packed.of(values, array.dtype).store("global", self.address(array, row, chunk), live)
 
+    def prefetch(self, array: cute.Pointer, row: Row) -> None:
+        """Starts a row on its way to L2, with a line for each of its threads in turn."""
+        tiling, line = self.tiling, LINE_BYTES * 8 // array.dtype.width
+        own = self.column // tiling.vector * line
+        address = element_address(array, Int64(row.index) * tiling.width + Int64(own))
+        for first in range(0, tiling.width, tiling.threads * tiling.cluster * line):
+            live = control.both(row.live, own < tiling.width - first)
+            ptx.prefetch_line(address + first * array.dtype.width // 8, live)
+
     def store_statistic(self, array: cute.Pointer, row: Row, value: Any) -> None:
         live = control.both(row.live, self.column == 0)
         Packed.of(ptx.vector_of([value]), array.dtype).store(
@@ -97,7 +106,7 @@ class RowReader:
         statistics: Mapping[str, cute.Pointer | None],
     ) -> None:
         self._share, self._row_at, self._stages = share, row_at, share.tiling.stages
-        self._steps = steps  # at least one
+        self._steps = steps
         self._arrays = {name: a for name, a in (*activations.items(), *statistics.items()) if a is not None}
         self._statistics = set(statistics)
         self._offsets, self._stage_bytes = {}, 0
@@ -109,8 +118,12 @@ class RowReader:
 
     def start(self, ring: Int32) -> None:
         self._ring = ring
-        for step in range(self._stages):
-            self._request(step, step == 0 or step < self._steps)
+        if self._stages > 1:  # not unrolled: on few rows, fetching instructions is much of the time
+            control.repeat(self._stages, lambda step: self._request(Uint32(step)))
+        elif self._stages:
+            self._request(0)
+        else:
+            self._prefetch(0)
 
     def wait(self) -> None:
         """Waits for the oldest step in flight."""
@@ -126,13 +139,20 @@ class RowReader:
     def release(self, step: Any) -> None:
         """Refills the stage of `step`, which must not be read again."""
         if self._stages:
-            self._request(step + self._stages, step + self._stages < self._steps)
+            self._request(step + self._stages)
 
-    def _request(self, step: Any, exists: Predicate) -> None:
-        control.when(exists, lambda: self._copy(step))
+    def _request(self, step: Any) -> None:
+        control.when(step < self._steps, lambda: self._copy(step))
         cute.arch.cp_async_commit_group()  # even if empty, since `wait` counts groups
 
+    def _prefetch(self, step: Any) -> None:
+        if ahead := self._share.tiling.prefetch:
+            row = self._row_at(step + ahead)
+            for name in (name for name in self._arrays if name not in self._statistics):
+                self._share.prefetch(self._arrays[name], row)
+
     def _copy(self, step: Any) -> None:
+        self._prefetch(step)
         row = self._row_at(step)
         for name in self._arrays:
             for chunk in self._chunks(name):
