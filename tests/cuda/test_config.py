@@ -1,9 +1,14 @@
 """Every launch configuration is one that its GPU can run."""
 
+import dataclasses
+import itertools
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import jaxnorm
+from jaxnorm.backends.cuda import device
 from jaxnorm.backends.cuda.device import DEVICES
 from jaxnorm.backends.cuda.norm import config
 
@@ -40,7 +45,8 @@ def assert_launchable(tiling, gpu, input_sizes, statistics):
 def test_forward_tilings_fit(gpu, data, inputs, outputs):
     group = data.draw(st.sampled_from([1, 32, 128]))
     all_sizes = config.Sizes(inputs, outputs, data.draw(st.lists(sizes, max_size=2)))
-    tiling = config.forward_tiling(data.draw(widths(gpu, group)), all_sizes, group, gpu)
+    fp8 = jaxnorm.Fp8(group, data.draw(st.sampled_from(["float32", "ue8m0"]))) if group > 1 else None
+    tiling = config.forward_tiling(data.draw(widths(gpu, group)), all_sizes, fp8, gpu)
     assert_launchable(tiling, gpu, inputs, statistics=0)
     assert tiling.threads * tiling.vector % group == 0  # a group lies in one chunk
     assert group <= 32 * tiling.vector  # and in one warp
@@ -64,3 +70,20 @@ def test_a_block_that_adds_rows_together_holds_them_whole(gpu, size):
     for width in range(8, min(config.max_width(gpu), 40_000), 8):
         tiling = config.backward_tiling(width, config.Sizes([size, size], [size]), True, gpu)
         assert tiling.rows == 1 or tiling.cluster == 1, tiling
+
+
+def test_a_cap_on_workers_idles_at_most_a_third_of_the_gpu():
+    hopper = DEVICES[90]
+    for gpu in (hopper, dataclasses.replace(hopper, bytes_in_flight=device._H100_BYTES_IN_FLIGHT)):
+        for size, width in itertools.product([2, 4], range(8, 8193, 8)):
+            tiling = config.backward_tiling(width, config.Sizes([size, size], [size]), False, gpu)
+            assert config.resident_workers(tiling, gpu) >= gpu.multiprocessors * 2 / 3, tiling
+
+
+def test_per_head_weights_keep_a_worker_for_each_multiprocessor():
+    gpu, sizes = DEVICES[90], config.Sizes([2, 2], [2])
+    workers = [
+        config.resident_workers(config.backward_tiling(4096, sizes, False, gpu, grouped), gpu)
+        for grouped in (False, True)
+    ]
+    assert workers[0] < workers[1] == gpu.multiprocessors

@@ -23,7 +23,7 @@ CASES = {
         Case("rms_norm", (301, 3), F32),
         Case("layer_norm", (2, 150, 3, 128), weight=(2, 1, 3, 128), bias=True),
     ],
-    "prefetched": [Case("rms_norm", (420, 5120)), Case("layer_norm", (800, 4096), bias=True)],
+    "refilled": [Case("rms_norm", (600, 4096)), Case("layer_norm", (800, 4096), bias=True)],
     "clustered": [Case("fused_add_layer_norm", (300, 20008), bias=True)],
 }
 

@@ -15,6 +15,7 @@ class Device:
     multiprocessors: int
     shared_bytes: int  # the most that one block can have
     max_cluster: int  # 1 where there are no clusters
+    bytes_in_flight: int | None = None  # the loads that just keep its memory busy, if that was measured
 
     @property
     def capability(self) -> int:
@@ -41,13 +42,14 @@ DEVICES = {
         Device("sm_80", 108, 163 * 1024, 1),
         Device("sm_86", 84, 99 * 1024, 1),
         Device("sm_89", 142, 99 * 1024, 1),
-        Device("sm_90a", 132, 227 * 1024, 16),
+        Device("sm_90a", 132, 227 * 1024, 16, bytes_in_flight=6250 * 1024),
         Device("sm_100a", 148, 227 * 1024, 16),
         Device("sm_103a", 148, 227 * 1024, 16),
         Device("sm_120a", 170, 99 * 1024, 8),
         Device("sm_121a", 48, 99 * 1024, 8),
     )
 }
+_H100_BYTES_IN_FLIGHT = 4400 * 1024  # the table has the H200's, whose memory is 1.4 times as fast
 
 
 def unavailable() -> str | None:
@@ -89,4 +91,6 @@ def _attached() -> Device | str:
     (capability,) = capabilities
     if capability not in DEVICES:
         return f"there are no kernels for sm_{capability}"
-    return dataclasses.replace(DEVICES[capability], multiprocessors=min(gpu.core_count for gpu in gpus))
+    found = dataclasses.replace(DEVICES[capability], multiprocessors=min(gpu.core_count for gpu in gpus))
+    is_h100 = "H100" in gpus[0].device_kind
+    return dataclasses.replace(found, bytes_in_flight=_H100_BYTES_IN_FLIGHT) if is_h100 else found

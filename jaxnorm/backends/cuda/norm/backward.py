@@ -59,24 +59,16 @@ class Backward:
         rounds = steps.ceil_div(tiles, cutlass.max(workers, Uint32(1)))
         workers = steps.ceil_div(tiles, rounds)  # as few as need no more rounds, so that the last one is full
 
-        arguments = (
-            self,
-            (pointers(inputs), pointers(outputs), pointers(partials), extents, workers, rounds),
-        )
+        arguments = (pointers(inputs), pointers(outputs), pointers(partials), extents, workers, rounds)
         name = f"{self.spec.name}_backward"
         # Not a dependent launch: blocks that start early pair up on the first free multiprocessors.
-        steps.launch(_kernel, name, arguments, self.tiling, groups * workers, False, stream)
+        steps.launch(_kernel, name, (self, arguments), self.tiling, groups * workers, False, stream)
         if scratch is not None:
             totals = ParameterGradients(outputs.dweight, outputs.dbias)
-            finish = functools.partial(
-                Finish(name, self.tiling.width, self.rows, self.pdl),
-                stream,
-                partials,
-                totals,
-                extents,
-                workers,
+            finish = Finish(name, self.tiling.width, self.rows, self.pdl)
+            control.when(
+                _needs_finish(extents, workers), lambda: finish(stream, partials, totals, extents, workers)
             )
-            control.when(_needs_finish(extents, workers), finish)
 
     def run(
         self,

@@ -20,9 +20,8 @@ from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, Fo
 def forward(
     spec: NormSpec, rows: Rows, inputs: ForwardInputs[jax.Array], results: ForwardOutputs[Type], gpu: Device
 ) -> ForwardOutputs[jax.Array]:
-    group = 1 if spec.quantize is None else spec.quantize.group_size
     sizes = config.Sizes(_sizes(inputs[:3]), _sizes(results[:2]), _sizes(inputs[3:]))
-    tiling = config.forward_tiling(inputs.x.shape[-1], sizes, group, gpu)
+    tiling = config.forward_tiling(inputs.x.shape[-1], sizes, spec.quantize, gpu)
     kernel = Forward(spec, _axes_only(rows), tiling, gpu.uses_pdl)
     # A thread reads all of its inputs before it writes their places. Training keeps x for the backward.
     in_place: dict[int, int] = {}
@@ -42,7 +41,8 @@ def backward(
     gpu: Device,
 ) -> BackwardOutputs[jax.Array]:
     sizes = config.Sizes(_sizes((inputs.stream, inputs.dy, inputs.dstream)), _sizes(results[:2]))
-    tiling = config.backward_tiling(inputs.stream.shape[-1], sizes, spec.center, gpu)
+    grouped = bool(rows.outer_rank or rows.inner_rank)
+    tiling = config.backward_tiling(inputs.stream.shape[-1], sizes, spec.center, gpu, grouped)
     workers = config.resident_workers(tiling, gpu)
     kernel = Backward(spec, _axes_only(rows), tiling, workers, rounded_to, gpu.uses_pdl)
     partials = ParameterGradients._make(

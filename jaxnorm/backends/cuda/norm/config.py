@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jaxnorm.backends.cuda.device import Device
+from jaxnorm.spec.fp8 import Fp8
 
 WARP = 32
 LINE_BYTES = 128  # of L2
@@ -51,7 +52,8 @@ class Tiling:
     stages: int = 0  # tiles of rows in flight to shared memory; 0 loads straight to registers
     blocks: int = 1  # that must fit one multiprocessor, which caps their registers
     lookahead: int = 2  # chunks of the parameters that the forward loads before it needs them
-    prefetch: int = 0  # how many tiles ahead of its loads a block asks L2 for one; 0 for none
+    prefetch: int = 0  # a block of the forward asks L2 for the tile this far ahead of its own
+    most_workers: int | None = None  # of the backward, if fewer than fit are faster
 
     @property
     def block_threads(self) -> int:
@@ -75,23 +77,25 @@ def max_width(gpu: Device) -> int:
     return _BLOCK_WIDTH * gpu.max_cluster
 
 
-def forward_tiling(width: int, sizes: Sizes, group: int, gpu: Device) -> Tiling:
-    """`group` is the FP8 group size, or 1."""
-    # Quantising one input is the most work for each byte moved, so it most needs long shares of a row.
-    dense = group > 1 and len(sizes.inputs) == 1
-    tiling = _forward_shares(width, sizes, group, dense, gpu)
-    if not _gains_from_prefetch(width, sizes, gpu) or (dense and width > 256):
+def forward_tiling(width: int, sizes: Sizes, fp8: Fp8 | None, gpu: Device) -> Tiling:
+    tiling = _forward_shares(width, sizes, fp8, gpu)
+    loses_by_prefetch = (
+        width * min(sizes.inputs) % LINE_BYTES != 0
+        or (_is_dense(sizes, fp8) and width > 256)
+        or (tiling.cluster > 1 and len(sizes.inputs) > 1)
+    )
+    if loses_by_prefetch or gpu.capability != 90:  # measured on Hopper alone
         return tiling
     return replace(tiling, prefetch=math.ceil(_PREFETCH_BYTES / (tiling.rows * width * sum(sizes.inputs))))
 
 
-def _forward_shares(width: int, sizes: Sizes, group: int, dense: bool, gpu: Device) -> Tiling:
+def _forward_shares(width: int, sizes: Sizes, fp8: Fp8 | None, gpu: Device) -> Tiling:
     """Speed follows the bytes that a multiprocessor holds while its blocks reduce.
 
     So registers are capped to what the row needs: left alone, the compiler halves the blocks that fit,
     and costs a third.
     """
-    vector = sizes.vector(width)
+    vector, dense = sizes.vector(width), _is_dense(sizes, fp8)
     cluster = min(_power_of_two_above(width / 8192), gpu.max_cluster) if width > _BLOCK_WIDTH else 1
     widest_in_registers = 4096 if dense else 8192 if len(sizes.parameters) == 2 else _BLOCK_WIDTH
     if width > widest_in_registers:
@@ -102,30 +106,25 @@ def _forward_shares(width: int, sizes: Sizes, group: int, dense: bool, gpu: Devi
     if dense and vector == 8 and not sizes.outputs:
         vector = 16  # halves the lanes of a group, and makes each store of values 16 bytes
     elements = 16 if width <= (256 if dense else 2048 if len(sizes.parameters) == 2 else 4096) else 32
-    if vector == 16 and width == 4096:
-        elements = 64  # two whole warps a row; up to a tenth faster with packed scales
-    if len(sizes.inputs) > 1 and len(sizes.parameters) < 2 and group == 1 and 4096 <= width <= 5120:
+    if fp8 and fp8.scale_format == "ue8m0" and vector == 16 and width == 4096:
+        elements = 64  # two whole warps a row; up to a tenth faster
+    if len(sizes.inputs) > 1 and len(sizes.parameters) < 2 and not fp8 and 4096 <= width <= 5120:
         elements = 8  # of each input; up to 2% faster
-    threads = max(_threads(width, vector, cluster, elements), group // vector)
+    threads = max(_threads(width, vector, cluster, elements), fp8.group_size // vector if fp8 else 1)
     tiling = Tiling(width, vector, threads, 1 if elements == 64 else max(1, 128 // threads), cluster)
     held = max(elements, tiling.chunks * _registers(vector, sizes.inputs))
     spare = 16 if elements == 16 and sum(sizes.inputs) > 2 else 8
     return _with_occupancy(tiling, sizes, held + elements // 2 + spare)
 
 
-def backward_tiling(width: int, sizes: Sizes, center: bool, gpu: Device) -> Tiling:
+def backward_tiling(width: int, sizes: Sizes, center: bool, gpu: Device, grouped: bool = False) -> Tiling:
+    """`grouped` is for parameters per head or per sample, whose groups divide the workers between them."""
     vector = sizes.vector(width)
     # Half a block's width already fills the ring's two stages.
     cluster = max(_power_of_two_above(width / _BLOCK_WIDTH), min(2, gpu.max_cluster) if width > 8192 else 1)
-    light = not center and len(sizes.inputs) == 2  # RMSNorm without a residual
-    # Longer shares spread a step's fixed work, which weighs most on light or short rows and 8-byte accesses.
+    # Longer shares spread a step's fixed work, which weighs most on heads of 128 and on 8-byte accesses.
     half_accesses = vector * max(sizes.inputs) == _ACCESS_BYTES // 2
-    long_shares = (
-        width > 8192 * cluster
-        or width == 128
-        or (light and width == 4096 and sum(sizes.inputs) == 4)
-        or (half_accesses and width > 4096)
-    )
+    long_shares = width > 8192 * cluster or width == 128 or (half_accesses and width > 4096)
     threads = _threads(width, vector, cluster, 32 if long_shares else 16)
     row_bytes = math.ceil(width / cluster) * sum(sizes.inputs[:2])
 
@@ -135,10 +134,18 @@ def backward_tiling(width: int, sizes: Sizes, center: bool, gpu: Device) -> Tili
     rows = max(1, min(most_threads // threads, _RING_BYTES // (2 * row_bytes)))
     if cluster > 1 or (threads >= 256 and not center):
         rows = 1
-    prefetch = light and rows == cluster == 1 and _gains_from_prefetch(width, sizes, gpu)
-    tiling = Tiling(width, vector, threads, rows, cluster, prefetch=int(prefetch))
-    wanted = min(max(2, _RING_BYTES // (rows * row_bytes)), 3)
-    return replace(tiling, stages=min(wanted, _stages_that_fit(tiling, sizes, gpu)))
+    tiling, tile_bytes = Tiling(width, vector, threads, rows, cluster), rows * row_bytes
+    stages = max(2, min(_RING_BYTES // tile_bytes, 3))
+
+    # Plain 16-bit RMSNorm can ask for more than the memory carries, and then loses up to a tenth. So it gets
+    # the fewest stages that nearly fill that, and no more workers than do. On average half a stage is idle.
+    is_plain = not center and not grouped and len(sizes.inputs) == 2 and vector == 8 and cluster == 1
+    if is_plain and gpu.bytes_in_flight:
+        tiles = gpu.bytes_in_flight / tile_bytes
+        if rows == 1:
+            stages = max(2, math.ceil(0.87 * tiles / gpu.multiprocessors + 0.5))
+        tiling = replace(tiling, most_workers=int(tiles / (stages - 0.5)))
+    return replace(tiling, stages=min(stages, _stages_that_fit(tiling, sizes, gpu)))
 
 
 def resident_workers(tiling: Tiling, gpu: Device) -> int:
@@ -147,12 +154,13 @@ def resident_workers(tiling: Tiling, gpu: Device) -> int:
     A cluster cannot span two groups of multiprocessors, whose sizes differ from card to card.
     """
     usable = {1: 1.0, 2: 1.0, 4: 0.91}.get(tiling.cluster, 0.85)
-    return max(1, int(gpu.multiprocessors * usable) // tiling.cluster) * tiling.blocks
+    fitting = max(1, int(gpu.multiprocessors * usable) // tiling.cluster) * tiling.blocks
+    return min(fitting, tiling.most_workers or fitting)
 
 
-def _gains_from_prefetch(width: int, sizes: Sizes, gpu: Device) -> bool:
-    """Measured on Hopper alone. Rows that share their first and last lines lose by it."""
-    return gpu.capability == 90 and width * min(sizes.inputs) % LINE_BYTES == 0
+def _is_dense(sizes: Sizes, fp8: Fp8 | None) -> bool:
+    """Quantising one input is the most work for each byte moved, so it most needs long shares of a row."""
+    return fp8 is not None and len(sizes.inputs) == 1
 
 
 def _with_occupancy(tiling: Tiling, sizes: Sizes, row_registers: int, most_blocks: int = 32) -> Tiling:

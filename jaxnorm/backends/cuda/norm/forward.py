@@ -49,18 +49,18 @@ class Forward:
     ) -> None:
         spec, tiling = self.spec, self.tiling
         share, allocator = Share(tiling), SmemAllocator()
-
-        def row_at(tiles_on: int) -> Row:
-            index = (share.cluster + tiles_on) * tiling.rows + share.row_in_block
-            return Row(index, (tiling.rows == 1 and tiles_on == 0) or index < count)
-
-        row = row_at(0)
+        index = share.cluster * tiling.rows + share.row_in_block
+        row = Row(index, tiling.rows == 1 or index < count)
         activations = {"x": inputs.x, "x2": inputs.x2, "residual": inputs.residual}
-        reader = RowReader(share, row_at, 1, activations, {})
+        reader = RowReader(share, lambda _: row, 1, activations, {})
         row_sums = RowSums(share, allocator, 1)
 
         steps.wait_for_inputs(self.pdl)
         steps.let_next_kernel_start(self.pdl)
+        later = index + tiling.prefetch * tiling.rows
+        for array in activations.values():
+            if array is not None and tiling.prefetch:
+                share.prefetch(array, Row(later, later < count))
         reader.start(steps.shared_address(allocator, reader.ring_bytes))
         v: Chunks = functools.partial(self._stream, reader, inputs, outputs)
         if not tiling.stages:  # the row stays in registers; with a stage, each pass reads it again

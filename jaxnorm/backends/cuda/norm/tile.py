@@ -122,8 +122,6 @@ class RowReader:
             control.repeat(self._stages, lambda step: self._request(Uint32(step)))
         elif self._stages:
             self._request(0)
-        else:
-            self._prefetch(0)
 
     def wait(self) -> None:
         """Waits for the oldest step in flight."""
@@ -145,14 +143,7 @@ class RowReader:
         control.when(step < self._steps, lambda: self._copy(step))
         cute.arch.cp_async_commit_group()  # even if empty, since `wait` counts groups
 
-    def _prefetch(self, step: Any) -> None:
-        if ahead := self._share.tiling.prefetch:
-            row = self._row_at(step + ahead)
-            for name in (name for name in self._arrays if name not in self._statistics):
-                self._share.prefetch(self._arrays[name], row)
-
     def _copy(self, step: Any) -> None:
-        self._prefetch(step)
         row = self._row_at(step)
         for name in self._arrays:
             for chunk in self._chunks(name):
