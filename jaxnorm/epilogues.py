@@ -18,8 +18,8 @@ from jaxnorm.backends.reference.rounding import divide_exactly, round_to
 from jaxnorm.ops import checks
 from jaxnorm.ops.gemm.inline_ptx import inline_ptx
 from jaxnorm.ops.quantized import Quantized
+from jaxnorm.sharding import partitions, with_partitions
 from jaxnorm.spec.fp8 import Fp8
-from jaxnorm.spec.sharding import partitions, with_partitions
 
 __all__ = ["head_rms_norm", "quantize", "softmax", "sum_of_squares", "swiglu"]
 

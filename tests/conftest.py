@@ -18,6 +18,7 @@ if not os.environ.get("JAXNORM_CACHE_DIR"):
 jax.config.update("jax_num_cpu_devices", 8)
 
 pytest.register_assert_rewrite("tests.conformance")
+pytest_plugins = ["tests.support.fixtures"]
 
 
 @functools.cache

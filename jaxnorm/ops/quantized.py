@@ -10,8 +10,8 @@ from jax.typing import DTypeLike
 
 from jaxnorm.backends.reference import fp8
 from jaxnorm.backends.reference.tangents import straight_through
+from jaxnorm.sharding import partitions, with_partitions
 from jaxnorm.spec.fp8 import Fp8
-from jaxnorm.spec.sharding import partitions, with_partitions
 
 
 @jax.tree_util.register_dataclass

@@ -21,7 +21,7 @@ class NormSpec:
     x_scale: float
     out_scale: float
     out_dtype: np.dtype
-    stream_dtype: np.dtype | None  # None: the stream is not an output
+    residual_dtype: np.dtype | None  # of the new residual; None where that is not a result
     round_before_weight: bool
     round_residual: bool
     quantize: Fp8 | None
@@ -44,15 +44,23 @@ class ForwardInputs(NamedTuple, Generic[T]):
     weight: T | None = None
     bias: T | None = None
 
+    @property
+    def activations(self) -> tuple[T | None, ...]:
+        return self.x, self.x2, self.residual
+
+    @property
+    def parameters(self) -> tuple[T | None, ...]:
+        return self.weight, self.bias
+
 
 class ForwardOutputs(NamedTuple, Generic[T]):
-    """The stream is the value that gets normalised: `(x + x2) * x_scale + residual`.
+    """The new residual is the value that gets normalised: `(x + x2) * x_scale + residual`.
 
     The statistics keep the normalised axes with size 1, and exist only when differentiating.
     """
 
     y: T | None = None
-    stream: T | None = None
+    new_residual: T | None = None
     mean: T | None = None
     rstd: T | None = None
     values: T | None = None
@@ -60,23 +68,31 @@ class ForwardOutputs(NamedTuple, Generic[T]):
 
 
 class BackwardInputs(NamedTuple, Generic[T]):
-    """`stream` is `x` itself where the forward pass adds and scales nothing."""
+    """`prenorm` is the value that was normalised: `x` itself, unless the forward pass added or scaled."""
 
-    stream: T
+    prenorm: T
     dy: T
     rstd: T
     mean: T | None = None
-    dstream: T | None = None
+    dnew_residual: T | None = None
     weight: T | None = None
 
 
 class BackwardOutputs(NamedTuple, Generic[T]):
-    """`dresidual` is the stream's whole cotangent, and `dx` is that times `x_scale`."""
+    """`dresidual` is the whole cotangent of `prenorm`, and `dx` is that times `x_scale`."""
 
     dx: T | None = None
     dresidual: T | None = None
     dweight: T | None = None
     dbias: T | None = None
+
+    @property
+    def activations(self) -> tuple[T | None, ...]:
+        return self.dx, self.dresidual
+
+    @property
+    def parameters(self) -> tuple[T | None, ...]:
+        return self.dweight, self.dbias
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A covering set of the conformance suite: each option, buffer and kind of plan occurs at least once."""
+"""A covering set of the conformance suite: each option, buffer and kind of tiling occurs at least once."""
 
 import jax
 import numpy as np

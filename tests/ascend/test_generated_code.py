@@ -33,15 +33,15 @@ def test_tilelang_allocates_what_the_planner_counted(emulator, kernels, name):
     assert kernels
     for kernel in kernels:
         # A stage that went missing would show as fewer bytes.
-        assert toolchain.lowered(kernel).ub_bytes == ub_bytes(kernel.buffers, kernel.plan)
+        assert toolchain.lowered(kernel).ub_bytes == ub_bytes(kernel.buffers, kernel.tiling)
 
 
-def test_the_covering_set_has_every_kind_of_plan(emulator, kernels):
+def test_the_covering_set_has_every_kind_of_tiling(emulator, kernels):
     for case in CASES.values():
         lower(case)
-    assert {kernel.plan.stages for kernel in kernels} == {1, 2, 3}
-    assert {kernel.plan.resident for kernel in kernels} == {False, True}
-    assert {kernel.plan.rows for kernel in kernels} >= {1, 4, 64}
+    assert {kernel.tiling.stages for kernel in kernels} == {1, 2, 3}
+    assert {kernel.tiling.resident for kernel in kernels} == {False, True}
+    assert {kernel.tiling.rows for kernel in kernels} >= {1, 4, 64}
 
 
 def test_each_kernel_first_leaves_the_global_saturation_mode(emulator, kernels):
@@ -54,7 +54,9 @@ def test_each_kernel_first_leaves_the_global_saturation_mode(emulator, kernels):
 def test_offsets_of_rows_are_64_bit(emulator, kernels):
     lower(CASES["three stages"])
     for kernel in kernels:
-        offsets = re.findall(r"\(&\((?:x|y|stream|dy|dx)\[(.*?)\]", toolchain.lowered(kernel).text)
+        offsets = re.findall(
+            r"\(&\((?:x|y|new_residual|prenorm|dy|dx)\[(.*?)\]", toolchain.lowered(kernel).text
+        )
         assert len(offsets) >= 2
         assert all(
             "(int64_t)w)" in offset and "(int64_t)((int32_t)block_idx)" in offset for offset in offsets

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from jaxnorm.backends.ascend.planner import UB_BUDGET, Buffer, Plan, Role, plan_tiles, ub_bytes
+from jaxnorm.backends.ascend.planner import UB_BUDGET, Buffer, Role, Tiling, choose_tiling, ub_bytes
 from tests.conformance.harness import BF16, F32
 
 
@@ -22,32 +22,32 @@ def rms_norm(width):
 @pytest.mark.parametrize(
     ("width", "expected"),
     [
-        (7, Plan(rows=64, stages=3, resident=True)),
-        (1024, Plan(rows=8, stages=3, resident=True)),
-        (4096, Plan(rows=4, stages=3, resident=True)),
-        (4608, Plan(rows=4, stages=3, resident=False)),  # a third stage is worth more than residency
-        (7168, Plan(rows=4, stages=2, resident=False)),  # and so is a fourth row
-        (16384, Plan(rows=1, stages=3, resident=False)),
-        (32768, Plan(rows=1, stages=1, resident=False)),
+        (7, Tiling(rows=64, stages=3, resident=True)),
+        (1024, Tiling(rows=8, stages=3, resident=True)),
+        (4096, Tiling(rows=4, stages=3, resident=True)),
+        (4608, Tiling(rows=4, stages=3, resident=False)),  # a third stage is worth more than residency
+        (7168, Tiling(rows=4, stages=2, resident=False)),  # and so is a fourth row
+        (16384, Tiling(rows=1, stages=3, resident=False)),
+        (32768, Tiling(rows=1, stages=1, resident=False)),
     ],
 )
 def test_plans_of_a_plain_norm(width, expected):
-    assert plan_tiles(rms_norm(width)) == expected
+    assert choose_tiling(rms_norm(width)) == expected
 
 
 def test_rows_are_padded_to_registers_and_statistics_to_blocks():
-    plan = Plan(rows=3, stages=2, resident=True)
-    assert ub_bytes(rms_norm(65), plan) == 128 * (3 * 2 * 4 + 2 + 4) + 32
+    tiling = Tiling(rows=3, stages=2, resident=True)
+    assert ub_bytes(rms_norm(65), tiling) == 128 * (3 * 2 * 4 + 2 + 4) + 32
 
 
 @pytest.mark.parametrize("role", [Role.SCRATCH, Role.PARAMETER, Role.RESIDENT, Role.PARTIAL, Role.PADDING])
 def test_only_inputs_and_outputs_have_a_version_for_each_stage(role):
-    assert Buffer("b", F32, 64, role).versions(Plan(rows=4, stages=3, resident=True)) == 1
+    assert Buffer("b", F32, 64, role).versions(Tiling(rows=4, stages=3, resident=True)) == 1
 
 
 def test_a_row_that_cannot_fit_is_declined_with_the_byte_counts():
-    assert isinstance(plan_tiles(rms_norm(40896)), Plan)
-    assert plan_tiles(rms_norm(40897)) == (
+    assert isinstance(choose_tiling(rms_norm(40896)), Tiling)
+    assert choose_tiling(rms_norm(40897)) == (
         "one row of 40897 needs 245792 bytes of the unified buffer, and a core has 245760 to give"
     )
 
@@ -55,8 +55,8 @@ def test_a_row_that_cannot_fit_is_declined_with_the_byte_counts():
 @pytest.mark.parametrize("width", range(2048, 40896, 1500))
 def test_a_plan_fits_and_no_larger_one_does(width):
     buffers = rms_norm(width)
-    plan = plan_tiles(buffers)
-    assert ub_bytes(buffers, plan) <= UB_BUDGET
-    for other in itertools.starmap(Plan, itertools.product(range(1, 5), range(1, 4), (False, True))):
+    tiling = choose_tiling(buffers)
+    assert ub_bytes(buffers, tiling) <= UB_BUDGET
+    for other in itertools.starmap(Tiling, itertools.product(range(1, 5), range(1, 4), (False, True))):
         if ub_bytes(buffers, other) <= UB_BUDGET:
-            assert (other.stages > 1, other.rows) <= (plan.stages > 1, plan.rows)
+            assert (other.stages > 1, other.rows) <= (tiling.stages > 1, tiling.rows)

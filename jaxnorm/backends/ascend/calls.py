@@ -38,7 +38,7 @@ def backward(
 ) -> BackwardOutputs[jax.Array]:
     types = _by_name(results)
     summed = {name: types[name] for name in ("dweight", "dbias") if name in types}
-    integers = {"blocks": _EVERY_CORE, "rows": _rows_of("stream", inputs.stream)}
+    integers = {"blocks": _EVERY_CORE, "rows": _rows_of("prenorm", inputs.prenorm)}
     for name, gradient in summed.items():
         # Each block writes one row of partial sums. Split evenly, every core of every device gets a block.
         *slots, width = gradient.shape

@@ -1,4 +1,4 @@
-"""Describes the kernel for one pass of a norm: its options, its buffers and its plan. Needs no TileLang."""
+"""Describes the kernel for one pass of a norm: its options, its buffers and its tiling. Needs no TileLang."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -6,7 +6,7 @@ from typing import Any, Literal
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnorm.backends.ascend.planner import Buffer, Plan, Role, plan_tiles, round_up
+from jaxnorm.backends.ascend.planner import Buffer, Role, Tiling, choose_tiling, round_up
 from jaxnorm.backends.base import Type
 from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, ForwardOutputs, NormSpec
@@ -26,7 +26,7 @@ class Kernel:
     spec: NormSpec
     width: int
     buffers: tuple[Buffer, ...]
-    plan: Plan
+    tiling: Tiling
     rounded_to: np.dtype | None  # what the normalised value is rounded to before the weight
 
     @property
@@ -46,7 +46,7 @@ def describe_forward(
     buffers = [
         *_mirrors(inputs, ("x", "x2", "residual"), Role.INPUT),
         *_parameters(spec, inputs, ("weight", "bias")),
-        *_mirrors(results, ("stream", "values"), Role.OUTPUT),
+        *_mirrors(results, ("new_residual", "values"), Role.OUTPUT),
         Buffer("y", spec.out_dtype, width, _role_of(results.y)),
         _statistic("rstd", _role_of(results.rstd)),
     ]
@@ -64,9 +64,9 @@ def describe_backward(
     spec: NormSpec, inputs: BackwardInputs[Any], results: BackwardOutputs[Type], rounded_to: Any
 ) -> Kernel | str:
     """The kernel, or why there is none."""
-    width = inputs.stream.shape[-1]
+    width = inputs.prenorm.shape[-1]
     buffers = [
-        *_mirrors(inputs, ("stream", "dy"), Role.INPUT),
+        *_mirrors(inputs, ("prenorm", "dy"), Role.INPUT),
         *(_statistic(name, Role.INPUT, a.dtype) for name, a in _given(inputs, ("mean", "rstd")).items()),
         *(Buffer(name, FLOAT32, width, Role.PARTIAL) for name in _given(results, ("dweight", "dbias"))),
     ]
@@ -74,7 +74,7 @@ def describe_backward(
         means = ("mean_dh_h", "mean_dh") if spec.center else ("mean_dh_h",)
         buffers += [
             *input_gradients,
-            *_mirrors(inputs, ("dstream",), Role.INPUT),
+            *_mirrors(inputs, ("dnew_residual",), Role.INPUT),
             *_parameters(spec, inputs, ("weight",)),
             *(_statistic(name, Role.SCRATCH) for name in means),
         ]
@@ -87,10 +87,10 @@ def _planned(
     for buffer in buffers:
         if buffer.name not in _FP8_BUFFERS and buffer.dtype not in (BFLOAT16, FLOAT32):
             return f"the Ascend kernels serve bfloat16 and float32, but {buffer.name} is {buffer.dtype}"
-    plan = plan_tiles(buffers)
-    if isinstance(plan, str):
-        return plan
-    return Kernel(direction, spec, width, tuple(b for b in buffers if b.versions(plan)), plan, rounded_to)
+    tiling = choose_tiling(buffers)
+    if isinstance(tiling, str):
+        return tiling
+    return Kernel(direction, spec, width, tuple(b for b in buffers if b.versions(tiling)), tiling, rounded_to)
 
 
 def _given(arrays: Any, names: tuple[str, ...]) -> dict[str, Any]:
@@ -121,10 +121,10 @@ def _parameters(spec: NormSpec, inputs: Any, names: tuple[str, ...]) -> list[Buf
 
 
 def _needs_sum(spec: NormSpec, inputs: ForwardInputs[Any]) -> bool:
-    """Whether neither `x` nor the stream that is returned holds exactly what gets normalised."""
+    """Whether neither `x` nor the new residual holds exactly what gets normalised."""
     if inputs.residual is not None:
-        return spec.stream_dtype != FLOAT32 and not spec.round_residual
-    return spec.stream_dtype is None and (inputs.x2 is not None or spec.x_scale != 1)
+        return spec.residual_dtype != FLOAT32 and not spec.round_residual
+    return spec.residual_dtype is None and (inputs.x2 is not None or spec.x_scale != 1)
 
 
 def _quantization(fp8: Fp8, width: int) -> list[Buffer]:

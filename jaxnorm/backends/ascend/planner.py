@@ -21,13 +21,13 @@ class Role(Enum):
     OUTPUT = auto()  # likewise of a result
     SCRATCH = auto()  # the tile's rows of an intermediate value, shared by all stages
     PARAMETER = auto()  # one row of an operand, copied in before the first tile
-    RESIDENT = auto()  # one row prepared from a parameter, if the plan has room for it
+    RESIDENT = auto()  # one row prepared from a parameter, if the tiling has room for it
     PARTIAL = auto()  # one row of sums over this core's tiles, copied out after the last
     PADDING = auto()  # one row of zeros, copied out to where a result's layout has no row
 
 
 @dataclass(frozen=True)
-class Plan:
+class Tiling:
     rows: int  # in a tile
     stages: int  # tiles in flight: with three, copying in, computing and copying out all overlap
     resident: bool
@@ -43,29 +43,29 @@ class Buffer:
     role: Role
     per_row_scalar: bool = False  # a row statistic, which is not padded to whole registers
 
-    def shape(self, plan: Plan) -> tuple[int, int]:
+    def shape(self, tiling: Tiling) -> tuple[int, int]:
         """Of one version."""
         if self.per_row_scalar:
-            return round_up(plan.rows, _BLOCK_BYTES // self.dtype.itemsize), 1
+            return round_up(tiling.rows, _BLOCK_BYTES // self.dtype.itemsize), 1
         per_tile = self.role in (Role.INPUT, Role.OUTPUT, Role.SCRATCH)
-        return plan.rows if per_tile else 1, round_up(self.columns, LANES)
+        return tiling.rows if per_tile else 1, round_up(self.columns, LANES)
 
-    def versions(self, plan: Plan) -> int:
+    def versions(self, tiling: Tiling) -> int:
         if self.role is Role.RESIDENT:
-            return int(plan.resident)
-        return plan.stages if self.role in (Role.INPUT, Role.OUTPUT) else 1
+            return int(tiling.resident)
+        return tiling.stages if self.role in (Role.INPUT, Role.OUTPUT) else 1
 
 
-def ub_bytes(buffers: Sequence[Buffer], plan: Plan) -> int:
-    return sum(math.prod(b.shape(plan)) * b.dtype.itemsize * b.versions(plan) for b in buffers)
+def ub_bytes(buffers: Sequence[Buffer], tiling: Tiling) -> int:
+    return sum(math.prod(b.shape(tiling)) * b.dtype.itemsize * b.versions(tiling) for b in buffers)
 
 
-def plan_tiles(buffers: Sequence[Buffer]) -> Plan | str:
-    """The most preferred plan that fits, or why none does."""
+def choose_tiling(buffers: Sequence[Buffer]) -> Tiling | str:
+    """The most preferred tiling that fits, or why none does."""
     width = max(buffer.columns for buffer in buffers)
-    for plan in _by_preference(width):
-        if (needed := ub_bytes(buffers, plan)) <= UB_BUDGET:
-            return plan
+    for tiling in _by_preference(width):
+        if (needed := ub_bytes(buffers, tiling)) <= UB_BUDGET:
+            return tiling
     return (
         f"one row of {width} needs {needed} bytes of the unified buffer, and a core has {UB_BUDGET} to give"
     )
@@ -75,11 +75,11 @@ def round_up(value: int, step: int) -> int:
     return -(-value // step) * step
 
 
-def _by_preference(width: int) -> Iterator[Plan]:
+def _by_preference(width: int) -> Iterator[Tiling]:
     """Overlap of copies with arithmetic comes first, then rows, then a third stage, then residency."""
     row_counts = (*(rows for rows in _ROWS_IF_NARROW if rows * width <= _NARROW_TILE), *_ROWS)
     for stage_counts in ((3, 2), (1,)):
         for rows in row_counts:
             for stages in stage_counts:
-                yield Plan(rows, stages, resident=True)
-                yield Plan(rows, stages, resident=False)
+                yield Tiling(rows, stages, resident=True)
+                yield Tiling(rows, stages, resident=False)

@@ -1,9 +1,8 @@
-"""Compiles a kernel and calls it from XLA. All use of CuTeDSL's non-public parts is in this module."""
+"""Compiles a kernel and calls it from XLA."""
 
 import ctypes
 import functools
 import hashlib
-import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,22 +11,21 @@ import cuda.bindings.driver as cuda
 import cutlass
 import cutlass.cute as cute
 import jax
-from cutlass.jax.ffi import find_cute_dsl_runtime_library, register_ffi
-from cutlass.jax.types import DEFAULT_CUTLASS_DEVICE_MEMSPACE, JaxArray, JaxTracedArray, jax_to_cutlass_dtype
 
 import jaxnorm.spec
 from jaxnorm.backends import cache
+from jaxnorm.backends.cuda import cutedsl
 from jaxnorm.backends.custom_call import custom_call
 
 # Exported functions name this target, so it and its two attributes never change.
 TARGET = "jaxnorm_cuda"
 
-_ALIGNMENT = 16  # what XLA guarantees for a whole buffer
 _SYMBOL = "cutlass_call"  # the entry point that CuTeDSL's handler looks up
+_SOURCES = (Path(__file__).parent, Path(jaxnorm.spec.__file__).parent)  # all that a kernel is made from
 
 
 class Kernel(Protocol):
-    """A frozen dataclass. Its repr and the source of its folder are its cache key."""
+    """A frozen dataclass. Its repr and the back end's source are its cache key."""
 
     def __call__(self, stream: cuda.CUstream, operands: Any, results: Any, /) -> None:
         """The launcher that CuTeDSL traces. It gets pytrees of row-major tensors with dynamic extents."""
@@ -56,18 +54,17 @@ def build(kernel: Kernel, arch: str, operands: Any, results: Any) -> bytes:
     """The object file of `kernel`, for buffers of these dtypes and ranks. It needs no GPU."""
     buffers, tree = jax.tree.flatten((operands, results))
     signature = jax.tree.unflatten(tree, (f"{b.dtype}[{b.ndim}]" for b in buffers))
-    folders = (Path(inspect.getfile(module)).parent for module in (type(kernel), build, jaxnorm.spec))
     key = (
-        f"{kernel!r} {signature} {arch} CuTeDSL {cutlass.__version__} source {cache.source_digest(*folders)}"
+        f"{kernel!r} {signature} {arch} CuTeDSL {cutlass.__version__} source {cache.source_digest(*_SOURCES)}"
     )
 
     def compile_kernel() -> bytes:
         # The object's writer looks up the runtime's symbols, which CuTeDSL loads only for a GPU that it has.
-        ctypes.CDLL(_runtime_library(), ctypes.RTLD_GLOBAL)
+        ctypes.CDLL(cutedsl.runtime_library(), ctypes.RTLD_GLOBAL)
         compiled = cute.compile(
             _entry,
             cuda.CUstream(0),
-            *map(_placeholder, buffers),
+            *map(cutedsl.placeholder, buffers),
             body=lambda stream, tensors: kernel(stream, *jax.tree.unflatten(tree, tensors)),
             options=f"--gpu-arch {arch}",
         )
@@ -79,8 +76,8 @@ def build(kernel: Kernel, arch: str, operands: Any, results: Any) -> bytes:
 @functools.cache
 def register() -> None:
     """Registers CuTeDSL's FFI handlers under our own name, so that only our calls become partitionable."""
-    register_ffi(2)  # for the type of the handlers' state
-    library = ctypes.CDLL(_runtime_library())
+    cutedsl.register_handler_state()
+    library = ctypes.CDLL(cutedsl.runtime_library())
     handlers = {
         stage: jax.ffi.pycapsule(getattr(library, f"CuteDSLRT_NvJaxCutlassCall{stage.title()}_v2"))
         for stage in ("instantiate", "prepare", "execute")
@@ -98,19 +95,6 @@ def _own_buffers(arrays: list[jax.Array]) -> list[jax.Array]:
     return [jax.lax.optimization_barrier(array) for array in arrays]
 
 
-def _runtime_library() -> str:
-    path = find_cute_dsl_runtime_library()
-    if path is None:
-        raise RuntimeError("CuTeDSL's runtime library is missing; reinstall nvidia-cutlass-dsl.")
-    return path
-
-
-def _placeholder(buffer: Any) -> JaxTracedArray:
-    shape = (1,) * buffer.ndim  # CuTeDSL assumes that run-time extents are multiples of these
-    dtype = jax_to_cutlass_dtype(buffer.dtype)
-    return JaxTracedArray(JaxArray(dtype, shape, DEFAULT_CUTLASS_DEVICE_MEMSPACE, _ALIGNMENT))
-
-
 @cute.jit
-def _entry(stream: cuda.CUstream, *buffers: JaxTracedArray, body: cutlass.Constexpr) -> None:
+def _entry(stream: cuda.CUstream, *buffers: cutedsl.Buffer, body: cutlass.Constexpr) -> None:
     body(stream, [buffer.get_tensor() for buffer in buffers])

@@ -10,8 +10,8 @@ from jax import lax
 
 from jaxnorm.backends.reference.rounding import divide_exactly
 from jaxnorm.backends.reference.tangents import straight_through, without_derivative
+from jaxnorm.sharding import partitions, with_partitions
 from jaxnorm.spec.fp8 import FP8_MAX, MIN_AMAX, Fp8
-from jaxnorm.spec.sharding import partitions, with_partitions
 
 
 def quantize(

@@ -31,9 +31,9 @@ def forward(
         v = round_to(v * spec.x_scale, dtype)
     if residual is not None:
         v = v + residual
-    stream = None if spec.stream_dtype is None else v.astype(spec.stream_dtype)
+    new_residual = None if spec.residual_dtype is None else v.astype(spec.residual_dtype)
     if spec.round_residual:
-        v = round_to(v, spec.stream_dtype)
+        v = round_to(v, spec.residual_dtype)
 
     mean = None
     if spec.center:
@@ -44,11 +44,11 @@ def forward(
     if spec.round_before_weight:
         h = round_to(h, dtype)
 
-    y = h * _gain(weight, spec)
+    y = h * _effective_weight(weight, spec)
     if bias is not None:
         y = y + bias
 
-    outputs = ForwardOutputs(y.astype(spec.out_dtype) if spec.returns_y else None, stream)
+    outputs = ForwardOutputs(y.astype(spec.out_dtype) if spec.returns_y else None, new_residual)
     if statistics:
         outputs = outputs._replace(mean=mean, rstd=rstd)
     if spec.quantize is not None:
@@ -60,16 +60,16 @@ def forward(
 def backward(
     inputs: BackwardInputs[jax.Array], spec: NormSpec, wanted: Gradients
 ) -> BackwardOutputs[jax.Array]:
-    v, dy, rstd, mean, dstream, weight = jax.tree.map(lambda a: a.astype(inputs.rstd.dtype), inputs)
+    v, dy, rstd, mean, dnew_residual, weight = jax.tree.map(lambda a: a.astype(inputs.rstd.dtype), inputs)
 
     h = (v if mean is None else v - mean) * rstd
-    dh = dy * _gain(weight, spec)
+    dh = dy * _effective_weight(weight, spec)
     dv = dh - h * (dh * h).mean(spec.axes, keepdims=True)
     if spec.center:
         dv = dv - dh.mean(spec.axes, keepdims=True)
     dv = dv * rstd
-    if dstream is not None:
-        dv = dv + dstream
+    if dnew_residual is not None:
+        dv = dv + dnew_residual
 
     dweight = None
     if weight is not None:
@@ -86,12 +86,12 @@ def broadcast_axes(shape: tuple[Any, ...]) -> tuple[int, ...]:
     return tuple(axis for axis in range(-len(shape), 0) if shape[axis] == 1)
 
 
-def _gain(weight: jax.Array | None, spec: NormSpec) -> jax.Array | float:
+def _effective_weight(weight: jax.Array | None, spec: NormSpec) -> jax.Array | float:
     if weight is None:
         return spec.out_scale
     return (weight + spec.weight_offset if spec.weight_offset else weight) * spec.out_scale
 
 
 def compute_dtype(inputs: ForwardInputs[jax.Array], spec: NormSpec) -> np.dtype:
-    dtypes = [spec.out_dtype, spec.stream_dtype, *(a.dtype for a in jax.tree.leaves(inputs))]
+    dtypes = [spec.out_dtype, spec.residual_dtype, *(a.dtype for a in jax.tree.leaves(inputs))]
     return np.dtype(np.float64 if any(d is not None and d.itemsize == 8 for d in dtypes) else np.float32)

@@ -6,7 +6,7 @@ import jax
 
 from jaxnorm.ops import checks
 from jaxnorm.ops.fold.linear import Linear
-from jaxnorm.spec.sharding import partitions, varying_alike, with_partitions
+from jaxnorm.sharding import partitions, varying_alike, with_partitions
 
 
 def array(name: str, value: Any, *shapes: tuple[Any, ...]) -> jax.Array:

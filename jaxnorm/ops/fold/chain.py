@@ -15,7 +15,7 @@ from jaxnorm.ops.fold.linear import Linear, is_linear, linears
 from jaxnorm.ops.fold.mapping import mapped_alike
 from jaxnorm.ops.fold.projections import Normalised, Projection
 from jaxnorm.ops.fold.steps import Steps, dot, given, local_extent, partial_sums, row, sharded_like, wide
-from jaxnorm.spec.sharding import partitions
+from jaxnorm.sharding import partitions
 
 _GROUP_ROWS = 16  # of a partial sum of the gain's gradient: one warp's, since more would spill registers
 

@@ -10,7 +10,7 @@ import jax
 from jaxnorm.ops.fold import arguments
 from jaxnorm.ops.fold.linear import Linear
 from jaxnorm.ops.fold.steps import Steps, dot, partial_sums, sharded_like, wide
-from jaxnorm.spec.sharding import partitions
+from jaxnorm.sharding import partitions
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import jax
 from jax import lax
 
 from jaxnorm.ops.fold.steps import dot, row, sharded_like, wide
-from jaxnorm.spec.sharding import explicit_sharding, partitions, with_partitions
+from jaxnorm.sharding import explicit_sharding, partitions, with_partitions
 
 
 @jax.tree_util.register_dataclass

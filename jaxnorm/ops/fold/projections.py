@@ -17,7 +17,7 @@ from jaxnorm.ops.fold import arguments
 from jaxnorm.ops.fold.gated import Gated, swiglu, swiglu_backward
 from jaxnorm.ops.fold.linear import Linear
 from jaxnorm.ops.fold.steps import Steps, given, or_zeros, row, sharded_like, split_last, wide
-from jaxnorm.spec.sharding import partitions
+from jaxnorm.sharding import partitions
 
 _STATIC = {"static": True}
 

@@ -16,8 +16,8 @@ from jaxnorm.ops.explain import mark_reference
 from jaxnorm.ops.gemm.api import call as call_gemm
 from jaxnorm.ops.gemm.vjp import bare_gemm
 from jaxnorm.ops.norm import primitives
+from jaxnorm.sharding import partitions, shard_counts, with_partitions
 from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, Gradients, NormSpec
-from jaxnorm.spec.sharding import partitions, shard_counts, with_partitions
 
 _GROUP_COLS = 64  # of a partial sum: the most that divides every tile of the kernel
 
@@ -47,23 +47,28 @@ class Steps:
             outputs = reference.forward(inputs, spec, statistics=True)
         else:
             outputs = primitives.forward(inputs, spec, True, self.backend)
-        return outputs.y, x if residual is None else outputs.stream, outputs.rstd
+        return outputs.y, x if residual is None else outputs.new_residual, outputs.rstd
 
     def norm_backward(
-        self, stream: jax.Array, rstd: jax.Array, gain: jax.Array, dy: jax.Array, dstream: jax.Array | None
+        self,
+        stream: jax.Array,
+        rstd: jax.Array,
+        gain: jax.Array,
+        dy: jax.Array,
+        dnew_residual: jax.Array | None,
     ) -> tuple[Any, Any, Any]:
         """The stream's cotangent, in the dtype of `dy` and in its own, and that of the gain."""
-        inputs = BackwardInputs(stream, dy, rstd, None, dstream, _beside(gain, stream))
+        inputs = BackwardInputs(stream, dy, rstd, None, dnew_residual, _beside(gain, stream))
         dtypes = BackwardOutputs(dy.dtype, None if stream.dtype == dy.dtype else stream.dtype, gain.dtype)
         spec = _rms_norm(0.0, dy.dtype, None)  # eps is in rstd
-        dx, dstream, dgain, _ = primitives.backward(
+        dx, dnew_residual, dgain, _ = primitives.backward(
             inputs, spec, Gradients(dtypes, dy.dtype, ()), self.backend
         )
         assert dgain is not None
-        return dx, dx if dstream is None else dstream, dgain.reshape(gain.shape)
+        return dx, dx if dnew_residual is None else dnew_residual, dgain.reshape(gain.shape)
 
 
-def _rms_norm(eps: float, out_dtype: Any, stream_dtype: Any) -> NormSpec:
+def _rms_norm(eps: float, out_dtype: Any, residual_dtype: Any) -> NormSpec:
     return NormSpec(
         center=False,
         axes=(-1,),
@@ -72,9 +77,9 @@ def _rms_norm(eps: float, out_dtype: Any, stream_dtype: Any) -> NormSpec:
         x_scale=1.0,
         out_scale=1.0,
         out_dtype=out_dtype,
-        stream_dtype=stream_dtype,
+        residual_dtype=residual_dtype,
         round_before_weight=False,
-        round_residual=stream_dtype is not None,
+        round_residual=residual_dtype is not None,
         quantize=None,
     )
 

@@ -10,11 +10,11 @@ from jax.typing import ArrayLike
 
 from jaxnorm.backends.choice import requested_backend
 from jaxnorm.backends.reference.gemm import product
+from jaxnorm.compiler.graph import Graph
 from jaxnorm.ops import checks
 from jaxnorm.ops.explain import mark_reference
 from jaxnorm.ops.gemm.vjp import CHECKPOINT_NAME, Options, differentiable_gemm
-from jaxnorm.spec.epilogue.graph import Epilogue
-from jaxnorm.spec.sharding import varying_alike
+from jaxnorm.sharding import varying_alike
 
 Result = TypeVar("Result")
 
@@ -75,7 +75,7 @@ def call(
         a = mark_reference(a, "flex_gemm", backend, reason)
         results = explicit(_named(product(a, b, transpose_b)), *closed.consts)
     else:
-        traced = Epilogue(explicit, acc_type, *closed.consts)
+        traced = Graph(explicit, acc_type, *closed.consts)
         # The product is traced again later, when a `with jax.default_matmul_precision` may have ended.
         options = Options(transpose_b, jax.default_matmul_precision.value, backend)
         results = gemm(traced, options, a, b, *closed.consts)

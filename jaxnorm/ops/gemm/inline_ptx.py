@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
 
-from jaxnorm.spec.sharding import varying_alike
+from jaxnorm.sharding import varying_alike
 
 _REGISTER_TYPES = ("float32", "int32", "uint32")
 

@@ -10,14 +10,14 @@ import jax
 from jaxnorm.backends import choice
 from jaxnorm.backends.cuda.gemm import backend as cuda
 from jaxnorm.backends.reference.gemm import product
+from jaxnorm.compiler import layout as layouts
+from jaxnorm.compiler.graph import Graph
+from jaxnorm.compiler.layout import Frame, Layout, Mode, Move, Unsupported
+from jaxnorm.compiler.translate import translate
 from jaxnorm.ops.lowering import Plan
-from jaxnorm.spec.epilogue import layout as layouts
-from jaxnorm.spec.epilogue.call import GemmCall
-from jaxnorm.spec.epilogue.graph import Epilogue
-from jaxnorm.spec.epilogue.layout import Digit, Frame, Layout, Move, Unsupported
-from jaxnorm.spec.epilogue.program import Bits, Matrix
-from jaxnorm.spec.epilogue.translate import translate
-from jaxnorm.spec.sharding import shard_counts
+from jaxnorm.sharding import shard_counts
+from jaxnorm.spec.gemm import GemmCall
+from jaxnorm.spec.program import Bits, Matrix
 
 Launch = Callable[[GemmCall, Sequence[jax.Array]], Sequence[jax.Array]]
 
@@ -29,7 +29,7 @@ _HIDDEN_SHARDING = (
 
 
 def meaning(
-    a: Any, b: Any, *captured: Any, epilogue: Epilogue, transpose_b: bool, precision: str | None, **_: Any
+    a: Any, b: Any, *captured: Any, epilogue: Graph, transpose_b: bool, precision: str | None, **_: Any
 ) -> Any:
     return epilogue(product(a, b, transpose_b, precision=precision), *captured)
 
@@ -39,7 +39,7 @@ def plan_gemm(
     platform: str,
     devices: int,
     *,
-    epilogue: Epilogue,
+    epilogue: Graph,
     transpose_b: bool,
     precision: str | None,
     backend: str,
@@ -79,7 +79,7 @@ class Arrangement:
     that may lie on different devices. Every operand has that axis, so XLA splits the call along it.
     """
 
-    def __init__(self, a: Any, b: Any, epilogue: Epilogue, transpose_b: bool, devices: int) -> None:
+    def __init__(self, a: Any, b: Any, epilogue: Graph, transpose_b: bool, devices: int) -> None:
         acc = epilogue.jaxpr.in_avals[0]
         if not all(isinstance(extent, int) for extent in (*a.shape, *b.shape)):
             raise Unsupported("the shapes are symbolic")
@@ -109,7 +109,7 @@ class Arrangement:
             batch=layouts.size(self._slots),
             rows=frame.rows // layouts.size(self._slots),
             cols=frame.cols,
-            depth=a.shape[-1],
+            k=a.shape[-1],
             devices=devices,
             operand_shapes=tuple(move.shape for move in self._operands),
             result_shapes=tuple(self._matrix(matrix)[1] for matrix in program.results),
@@ -132,7 +132,7 @@ class Arrangement:
     def _factor_move(self, frame: Frame) -> Move:
         """`a` has the accumulator's rows, of another length."""
         width = self._frame.halves * self._frame.cols
-        slots = tuple(Digit(slot.stride // width * frame.cols, slot.size) for slot in self._slots)
+        slots = tuple(Mode(slot.stride // width * frame.cols, slot.size) for slot in self._slots)
         batch, rows, _, cols = _with_slots(slots, frame.layouts(Bits(-1, 0, -1)))
         shape = tuple(map(layouts.size, (batch, rows, cols)))
         return Move.between(layouts.concatenated([frame.axes]), batch + rows + cols, shape)
@@ -140,7 +140,7 @@ class Arrangement:
     def _spread(self, b: jax.Array) -> jax.Array:
         call, examples = self.call, math.prod(b.shape[:-2])
         cols = (call.program.halves, call.cols)
-        matrix = (*cols, call.depth) if call.transpose_b else (call.depth, *cols)
+        matrix = (*cols, call.k) if call.transpose_b else (call.k, *cols)
         b = b.reshape(examples, 1, *matrix)
         return jax.numpy.broadcast_to(b, (examples, call.batch // examples, *matrix)).reshape(-1, *matrix)
 
@@ -149,7 +149,7 @@ def _slots(acc: Any, example_rank: int, devices: int) -> Layout:
     """Explicit shards are known. An Auto mesh may cut the rows into any divisor of its size."""
     mesh, shards = acc.sharding.mesh, shard_counts(acc)
     slots = [
-        Digit(math.prod(acc.shape[axis:]) // count, count)
+        Mode(math.prod(acc.shape[axis:]) // count, count)
         for axis, extent in enumerate(acc.shape[:-1])
         if (count := extent if axis < example_rank else shards[axis]) > 1
     ]
@@ -159,12 +159,12 @@ def _slots(acc: Any, example_rank: int, devices: int) -> Layout:
         block = slots[-1].stride if slots else acc.size
         if block // acc.shape[-1] % missing:
             raise Unsupported(f"the rows do not divide evenly among {automatic} devices")
-        slots.append(Digit(block // missing, missing))
+        slots.append(Mode(block // missing, missing))
     return tuple(slots)
 
 
 def _with_slots(slots: Layout, axes: Sequence[Layout]) -> list[Layout]:
     """Puts the slots before the (rows, halves, columns) of a matrix, taking them out of its rows."""
     rows = layouts.cut(axes[0], layouts.edges(slots))
-    own = tuple(digit for digit in rows if not any(slot.stride <= digit.stride < slot.end for slot in slots))
+    own = tuple(mode for mode in rows if not any(slot.stride <= mode.stride < slot.end for slot in slots))
     return [slots, own, *axes[1:]]

@@ -9,11 +9,11 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, partial_eval, xla
 
 from jaxnorm.backends.reference.gemm import product
+from jaxnorm.compiler.graph import Graph
 from jaxnorm.ops.derivatives import jvp_of_live
 from jaxnorm.ops.gemm.plan import meaning, plan_gemm
 from jaxnorm.ops.lowering import register_planner
-from jaxnorm.spec.epilogue.graph import Epilogue
-from jaxnorm.spec.sharding import varying_alike
+from jaxnorm.sharding import varying_alike
 
 flex_gemm_p = Primitive("jaxnorm_flex_gemm")
 flex_gemm_p.multiple_results = True
@@ -25,7 +25,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **parameters: Any) -> 
 
 
 def _batch(
-    axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, epilogue: Epilogue, **options: Any
+    axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, epilogue: Graph, **options: Any
 ) -> Any:
     """The mapped axis becomes one more leading axis of `a`, and of `b` only if it must."""
     if all(dim is None for dim in dims):
@@ -39,7 +39,7 @@ def _batch(
     a, b = varying_alike((a, b))
     (acc,) = jax.make_jaxpr(partial(product, transpose_b=options["transpose_b"]))(a, b).out_avals
     in_axes = (0, *(0 if is_mapped else None for is_mapped in mapped[2:]))
-    epilogue = Epilogue(jax.vmap(epilogue.__call__, in_axes), acc, *captured)
+    epilogue = Graph(jax.vmap(epilogue.__call__, in_axes), acc, *captured)
     results = flex_gemm_p.bind(a, b, *captured, epilogue=epilogue, **options)
     return results, [0] * len(results)
 
@@ -55,7 +55,7 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
         return [result for result, is_used in zip(results, used, strict=True) if is_used]
 
     if not all(used):
-        pruned = Epilogue(lambda *inputs: kept(epilogue(*inputs)), *epilogue.jaxpr.in_avals)
+        pruned = Graph(lambda *inputs: kept(epilogue(*inputs)), *epilogue.jaxpr.in_avals)
         equation = equation.replace(
             outvars=kept(equation.outvars), params=equation.params | {"epilogue": pruned}
         )

@@ -9,8 +9,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from jaxnorm.backends.reference.gemm import product
+from jaxnorm.compiler.graph import Graph
 from jaxnorm.ops.gemm.primitive import flex_gemm_p
-from jaxnorm.spec.epilogue.graph import Epilogue
 
 CHECKPOINT_NAME = "flex_gemm"
 
@@ -23,21 +23,21 @@ class Options(NamedTuple):
     backend: str
 
 
-def bare_gemm(epilogue: Epilogue, options: Options, *operands: Any) -> list[jax.Array]:
+def bare_gemm(epilogue: Graph, options: Options, *operands: Any) -> list[jax.Array]:
     """The operands are `a`, `b` and the captured arrays. Its derivatives are the reference's."""
     return flex_gemm_p.bind(*operands, epilogue=epilogue, **options._asdict())
 
 
-def _forward(epilogue: Epilogue, options: Options, *primals: CustomVJPPrimal) -> Any:
+def _forward(epilogue: Graph, options: Options, *primals: CustomVJPPrimal) -> Any:
     """The kernel stores the product too. Under `jit` that is dropped if the gradient does not read it."""
     operands = [primal.value for primal in primals]
-    saving = Epilogue(lambda acc, *captured: [acc, *epilogue(acc, *captured)], *epilogue.jaxpr.in_avals)
+    saving = Graph(lambda acc, *captured: [acc, *epilogue(acc, *captured)], *epilogue.jaxpr.in_avals)
     acc, *results = bare_gemm(saving, options, *operands)
     perturbed = {i: () for i, primal in enumerate(primals) if primal.perturbed}  # static, having no leaves
     return results, (checkpoint_name(acc, CHECKPOINT_NAME), operands, perturbed)
 
 
-def _backward(epilogue: Epilogue, options: Options, saved: Any, cotangents: Sequence[Any]) -> Any:
+def _backward(epilogue: Graph, options: Options, saved: Any, cotangents: Sequence[Any]) -> Any:
     acc, operands, perturbed = saved
     a, b = operands[:2]
     # Results without a cotangent stay out of it: differentiating a quantised one would raise.

@@ -12,9 +12,9 @@ from jaxnorm.ops import checks
 from jaxnorm.ops.explain import mark_reference
 from jaxnorm.ops.norm import vjp
 from jaxnorm.ops.quantized import Quantized
+from jaxnorm.sharding import partitions, varying_alike, with_partitions
 from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.norm import ForwardInputs, ForwardOutputs, NormSpec
-from jaxnorm.spec.sharding import partitions, varying_alike, with_partitions
 
 _LARGEST_USUAL_EPS = 1e-3  # other libraries take eps after the weight, where we take the bias
 
@@ -26,9 +26,9 @@ def call(arguments: dict[str, Any], *, center: bool) -> tuple[Any, Any]:
     backend = requested_backend(arguments["backend"])
     outputs = (_apply if backend == "reference" else _apply_compiled)(inputs, spec, backend)
     if spec.quantize is None:
-        return outputs.y, outputs.stream
+        return outputs.y, outputs.new_residual
     assert outputs.values is not None and outputs.scales is not None
-    return Quantized(outputs.values, outputs.scales, outputs.y, spec.quantize), outputs.stream
+    return Quantized(outputs.values, outputs.scales, outputs.y, spec.quantize), outputs.new_residual
 
 
 def _apply(inputs: ForwardInputs[jax.Array], spec: NormSpec, backend: str) -> ForwardOutputs[jax.Array]:
@@ -44,7 +44,7 @@ _apply_compiled = jax.jit(_apply, static_argnums=(1, 2), inline=True)  # one dis
 def _aligned(inputs: ForwardInputs[jax.Array]) -> ForwardInputs[jax.Array]:
     """Gives every input the rank of `x`, and on an Explicit mesh its sharding. FSDP weights get gathered."""
     rank = inputs.x.ndim
-    activations = jax.tree.leaves(inputs[:3])
+    activations = jax.tree.leaves(inputs.activations)
     leader = next((a for a in activations if any(partitions(a))), inputs.x)
     meshes = (jax.typeof(array).sharding.mesh for array in (leader, *jax.tree.leaves(inputs)))
     mesh = next((mesh for mesh in meshes if not mesh.empty), None)  # a host array has none
@@ -94,7 +94,7 @@ def _checked_spec(center: bool, inputs: ForwardInputs[jax.Array], arguments: dic
         center=center,
         axes=checks.negative_axes(arguments["axis"], inputs.x.shape),
         out_dtype=dtype_or("out_dtype", inputs.x),
-        stream_dtype=None if inputs.residual is None else dtype_or("residual_dtype", inputs.residual),
+        residual_dtype=None if inputs.residual is None else dtype_or("residual_dtype", inputs.residual),
         round_before_weight=checks.switch("round_before_weight", arguments["round_before_weight"]),
         round_residual=checks.switch("round_residual", arguments.get("round_residual", False)),
         quantize=quantize,

@@ -13,6 +13,7 @@ from jaxnorm.backends import choice
 from jaxnorm.backends.reference import norm as reference
 from jaxnorm.backends.reference.fp8 import arrange_scales
 from jaxnorm.ops.norm.rows import Arrangement, Shape, arrange
+from jaxnorm.sharding import shard_counts
 from jaxnorm.spec.norm import (
     BackwardInputs,
     BackwardOutputs,
@@ -21,7 +22,6 @@ from jaxnorm.spec.norm import (
     Gradients,
     NormSpec,
 )
-from jaxnorm.spec.sharding import shard_counts
 
 Type = jax.ShapeDtypeStruct
 Pass = tuple[choice.Choice, Callable[[Any], Any]]  # and the function from its inputs to its outputs
@@ -76,7 +76,7 @@ def plan_backward(
 
     expected = jax.eval_shape(fallback, _plain(types))
     parameters = [p.shape for p in (types.weight, expected.dbias) if p is not None]
-    layout = _arrangement(types.stream, spec, parameters, devices)
+    layout = _arrangement(types.prenorm, spec, parameters, devices)
     if isinstance(layout, str):
         return choice.choose(backend, platform, lambda _: layout), fallback
 
@@ -96,9 +96,11 @@ def plan_backward(
         rounded_to = wanted.x_dtype if spec.round_before_weight else None
         outputs = choice.load(chosen.name).backward(kernel_spec, layout.rows, arranged, results, rounded_to)
         return BackwardOutputs(
-            *jax.tree.map(lambda g, like: g.reshape(like.shape), outputs[:2], expected[:2]),
+            *jax.tree.map(lambda g, like: g.reshape(like.shape), outputs.activations, expected.activations),
             *jax.tree.map(
-                lambda g, like: layout.collect(g, like.shape).astype(like.dtype), outputs[2:], expected[2:]
+                lambda g, like: layout.collect(g, like.shape).astype(like.dtype),
+                outputs.parameters,
+                expected.parameters,
             ),
         )
 

@@ -14,6 +14,7 @@ from jaxnorm.backends.reference import norm as reference
 from jaxnorm.ops.derivatives import jvp_of_live, of_some
 from jaxnorm.ops.lowering import Plan, register_planner
 from jaxnorm.ops.norm.plan import plan_backward, plan_forward
+from jaxnorm.sharding import varying_alike
 from jaxnorm.spec.norm import (
     BackwardInputs,
     BackwardOutputs,
@@ -22,7 +23,6 @@ from jaxnorm.spec.norm import (
     Gradients,
     NormSpec,
 )
-from jaxnorm.spec.sharding import varying_alike
 
 
 def forward(
@@ -33,7 +33,7 @@ def forward(
     primitive = forward_p if statistics else norm_p
     results = iter(primitive.bind(*flat, tree=tree, backend=backend, spec=spec, statistics=statistics))
     quantized = spec.quantize is not None
-    present = (spec.returns_y, spec.stream_dtype is not None, statistics and spec.center, statistics)
+    present = (spec.returns_y, spec.residual_dtype is not None, statistics and spec.center, statistics)
     return ForwardOutputs._make(next(results) if p else None for p in (*present, quantized, quantized))
 
 

@@ -49,34 +49,34 @@ def _norm_jvp(primals: Any, tangents: Any, *, tree: Any, spec: NormSpec, backend
 
 def _norm_forward(primals: ForwardInputs[Any], spec: NormSpec, backend: str) -> tuple[Any, Any]:
     inputs: ForwardInputs[jax.Array] = ForwardInputs._make(p and p.value for p in primals)
-    saving = dataclasses.replace(spec, stream_dtype=_saved_dtype(inputs, spec))
+    saving = dataclasses.replace(spec, residual_dtype=_saved_dtype(inputs, spec))
     outputs = primitives.forward(inputs, saving, True, backend)
-    stream = inputs.x if outputs.stream is None else outputs.stream
+    stream = inputs.x if outputs.new_residual is None else outputs.new_residual
     request = _Request(
         ForwardInputs._make(p.value.dtype if p is not None and p.perturbed else None for p in primals),
         inputs.x.dtype,
         () if inputs.bias is None else broadcast_axes(inputs.bias.shape),
     )
-    returned = None if spec.stream_dtype is None else stream.astype(spec.stream_dtype)
+    returned = None if spec.residual_dtype is None else stream.astype(spec.residual_dtype)
     saved = (stream, outputs.mean, outputs.rstd, inputs.weight, request)
-    return outputs._replace(stream=returned, mean=None, rstd=None), saved
+    return outputs._replace(new_residual=returned, mean=None, rstd=None), saved
 
 
 def _saved_dtype(inputs: ForwardInputs[jax.Array], spec: NormSpec) -> np.dtype | None:
     """The dtype in which the stream is saved; None where it is `x` itself."""
     if inputs.residual is None:
         return inputs.x.dtype if inputs.x2 is not None or spec.x_scale != 1 else None
-    assert spec.stream_dtype is not None
-    dtypes = {spec.stream_dtype, inputs.x.dtype, inputs.residual.dtype}
+    assert spec.residual_dtype is not None
+    dtypes = {spec.residual_dtype, inputs.x.dtype, inputs.residual.dtype}
     if spec.round_residual or len(dtypes) == 1:
-        return spec.stream_dtype
+        return spec.residual_dtype
     # A stream narrower than an input would cost that input's gradient its precision.
     return max(np.dtype(np.float32), *dtypes, key=lambda dtype: dtype.itemsize)
 
 
 def _norm_backward(spec: NormSpec, backend: str, saved: Any, cotangents: ForwardOutputs[Any]) -> tuple[Any]:
     stream, mean, rstd, weight, request = saved
-    dy, dstream, _, _, dvalues, dscales = (None if type(c) is SymbolicZero else c for c in cotangents)
+    dy, dnew_residual, _, _, dvalues, dscales = (None if type(c) is SymbolicZero else c for c in cotangents)
     if dvalues is not None or (dscales is not None and jnp.issubdtype(dscales.dtype, jnp.floating)):
         refuse_fp8_gradient()
 
@@ -92,12 +92,12 @@ def _norm_backward(spec: NormSpec, backend: str, saved: Any, cotangents: Forward
     if dy is not None:
         dtypes = BackwardOutputs(dx_dtype, None if share else asked.residual, asked.weight, asked.bias)
         wanted = Gradients(dtypes, request.x_dtype, request.bias_axes)
-        inputs = BackwardInputs(stream, dy, rstd, mean, dstream, weight)
+        inputs = BackwardInputs(stream, dy, rstd, mean, dnew_residual, weight)
         dx, dresidual, dweight, dbias = primitives.backward(inputs, spec, wanted, backend)
         gradients = (dx, dx, dx if share else dresidual, dweight, dbias)
-    elif dstream is not None:
-        dx = dstream.astype(rstd.dtype) * spec.x_scale
-        gradients = (dx, dx, dstream, None, None)
+    elif dnew_residual is not None:
+        dx = dnew_residual.astype(rstd.dtype) * spec.x_scale
+        gradients = (dx, dx, dnew_residual, None, None)
     else:
         gradients = (None,) * 5
     return (

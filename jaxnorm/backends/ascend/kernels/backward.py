@@ -3,16 +3,16 @@
 import tilelang.ascend.language as T
 from tilelang.ascend.language import simd
 
-from jaxnorm.backends.ascend.kernels import steps
+from jaxnorm.backends.ascend.kernels import arithmetic
 from jaxnorm.backends.ascend.kernels.tile import Index, Tile, Vector, finish_stores, rounded, scaled
 
 
 @T.macro
 def backward(tile: Tile) -> None:
     if tile.has("dx") or tile.has("dresidual"):
-        steps.store_row_means(tile, "mean_dh_h", _dh_times_h)
+        arithmetic.store_row_means(tile, "mean_dh_h", _dh_times_h)
         if tile.kernel.spec.center:
-            steps.store_row_means(tile, "mean_dh", _dh)
+            arithmetic.store_row_means(tile, "mean_dh", _dh)
         finish_stores()
         store_input_gradients(tile)
     if tile.has("dweight"):
@@ -30,8 +30,8 @@ def store_input_gradients(tile: Tile) -> None:
             if tile.kernel.spec.center:
                 dv = simd.vsub(dv, tile.broadcast("mean_dh", row))
             dv = simd.vmul(dv, tile.broadcast("rstd", row))
-            if tile.has("dstream"):
-                dv = simd.vadd(dv, tile.load("dstream", row, chunk))
+            if tile.has("dnew_residual"):
+                dv = simd.vadd(dv, tile.load("dnew_residual", row, chunk))
             if tile.has("dx"):
                 tile.store("dx", row, chunk, scaled(dv, tile.kernel.spec.x_scale))
             if tile.has("dresidual"):
@@ -39,7 +39,7 @@ def store_input_gradients(tile: Tile) -> None:
 
 
 @T.macro
-def accumulate_columns(tile: Tile, name: str, term: steps.Term) -> None:
+def accumulate_columns(tile: Tile, name: str, term: arithmetic.Term) -> None:
     """Adds the tile's rows of `term` to this core's partial sums."""
     sums = simd.alloc_var("float32")
     for chunk in tile.chunks():
@@ -54,11 +54,11 @@ def _dy(tile: Tile, row: Index, chunk: Index) -> Vector:
 
 
 def _h(tile: Tile, row: Index, chunk: Index) -> Vector:
-    return steps.normalized(tile, row, tile.load("stream", row, chunk))
+    return arithmetic.normalized(tile, row, tile.load("prenorm", row, chunk))
 
 
 def _dh(tile: Tile, row: Index, chunk: Index) -> Vector:
-    return steps.weighted(tile, chunk, _dy(tile, row, chunk))
+    return arithmetic.weighted(tile, chunk, _dy(tile, row, chunk))
 
 
 def _dh_times_h(tile: Tile, row: Index, chunk: Index) -> Vector:

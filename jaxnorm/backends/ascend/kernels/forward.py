@@ -3,18 +3,18 @@
 import tilelang.ascend.language as T
 from tilelang.ascend.language import simd
 
-from jaxnorm.backends.ascend.kernels import steps
+from jaxnorm.backends.ascend.kernels import arithmetic
 from jaxnorm.backends.ascend.kernels.fp8 import quantize
 from jaxnorm.backends.ascend.kernels.tile import Index, Tile, Vector, constant, finish_stores, rounded, scaled
 
 
 @T.macro
 def forward(tile: Tile) -> None:
-    if tile.has("stream") or tile.has("sum"):
+    if tile.has("new_residual") or tile.has("sum"):
         add_inputs(tile)
         finish_stores()
     if tile.kernel.spec.center:
-        steps.store_row_means(tile, "mean", _stream)
+        arithmetic.store_row_means(tile, "mean", _prenorm)
         finish_stores()
     store_rstd(tile)
     finish_stores()
@@ -29,7 +29,7 @@ def add_inputs(tile: Tile) -> None:
     for row in T.serial(tile.rows):
         for chunk in tile.chunks():
             total = _sum_of_inputs(tile, row, chunk)
-            for name in ("stream", "sum"):
+            for name in ("new_residual", "sum"):
                 if tile.has(name):
                     tile.store(name, row, chunk, total)
 
@@ -37,7 +37,7 @@ def add_inputs(tile: Tile) -> None:
 @T.macro
 def store_rstd(tile: Tile) -> None:
     for row in T.serial(tile.rows):
-        variance = steps.row_mean(tile, row, _squared_deviation)
+        variance = arithmetic.row_mean(tile, row, _squared_deviation)
         deviation = simd.vsqrt(simd.vadds(variance, T.float32(tile.kernel.spec.eps)))
         tile.store_scalar("rstd", row, simd.vdiv(constant(1), deviation))
 
@@ -46,10 +46,10 @@ def store_rstd(tile: Tile) -> None:
 def normalize(tile: Tile) -> None:
     for row in T.serial(tile.rows):
         for chunk in tile.chunks():
-            h = steps.normalized(tile, row, _stream(tile, row, chunk))
-            y = steps.weighted(tile, chunk, rounded(h, tile.kernel.rounded_to))
+            h = arithmetic.normalized(tile, row, _prenorm(tile, row, chunk))
+            y = arithmetic.weighted(tile, chunk, rounded(h, tile.kernel.rounded_to))
             if tile.has("bias"):
-                y = simd.vadd(y, steps.parameter(tile, "bias", chunk))
+                y = simd.vadd(y, arithmetic.parameter(tile, "bias", chunk))
             tile.store("y", row, chunk, y)
 
 
@@ -64,12 +64,12 @@ def _sum_of_inputs(tile: Tile, row: Index, chunk: Index) -> Vector:
     return total
 
 
-def _stream(tile: Tile, row: Index, chunk: Index) -> Vector:
+def _prenorm(tile: Tile, row: Index, chunk: Index) -> Vector:
     """The value that gets normalised. `sum` exists only where the other two differ from it."""
-    return tile.load(next(filter(tile.has, ("sum", "stream", "x"))), row, chunk)
+    return tile.load(next(filter(tile.has, ("sum", "new_residual", "x"))), row, chunk)
 
 
 @T.macro
 def _squared_deviation(tile: Tile, row: Index, chunk: Index) -> Vector:
-    deviation = steps.centered(tile, row, _stream(tile, row, chunk))
+    deviation = arithmetic.centered(tile, row, _prenorm(tile, row, chunk))
     return simd.vmul(deviation, deviation)

@@ -10,9 +10,9 @@ from tvm.tirx.script.builder import arg
 
 from jaxnorm.backends.ascend.description import Kernel
 from jaxnorm.backends.ascend.kernels import transposed_scales
+from jaxnorm.backends.ascend.kernels.arithmetic import prepare_resident_parameters
 from jaxnorm.backends.ascend.kernels.backward import backward
 from jaxnorm.backends.ascend.kernels.forward import forward
-from jaxnorm.backends.ascend.kernels.steps import prepare_resident_parameters
 from jaxnorm.backends.ascend.kernels.tile import Arrays, Index, Tile, chunks_of, constant
 from jaxnorm.backends.ascend.planner import Buffer, Role
 
@@ -20,7 +20,7 @@ from jaxnorm.backends.ascend.planner import Buffer, Role
 def program(kernel: Kernel) -> Any:
     """The TileLang function. Its arguments are named after the buffers, and after these extents."""
     extents = {name: T.dynamic(name) for name in ("blocks", "rows", "sequences", "padded_rows")}
-    plan, compute = kernel.plan, forward if kernel.direction == "forward" else backward
+    tiling, compute = kernel.tiling, forward if kernel.direction == "forward" else backward
 
     @T.prim_func
     def main() -> None:
@@ -28,10 +28,10 @@ def program(kernel: Kernel) -> Any:
         with T.Kernel(extents["blocks"]) as block:
             ub = _allocate(kernel)
             before_tiles(Tile(kernel, ub, 1), gm)
-            tiles = T.ceildiv(extents["rows"], plan.rows)
-            for index in T.Persistent([tiles], extents["blocks"], block, 1, num_stages=plan.stages):
-                first_row = index * plan.rows
-                tile = Tile(kernel, ub, T.min(plan.rows, extents["rows"] - first_row))
+            tiles = T.ceildiv(extents["rows"], tiling.rows)
+            for index in T.Persistent([tiles], extents["blocks"], block, 1, num_stages=tiling.stages):
+                first_row = index * tiling.rows
+                tile = Tile(kernel, ub, T.min(tiling.rows, extents["rows"] - first_row))
                 copy_in(tile, gm, first_row)
                 with T.SimdVF():
                     compute(tile)
@@ -97,8 +97,8 @@ def _declare_arguments(kernel: Kernel, extents: dict[str, Index]) -> Arrays:
 
 
 def _allocate(kernel: Kernel) -> Arrays:
-    ub = {b.name: T.alloc_shared(b.shape(kernel.plan), b.dtype.name) for b in kernel.buffers}
-    T.annotate_buffer_versions({ub[b.name]: b.versions(kernel.plan) for b in kernel.buffers})
+    ub = {b.name: T.alloc_shared(b.shape(kernel.tiling), b.dtype.name) for b in kernel.buffers}
+    T.annotate_buffer_versions({ub[b.name]: b.versions(kernel.tiling) for b in kernel.buffers})
     return ub
 
 

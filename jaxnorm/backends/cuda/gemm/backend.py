@@ -6,8 +6,8 @@ import jax
 
 from jaxnorm.backends.cuda import device
 from jaxnorm.backends.cuda.gemm import tuning
-from jaxnorm.backends.cuda.gemm.config import Plan
-from jaxnorm.spec.epilogue.call import GemmCall
+from jaxnorm.backends.cuda.gemm.config import Config
+from jaxnorm.spec.gemm import GemmCall
 
 
 def why_not(call: GemmCall) -> str | None:
@@ -16,17 +16,17 @@ def why_not(call: GemmCall) -> str | None:
         return f"the GEMM kernel is for Hopper (sm_90a), not {gpu.arch}"
     if call.dtype not in ("bfloat16", "float16"):
         return f"the GEMM kernel takes bfloat16 and float16, not {call.dtype}"
-    if call.depth % 8 or call.cols % 8:
+    if call.k % 8 or call.cols % 8:
         width = "N" if call.program.halves == 1 else "N / 2"
-        return f"TMA needs K and {width} to be multiples of 8, got {call.depth} and {call.cols}"
-    if tuning.best_plan(call, gpu.multiprocessors) is None:
+        return f"TMA needs K and {width} to be multiples of 8, got {call.k} and {call.cols}"
+    if tuning.best_config(call, gpu.multiprocessors) is None:
         return "no tile holds both its groups of 128 rows and its groups of columns"
     return None
 
 
 def why_slower(call: GemmCall) -> str | None:
     """Why `"auto"` leaves to XLA a call that the kernel could serve."""
-    if tuning.is_worthwhile(call, _plan(call), device.target().multiprocessors):
+    if tuning.is_worthwhile(call, _config(call), device.target().multiprocessors):
         return None
     return "XLA should be faster on this shape, whose tiles would leave much of the GPU idle"
 
@@ -36,13 +36,13 @@ def launch(call: GemmCall, operands: Sequence[jax.Array]) -> list[jax.Array]:
     from jaxnorm.backends.cuda.gemm.kernel import GemmKernel
 
     gpu = device.target()
-    kernel = GemmKernel(_plan(call), call.dtype, call.transpose_b, gpu.multiprocessors, gpu.uses_pdl)
+    kernel = GemmKernel(_config(call), call.dtype, call.transpose_b, gpu.multiprocessors, gpu.uses_pdl)
     matrices = zip(call.result_shapes, call.program.results, strict=True)
     results = [jax.ShapeDtypeStruct(shape, matrix.dtype) for shape, matrix in matrices]
     return runtime.launch(kernel, gpu.arch, list(operands), results, batch_rank=int(call.devices > 1))
 
 
-def _plan(call: GemmCall) -> Plan:
-    plan = tuning.best_plan(call, device.target().multiprocessors)
-    assert plan is not None, "why_not declines such calls"
-    return plan
+def _config(call: GemmCall) -> Config:
+    config = tuning.best_config(call, device.target().multiprocessors)
+    assert config is not None, "why_not declines such calls"
+    return config

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxnorm.spec.epilogue.call import GemmCall
-from jaxnorm.spec.epilogue.program import Bits, Matrix, Program, compress
+from jaxnorm.spec.gemm import GemmCall
+from jaxnorm.spec.program import Bits, Matrix, Program, compress
 
 TILE_K = 64  # 128 bytes, the widest swizzle
 CONSUMER_WARPS = 8
@@ -74,7 +74,7 @@ def itemsize(matrix: Matrix) -> int:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Config:
     """A program on a tiling: the way of each operand and result, and the memory that this takes.
 
     TMA needs rows that are a multiple of 16 bytes long. `aligned_*` tell which arrays have them.
@@ -86,7 +86,7 @@ class Plan:
     aligned_results: tuple[bool, ...]
 
     @classmethod
-    def of(cls, call: GemmCall, tiling: Tiling) -> Plan:
+    def of(cls, call: GemmCall, tiling: Tiling) -> Config:
         def aligned(matrices: Sequence[Matrix], shapes: Sequence[tuple[int, ...]]) -> tuple[bool, ...]:
             return tuple(s[-1] * itemsize(m) % 16 == 0 for m, s in zip(matrices, shapes, strict=True))
 

@@ -10,66 +10,68 @@ from typing import NamedTuple
 from cutlass import Int32, cute
 
 from jaxnorm.backends.cuda.gemm import tma
-from jaxnorm.backends.cuda.gemm.config import REGISTER_BITS, WARP_BITS, Plan
+from jaxnorm.backends.cuda.gemm.config import REGISTER_BITS, WARP_BITS, Config
 from jaxnorm.backends.cuda.gemm.interpreter import Interpreter
 from jaxnorm.backends.cuda.gemm.queues import LoadQueue, StoreQueue
 from jaxnorm.backends.cuda.gemm.schedule import Tile
 from jaxnorm.backends.cuda.gemm.transfer import GlobalTile, SharedBox, Thread, Words
-from jaxnorm.spec.epilogue.program import Bits, Matrix
+from jaxnorm.spec.program import Bits, Matrix
 
 
 class Arrays(NamedTuple):
-    """The epilogue's operands and results: a tensor map where the plan uses TMA, else the tensor."""
+    """The epilogue's operands and results: a tensor map where the config uses TMA, else the tensor."""
 
     operands: Sequence[cute.Tensor | tma.TensorMap]
     results: Sequence[cute.Tensor | tma.TensorMap]
 
 
-def describe_arrays(plan: Plan, operands: Sequence[cute.Tensor], results: Sequence[cute.Tensor]) -> Arrays:
+def describe_arrays(
+    config: Config, operands: Sequence[cute.Tensor], results: Sequence[cute.Tensor]
+) -> Arrays:
     """On the host: make the tensor maps."""
 
     def by_rows(array: cute.Tensor) -> cute.Tensor:
         return tma.as_bits(cute.make_tensor(array.iterator, cute.select(array.layout, [1, 3, 2, 0])))
 
     operands, results = list(operands), list(results)
-    for i in plan.queued_operands:
-        operands[i] = tma.load_map(by_rows(operands[i]), SharedBox.layout(plan, plan.program.operands[i]))
-    for i in plan.queued_results:
-        results[i] = tma.store_map(by_rows(results[i]), SharedBox.layout(plan, plan.program.results[i]))
+    for i in config.queued_operands:
+        operands[i] = tma.load_map(by_rows(operands[i]), SharedBox.layout(config, config.program.operands[i]))
+    for i in config.queued_results:
+        results[i] = tma.store_map(by_rows(results[i]), SharedBox.layout(config, config.program.results[i]))
     return Arrays(operands, results)
 
 
 class TileEpilogue:
     """Make it before the tile's main loop: that starts the first loads."""
 
-    def __init__(self, plan: Plan, arrays: Arrays, thread: Thread, tile: Tile, earlier: Int32) -> None:
-        self._plan, self._arrays, self._thread, self._tile = plan, arrays, thread, tile
-        self._loads = LoadQueue(plan, arrays.operands, thread, tile, earlier)
-        self._last_unit = plan.units(~Bits())[-1]
+    def __init__(self, config: Config, arrays: Arrays, thread: Thread, tile: Tile, earlier: Int32) -> None:
+        self._config, self._arrays, self._thread, self._tile = config, arrays, thread, tile
+        self._loads = LoadQueue(config, arrays.operands, thread, tile, earlier)
+        self._last_unit = config.units(~Bits())[-1]
         self._operands = {
-            i: GlobalTile(plan, matrix, arrays.operands[i], tile, thread)
-            for i, matrix in enumerate(plan.program.operands)
-            if i not in plan.queued_operands
+            i: GlobalTile(config, matrix, arrays.operands[i], tile, thread)
+            for i, matrix in enumerate(config.program.operands)
+            if i not in config.queued_operands
         }
-        for i in plan.early_operands:
-            for unit in plan.units(plan.program.operands[i].varies):
+        for i in config.early_operands:
+            for unit in config.units(config.program.operands[i].varies):
                 self._fetch(i, unit)
 
     def run(self, slabs: Sequence[cute.Tensor]) -> None:
         """Sweep the accumulator once, doing all that each unit allows, so that its registers come free."""
-        plan, thread, tile = self._plan, self._thread, self._tile
-        interpreter = Interpreter(plan, thread, slabs, self._fetch)
-        queue = StoreQueue(plan, self._arrays.results, thread, tile)
+        config, thread, tile = self._config, self._thread, self._tile
+        interpreter = Interpreter(config, thread, slabs, self._fetch)
+        queue = StoreQueue(config, self._arrays.results, thread, tile)
         due = collections.defaultdict(list)
-        for i, matrix in enumerate(plan.program.results):
+        for i, matrix in enumerate(config.program.results):
             store: Callable[[Bits, Words], None]
-            if i in plan.queued_results:
+            if i in config.queued_results:
                 store = functools.partial(queue.put, i)
             else:
-                store = GlobalTile(plan, matrix, self._arrays.results[i], tile, thread).store
-            for unit in plan.units(matrix.varies):
+                store = GlobalTile(config, matrix, self._arrays.results[i], tile, thread).store
+            for unit in config.units(matrix.varies):
                 due[self._last_needed(matrix, unit)].append((i, unit, store))
-        for position in plan.units(~Bits()):
+        for position in config.units(~Bits()):
             interpreter.accumulate(position)
             for i, unit, store in due.pop(position, ()):
                 store(unit, interpreter.result(i, unit))
@@ -78,7 +80,7 @@ class TileEpilogue:
 
     def _last_needed(self, matrix: Matrix, unit: Bits) -> Bits:
         """Where the sweep has passed all of the group behind a unit of a result."""
-        grouped = self._plan.program.crossed & ~matrix.varies
+        grouped = self._config.program.crossed & ~matrix.varies
         if grouped & WARP_BITS:  # the warps meet for all columns at once
             return self._last_unit
         return (unit | grouped & REGISTER_BITS) & ~Bits(cols=1)

@@ -11,11 +11,11 @@ from collections.abc import Callable, Sequence
 from cutlass import Int32, cute
 
 from jaxnorm.backends.cuda import control
-from jaxnorm.backends.cuda.gemm import pointwise, ptx
-from jaxnorm.backends.cuda.gemm.config import LANE_BITS, REGISTER_BITS, SLAB_ROWS, WARP_BITS, Plan
-from jaxnorm.backends.cuda.gemm.ptx import Scalar
+from jaxnorm.backends.cuda.gemm.config import LANE_BITS, REGISTER_BITS, SLAB_ROWS, WARP_BITS, Config
 from jaxnorm.backends.cuda.gemm.transfer import Thread, Words
-from jaxnorm.spec.epilogue.program import Bits, Step
+from jaxnorm.backends.cuda.ptx import assembly, memory, pointwise
+from jaxnorm.backends.cuda.ptx.assembly import Scalar
+from jaxnorm.spec.program import Bits, Step
 
 _EXCHANGE_BARRIER = 3  # and the next, one for each warpgroup
 
@@ -36,13 +36,13 @@ class Interpreter:
 
     def __init__(
         self,
-        plan: Plan,
+        config: Config,
         thread: Thread,
         slabs: Sequence[cute.Tensor],
         fetch: Callable[[int, Bits], Words],
     ) -> None:
-        self._plan, self._thread, self._slabs, self._fetch = plan, thread, slabs, fetch
-        self._steps = plan.program.steps
+        self._config, self._thread, self._slabs, self._fetch = config, thread, slabs, fetch
+        self._steps = config.program.steps
         self._known: dict[tuple[int, Bits], Scalar] = {}
         self._totals: dict[tuple[int, Bits], Scalar] = {}  # of reductions, so far
         self._added: set[tuple[int, Bits]] = set()
@@ -56,7 +56,7 @@ class Interpreter:
 
     def result(self, index: int, unit: Bits) -> Words:
         """A unit of a result, packed for memory."""
-        matrix, number = self._plan.program.results[index], self._plan.program.stored[index]
+        matrix, number = self._config.program.results[index], self._config.program.stored[index]
         step = self._steps[number]
         packing_rounds = step.op in ("narrow", "saturate") and step.detail == matrix.dtype
         source = step.args[0] if packing_rounds else number
@@ -74,12 +74,12 @@ class Interpreter:
         match step.op:
             case "acc":
                 slab, row = divmod(position.rows, SLAB_ROWS)
-                col = position.half * self._plan.tile_cols + position.cols
+                col = position.half * self._config.tile_cols + position.cols
                 return self._slabs[slab][col // 8 * 4 + row // 8 * 2 + col % 2]
             case "constant":
                 return pointwise.constant(step.dtype, step.detail)
             case "load":
-                dtype = self._plan.program.operands[step.detail].dtype
+                dtype = self._config.program.operands[step.detail].dtype
                 return pointwise.unpack(
                     dtype, self._fetch(step.detail, position & ~Bits(cols=1)), position.cols & 1
                 )
@@ -104,7 +104,7 @@ class Interpreter:
             return self._value(step.args[0], position | bit if is_set else position)
         lane, distance = self._thread.lane, _lane_distance(bit)
         source = lane | distance if is_set else lane & ~distance
-        return ptx.shuffle("idx", self._value(step.args[0], position), source)
+        return assembly.shuffle("idx", self._value(step.args[0], position), source)
 
     def _combine(self, step: Step, values: Sequence[Scalar]) -> Scalar:
         """Up to four chains: enough to keep the pipes full, and a sum of products stays one FMA a term."""
@@ -127,7 +127,7 @@ class Interpreter:
         self._add(number, position, self._terms(number, position))
         step, total = self._steps[number], self._totals[number, position]
         for bit in (step.detail[1] & LANE_BITS).singles():
-            total = self._combine(step, [total, ptx.shuffle("bfly", total, _lane_distance(bit))])
+            total = self._combine(step, [total, assembly.shuffle("bfly", total, _lane_distance(bit))])
         return total
 
     def _reduce_across_warps(self, number: int) -> None:
@@ -135,30 +135,27 @@ class Interpreter:
 
         Each warp writes a row of partial results for each group, and reads those of its partners.
         """
-        step, thread, plan = self._steps[number], self._thread, self._plan
-        kind, row_bytes = pointwise.REGISTER_TYPES[step.dtype], 4 * plan.tiling.tile_n
+        step, thread, config = self._steps[number], self._thread, self._config
+        kind, row_bytes = pointwise.REGISTER_TYPES[step.dtype], 4 * config.tiling.tile_n
         pair = _subsets(step.varies & Bits(cols=1))
-        suffix = "v2.b32" if len(pair) == 2 else "b32"
         warp, partners = thread.warp & 3, (step.detail[1] & WARP_BITS).rows >> 4
 
         def address(of_warp: Int32, unit: Bits) -> Int32:
             row = unit.rows // SLAB_ROWS * 4 + of_warp
-            col = unit.half * plan.tile_cols + unit.cols + thread.col
+            col = unit.half * config.tile_cols + unit.cols + thread.col
             return thread.exchange + row * row_bytes + col * 4
 
         def meet() -> None:
             cute.arch.barrier(barrier_id=_EXCHANGE_BARRIER + thread.warpgroup, number_of_threads=128)
 
-        held = plan.units(step.varies)
+        held = config.units(step.varies)
         partial = {unit: [self._reduce_in_warp(number, unit | col) for col in pair] for unit in held}
         meet()  # the last exchange has been read
         for unit in held:
-            text = f"@$1 st.shared.{suffix} [$0], {ptx.operand_list(2, len(pair))};"
-            ptx.effect(text, [], address(warp, unit), thread.lane < 4, *partial[unit])
+            memory.store_shared(address(warp, unit), 4 * len(pair), partial[unit], thread.lane < 4)
         meet()
         for unit in held:
-            text = f"ld.shared.{suffix} {ptx.operand_list(0, len(pair))}, [${len(pair)}];"
             warps = [warp & ~partners | other for other in range(4) if not other & ~partners]
-            rows = [ptx.effect(text, [kind] * len(pair), address(other, unit)) for other in warps]
+            rows = [memory.load_shared(address(other, unit), 4 * len(pair), kind) for other in warps]
             for col, values in zip(pair, zip(*rows, strict=True), strict=True):
                 self._known[number, unit | col] = self._combine(step, values)

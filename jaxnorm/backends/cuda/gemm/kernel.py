@@ -17,7 +17,7 @@ from cutlass.memory import SmemAllocator
 
 from jaxnorm.backends.cuda import control
 from jaxnorm.backends.cuda.gemm import tma
-from jaxnorm.backends.cuda.gemm.config import CONSUMER_WARPS, SLAB_ROWS, TILE_K, Plan
+from jaxnorm.backends.cuda.gemm.config import CONSUMER_WARPS, SLAB_ROWS, TILE_K, Config
 from jaxnorm.backends.cuda.gemm.epilogue import Arrays, TileEpilogue, describe_arrays
 from jaxnorm.backends.cuda.gemm.ring import Ring
 from jaxnorm.backends.cuda.gemm.schedule import Problem, Schedule, count_clusters
@@ -34,7 +34,7 @@ class GemmKernel:
     With `transpose_b`, `b` is (batch, halves, N / halves, K).
     """
 
-    plan: Plan
+    config: Config
     dtype: str
     transpose_b: bool
     multiprocessors: int
@@ -42,20 +42,20 @@ class GemmKernel:
 
     @cute.jit
     def __call__(self, stream: Any, operands: Sequence[cute.Tensor], results: Sequence[cute.Tensor]) -> None:
-        plan, tiling = self.plan, self.plan.tiling
+        config, tiling = self.config, self.config.tiling
         a = cute.make_tensor(operands[0].iterator, cute.select(operands[0].layout, [1, 2, 0]))
         b_modes = [2, 3, 1, 0] if cutlass.const_expr(self.transpose_b) else [3, 1, 2, 0]
         b = cute.make_tensor(operands[1].iterator, cute.select(operands[1].layout, b_modes))
-        problem = Problem(batch=a.shape[2], rows=a.shape[0], cols=b.shape[0], depth=a.shape[1])
-        down, across = count_clusters(plan, problem)
+        problem = Problem(batch=a.shape[2], rows=a.shape[0], cols=b.shape[0], k=a.shape[1])
+        down, across = count_clusters(config, problem)
         clusters = cutlass.min(problem.batch * down * across, self.multiprocessors // tiling.cluster_size)
         name = f"jaxnorm_flex_gemm_{tiling.tile_m}x{tiling.tile_n}"
         _kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
         _kernel(
             self,
             tma.load_map(a, self.a_layout(tiling.tile_m), tiling.cluster_n),
-            tma.load_map(b, self.b_layout(plan.tile_cols), tiling.cluster_m),
-            tuple(describe_arrays(plan, operands[2:], results)),
+            tma.load_map(b, self.b_layout(config.tile_cols), tiling.cluster_m),
+            tuple(describe_arrays(config, operands[2:], results)),
             tuple(problem),
         ).launch(
             grid=[clusters * tiling.cluster_size, 1, 1],
@@ -88,24 +88,26 @@ class _Block:
     def __init__(
         self, gemm: GemmKernel, a: tma.TensorMap, b: tma.TensorMap, arrays: Arrays, problem: Problem
     ) -> None:
-        self.gemm, self.plan, self.tiling = gemm, gemm.plan, gemm.plan.tiling
+        self.gemm, self.config, self.tiling = gemm, gemm.config, gemm.config.tiling
         self.a, self.b, self.arrays = a, b, arrays
         self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        self.schedule = Schedule(self.plan, problem)
-        plan, allocator = self.plan, SmemAllocator()
+        self.schedule = Schedule(self.config, problem)
+        config, allocator = self.config, SmemAllocator()
         size = (
-            plan.stages * self.tiling.stage_bytes + CONSUMER_WARPS * plan.warp_bytes + 2 * plan.exchange_bytes
+            config.stages * self.tiling.stage_bytes
+            + CONSUMER_WARPS * config.warp_bytes
+            + 2 * config.exchange_bytes
         )
         memory = Int32(allocator.allocate(size, byte_alignment=1024).toint())
-        barriers = allocator.allocate_array(Int64, 2 * plan.stages + CONSUMER_WARPS * plan.load_buffers)
-        self.ring = Ring(plan, memory, barriers)
-        self.queue_barriers = barriers + 2 * plan.stages
+        barriers = allocator.allocate_array(Int64, 2 * config.stages + CONSUMER_WARPS * config.load_buffers)
+        self.ring = Ring(config, memory, barriers)
+        self.queue_barriers = barriers + 2 * config.stages
 
     def initialize(self) -> None:
         for tensor_map in (self.a, self.b):
             cpasync.prefetch_descriptor(tensor_map[0])
         self.ring.initialize()
-        for i in range(CONSUMER_WARPS * self.plan.load_buffers):
+        for i in range(CONSUMER_WARPS * self.config.load_buffers):
             cute.arch.mbarrier_init(self.queue_barriers + i, 1)
         cute.arch.mbarrier_init_fence()
 
@@ -139,15 +141,15 @@ class _Block:
         control.when(self.warp == CONSUMER_WARPS, load_all)
 
     def load_tile(self, turn: Int32) -> None:
-        plan, tiling, schedule, tile = self.plan, self.tiling, self.schedule, self.schedule.tile(turn)
+        config, tiling, schedule, tile = self.config, self.tiling, self.schedule, self.schedule.tile(turn)
         first = turn * schedule.tile_steps
 
         def load_step(k: Int32) -> None:
             stage, barrier = self.ring.acquire(first + k, tiling.stage_bytes)
             target = self.a_rows(stage, 0, tiling.tile_m)
             tma.load(self.a, (tile.m, k, tile.batch), target, barrier, tiling.cluster_n, schedule.rank_n)
-            for half in range(plan.program.halves):
-                target = self.b_cols(stage, half * plan.tile_cols, plan.tile_cols)
+            for half in range(config.program.halves):
+                target = self.b_cols(stage, half * config.tile_cols, config.tile_cols)
                 tma.load(
                     self.b, (tile.n, k, half, tile.batch), target, barrier, tiling.cluster_m, schedule.rank_m
                 )
@@ -156,7 +158,7 @@ class _Block:
 
     def consume(self) -> None:
         cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS)
-        thread = Thread(self.plan, self.warp, self.ring.address(self.plan.stages), self.queue_barriers)
+        thread = Thread(self.config, self.warp, self.ring.address(self.config.stages), self.queue_barriers)
         first, stride = (thread.warpgroup, 2) if self.tiling.pingpong else (0, 1)
         control.loop(first, self.schedule.tiles, stride, lambda turn: self.compute_tile(thread, turn))
         cute.arch.cp_async_bulk_wait_group(0, read=True)
@@ -178,7 +180,7 @@ class _Block:
         self.multiply(thread, slabs, ring.wait(first), accumulate=False)
         # Finding the tile and starting its loads hide behind those first wgmmas.
         earlier = turn >> 1 if tiling.pingpong else turn
-        epilogue = TileEpilogue(self.plan, self.arrays, thread, self.schedule.tile(turn), earlier)
+        epilogue = TileEpilogue(self.config, self.arrays, thread, self.schedule.tile(turn), earlier)
         control.loop(first + 1, end, 1, next_step)
         if tiling.pingpong:
             other = _TURN_BARRIER + 1 - thread.warpgroup

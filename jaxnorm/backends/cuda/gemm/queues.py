@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from cutlass import Int32, cute
 
 from jaxnorm.backends.cuda.gemm import tma
-from jaxnorm.backends.cuda.gemm.config import BUFFER_BYTES, WARP_ROWS, Box, Plan
+from jaxnorm.backends.cuda.gemm.config import BUFFER_BYTES, WARP_ROWS, Box, Config
 from jaxnorm.backends.cuda.gemm.schedule import Tile
 from jaxnorm.backends.cuda.gemm.transfer import SharedBox, Thread, Words
-from jaxnorm.spec.epilogue.program import Bits
+from jaxnorm.spec.program import Bits
 
 
 class LoadQueue:
@@ -24,14 +24,20 @@ class LoadQueue:
 
     def __init__(
         self,
-        plan: Plan,
+        config: Config,
         maps: Sequence[tma.TensorMap],
         thread: Thread,
         tile: Tile,
         earlier: Int32,
     ) -> None:
-        self._plan, self._maps, self._thread, self._tile, self._earlier = plan, maps, thread, tile, earlier
-        self._boxes, self._depth = plan.operand_boxes, plan.load_buffers
+        self._config, self._maps, self._thread, self._tile, self._earlier = (
+            config,
+            maps,
+            thread,
+            tile,
+            earlier,
+        )
+        self._boxes, self._depth = config.operand_boxes, config.load_buffers
         self._taken = 0
         self.words: dict[tuple[int, Bits], Words] = {}
         for number in range(self._depth):
@@ -40,9 +46,9 @@ class LoadQueue:
     def take(self) -> None:
         """Move the next box into `words`, and reuse its buffer."""
         number, box = self._taken, self._boxes[self._taken]
-        lap, slot = divmod(number, self._depth)
-        laps_a_tile = len(self._boxes[slot :: self._depth])
-        cute.arch.mbarrier_wait(self._thread.barriers + slot, (self._earlier * laps_a_tile + lap) & 1)
+        lap, buffer = divmod(number, self._depth)
+        laps_a_tile = len(self._boxes[buffer :: self._depth])
+        cute.arch.mbarrier_wait(self._thread.barriers + buffer, (self._earlier * laps_a_tile + lap) & 1)
         self.words.update(
             ((box.array, unit), words) for unit, words in self._shared(number).read(box).items()
         )
@@ -55,9 +61,9 @@ class LoadQueue:
             self.take()
 
     def _shared(self, number: int) -> SharedBox:
-        matrix = self._plan.program.operands[self._boxes[number].array]
+        matrix = self._config.program.operands[self._boxes[number].array]
         address = self._thread.buffers + number % self._depth * BUFFER_BYTES
-        return SharedBox(self._plan, matrix, self._thread, address)
+        return SharedBox(self._config, matrix, self._thread, address)
 
     def _start(self, number: int) -> None:
         box, shared = self._boxes[number], self._shared(number)
@@ -72,10 +78,10 @@ class LoadQueue:
 class StoreQueue:
     """Stores one tile's boxes. The last are still on their way when the next main loop starts."""
 
-    def __init__(self, plan: Plan, maps: Sequence[tma.TensorMap], thread: Thread, tile: Tile) -> None:
-        self._plan, self._maps, self._thread, self._tile = plan, maps, thread, tile
-        self._boxes = {(box.array, box.units[-1]): box for box in plan.result_boxes}
-        self._words: dict[int, dict[Bits, Words]] = {i: {} for i in plan.queued_results}
+    def __init__(self, config: Config, maps: Sequence[tma.TensorMap], thread: Thread, tile: Tile) -> None:
+        self._config, self._maps, self._thread, self._tile = config, maps, thread, tile
+        self._boxes = {(box.array, box.units[-1]): box for box in config.result_boxes}
+        self._words: dict[int, dict[Bits, Words]] = {i: {} for i in config.queued_results}
         self._stored = 0
 
     def put(self, result: int, unit: Bits, words: Words) -> None:
@@ -85,9 +91,9 @@ class StoreQueue:
             self._store(box, self._words[result])
 
     def _store(self, box: Box, words: dict[Bits, Words]) -> None:
-        plan, depth = self._plan, self._plan.store_buffers
-        address = self._thread.buffers + (plan.load_buffers + self._stored % depth) * BUFFER_BYTES
-        shared = SharedBox(plan, plan.program.results[box.array], self._thread, address)
+        config, depth = self._config, self._config.store_buffers
+        address = self._thread.buffers + (config.load_buffers + self._stored % depth) * BUFFER_BYTES
+        shared = SharedBox(config, config.program.results[box.array], self._thread, address)
         # The first box waits for all of the last tile's, which are long gone.
         cute.arch.cp_async_bulk_wait_group(depth - 1 if self._stored else 0, read=True)
         cute.arch.sync_warp()

@@ -9,15 +9,15 @@ from __future__ import annotations
 from cutlass import Int32, cute
 
 from jaxnorm.backends.cuda import control
-from jaxnorm.backends.cuda.gemm import ptx
-from jaxnorm.backends.cuda.gemm.config import CONSUMER_WARPS, Plan
+from jaxnorm.backends.cuda.gemm.config import CONSUMER_WARPS, Config
+from jaxnorm.backends.cuda.ptx import assembly
 
 
 class Ring:
     """The stages start at the address `memory`, and take two of `barriers` each."""
 
-    def __init__(self, plan: Plan, memory: Int32, barriers: cute.Pointer) -> None:
-        self.tiling, self.stages, self._memory = plan.tiling, plan.stages, memory
+    def __init__(self, config: Config, memory: Int32, barriers: cute.Pointer) -> None:
+        self.tiling, self.stages, self._memory = config.tiling, config.stages, memory
         self._full, self._empty = barriers, barriers + self.stages
 
     def initialize(self) -> None:
@@ -43,17 +43,17 @@ class Ring:
 
     def wait(self, step: Int32) -> Int32:
         """Consumer: wait until the step's data has arrived. Returns its stage."""
-        lap, stage = ptx.divide(step, self.stages)
+        lap, stage = assembly.divide(step, self.stages)
         cute.arch.mbarrier_wait(self._full + stage, lap & 1)
         return stage
 
     def release(self, step: Int32) -> None:
         """Consumer: this warp has finished reading the step's stage."""
-        barrier = self._empty + ptx.divide(step, self.stages)[1]
+        barrier = self._empty + assembly.divide(step, self.stages)[1]
         lane, blocks = cute.arch.lane_idx(), self.tiling.cluster_size
         control.when(lane < blocks, lambda: cute.arch.mbarrier_arrive(barrier, lane if blocks > 1 else None))
 
     def _wait_empty(self, step: Int32) -> Int32:
-        lap, stage = ptx.divide(step, self.stages)
+        lap, stage = assembly.divide(step, self.stages)
         cute.arch.mbarrier_wait(self._empty + stage, (lap & 1) ^ 1)
         return stage

@@ -8,15 +8,15 @@ import cutlass
 from cutlass import Int32, cute
 
 from jaxnorm.backends.cuda import control
-from jaxnorm.backends.cuda.gemm import ptx
-from jaxnorm.backends.cuda.gemm.config import TILE_K, Plan
+from jaxnorm.backends.cuda.gemm.config import TILE_K, Config
+from jaxnorm.backends.cuda.ptx import assembly
 
 
 class Problem(NamedTuple):
     batch: Int32
     rows: Int32
     cols: Int32  # of one half
-    depth: Int32
+    k: Int32
 
 
 class Tile(NamedTuple):
@@ -25,12 +25,12 @@ class Tile(NamedTuple):
     n: Int32
 
 
-def count_clusters(plan: Plan, problem: Problem) -> tuple[Int32, Int32]:
+def count_clusters(config: Config, problem: Problem) -> tuple[Int32, Int32]:
     """How many clusters' tiles cover the rows and the columns."""
-    tiling = plan.tiling
+    tiling = config.tiling
     return (
         cute.ceil_div(problem.rows, tiling.tile_m * tiling.cluster_m),
-        cute.ceil_div(problem.cols, plan.tile_cols * tiling.cluster_n),
+        cute.ceil_div(problem.cols, config.tile_cols * tiling.cluster_n),
     )
 
 
@@ -40,22 +40,22 @@ class Schedule:
     A block whose tile lies outside the matrix still runs: its neighbour needs its share of the loads.
     """
 
-    def __init__(self, plan: Plan, problem: Problem) -> None:
-        self._tiling = tiling = plan.tiling
-        self._down, self._across = count_clusters(plan, problem)
-        self._first, rank = ptx.divide(cute.arch.block_idx()[0], tiling.cluster_size)
+    def __init__(self, config: Config, problem: Problem) -> None:
+        self._tiling = tiling = config.tiling
+        self._down, self._across = count_clusters(config, problem)
+        self._first, rank = assembly.divide(cute.arch.block_idx()[0], tiling.cluster_size)
         self._stride = cute.arch.grid_dim()[0] // tiling.cluster_size
-        self.rank_n, self.rank_m = ptx.divide(rank, tiling.cluster_m)
-        self.tile_steps = cute.ceil_div(problem.depth, TILE_K)
+        self.rank_n, self.rank_m = assembly.divide(rank, tiling.cluster_m)
+        self.tile_steps = cute.ceil_div(problem.k, TILE_K)
         remaining = problem.batch * self._down * self._across - self._first
-        self.tiles = ptx.divide(remaining + self._stride - 1, self._stride)[0]
+        self.tiles = assembly.divide(remaining + self._stride - 1, self._stride)[0]
 
     def tile(self, turn: Int32) -> Tile:
         tiling = self._tiling
-        batch, index = ptx.divide(self._first + turn * self._stride, self._down * self._across)
-        band, index = ptx.divide(index, tiling.raster * self._across)
+        batch, index = assembly.divide(self._first + turn * self._stride, self._down * self._across)
+        band, index = assembly.divide(index, tiling.raster * self._across)
         top = band * tiling.raster
-        n, m = ptx.divide(index, cutlass.min(self._down - top, tiling.raster))
+        n, m = assembly.divide(index, cutlass.min(self._down - top, tiling.raster))
         n = control.select((band & 1) == 0, n, self._across - 1 - n)  # turn round where `b` is still in L2
         m, n = (top + m) * tiling.cluster_m + self.rank_m, n * tiling.cluster_n + self.rank_n
-        return Tile(*map(ptx.pinned, (batch, m, n)))
+        return Tile(*map(assembly.pinned, (batch, m, n)))

@@ -6,9 +6,9 @@ Both follow from estimates in microseconds, whose constants were fitted to timin
 import math
 from collections.abc import Sequence
 
-from jaxnorm.backends.cuda.gemm.config import TILE_K, WARP_BITS, Plan, Tiling, itemsize
-from jaxnorm.spec.epilogue.call import GemmCall
-from jaxnorm.spec.epilogue.program import Bits, Matrix
+from jaxnorm.backends.cuda.gemm.config import TILE_K, WARP_BITS, Config, Tiling, itemsize
+from jaxnorm.spec.gemm import GemmCall
+from jaxnorm.spec.program import Bits, Matrix
 
 # The time of one step along K, on an idle GPU and on a full one. Large tiles are within 3% of one another
 # for their size, so mostly the winner is the one that leaves fewest multiprocessors idle in the last round.
@@ -27,20 +27,22 @@ _FLOPS, _BYTES = 800e6, 4.2e6  # a microsecond
 _TIME_A_BYTE_READ, _TIME_A_BYTE_WRITTEN, _TIME_A_STEP = 0.8, 0.4, 0.06
 
 
-def best_plan(call: GemmCall, multiprocessors: int) -> Plan | None:
-    plans = [plan for tiling in STEP_TIMES if (plan := Plan.of(call, tiling)).fits]
+def best_config(call: GemmCall, multiprocessors: int) -> Config | None:
+    configs = [config for tiling in STEP_TIMES if (config := Config.of(call, tiling)).fits]
     return min(
-        plans, key=lambda plan: (_is_cramped(plan), kernel_time(call, plan, multiprocessors)), default=None
+        configs,
+        key=lambda config: (_is_cramped(config), kernel_time(call, config, multiprocessors)),
+        default=None,
     )
 
 
-def kernel_time(call: GemmCall, plan: Plan, multiprocessors: int) -> float:
-    tiling, program = plan.tiling, call.program
+def kernel_time(call: GemmCall, config: Config, multiprocessors: int) -> float:
+    tiling, program = config.tiling, call.program
     down = math.ceil(call.rows / (tiling.tile_m * tiling.cluster_m))
-    across = math.ceil(call.cols / (plan.tile_cols * tiling.cluster_n))
+    across = math.ceil(call.cols / (config.tile_cols * tiling.cluster_n))
     load = _local_batch(call) * down * across / (multiprocessors // tiling.cluster_size)
     rounds, (idle, full) = math.ceil(load), STEP_TIMES[tiling]
-    main_loop = math.ceil(call.depth / TILE_K) * (idle + (full - idle) * min(1, load))
+    main_loop = math.ceil(call.k / TILE_K) * (idle + (full - idle) * min(1, load))
     steps = sum(_share(step.varies) for step in program.steps)
     transfers = _TIME_A_BYTE_READ * _bytes(program.operands) + _TIME_A_BYTE_WRITTEN * _bytes(program.results)
     epilogue = (transfers + _TIME_A_STEP * steps) * tiling.tile_m * tiling.tile_n / 2**15
@@ -49,22 +51,22 @@ def kernel_time(call: GemmCall, plan: Plan, multiprocessors: int) -> float:
     return _LAUNCH + rounds * (main_loop + epilogue)
 
 
-def is_worthwhile(call: GemmCall, plan: Plan, multiprocessors: int) -> bool:
+def is_worthwhile(call: GemmCall, config: Config, multiprocessors: int) -> bool:
     """XLA runs cuBLAS, which has narrow tiles and can split K, and then a pass over its float32 result."""
     if call.rows < _FEW_ROWS:  # cuBLAS streams a large `b` faster, by more than the fusion saves
-        return call.depth * call.cols * call.program.halves <= 2**20 and call.depth <= 1024
+        return call.k * call.cols * call.program.halves <= 2**20 and call.k <= 1024
     rows, cols = _local_batch(call) * call.rows, call.cols * call.program.halves
-    factors = 2 * call.depth * (rows + _local_batch(call) * cols)
-    product = max(2 * rows * cols * call.depth / _FLOPS, (factors + 4 * rows * cols) / _BYTES)
+    factors = 2 * call.k * (rows + _local_batch(call) * cols)
+    product = max(2 * rows * cols * call.k / _FLOPS, (factors + 4 * rows * cols) / _BYTES)
     moved = 4 + _bytes(call.program.operands) + _bytes(call.program.results)
     xla_time = 2 * _LAUNCH + product + rows * cols * moved / _BYTES
-    return kernel_time(call, plan, multiprocessors) < xla_time
+    return kernel_time(call, config, multiprocessors) < xla_time
 
 
-def _is_cramped(plan: Plan) -> bool:
+def _is_cramped(config: Config) -> bool:
     """Beside an accumulator of 192 registers, operands wider than one float32, or tall groups, spill."""
-    is_hungry = _bytes(plan.program.operands) > 4 or plan.program.crossed & WARP_BITS
-    return bool(is_hungry) and plan.accumulator_registers > 128
+    is_hungry = _bytes(config.program.operands) > 4 or config.program.crossed & WARP_BITS
+    return bool(is_hungry) and config.accumulator_registers > 128
 
 
 def _local_batch(call: GemmCall) -> int:

@@ -20,7 +20,9 @@ from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, Fo
 def forward(
     spec: NormSpec, rows: Rows, inputs: ForwardInputs[jax.Array], results: ForwardOutputs[Type], gpu: Device
 ) -> ForwardOutputs[jax.Array]:
-    sizes = config.Sizes(_sizes(inputs[:3]), _sizes(results[:2]), _sizes(inputs[3:]))
+    sizes = config.Sizes(
+        _sizes(inputs.activations), _sizes((results.y, results.new_residual)), _sizes(inputs.parameters)
+    )
     tiling = config.forward_tiling(inputs.x.shape[-1], sizes, spec.quantize, gpu)
     kernel = Forward(spec, _axes_only(rows), tiling, gpu.uses_pdl)
     # A thread reads all of its inputs before it writes their places. Training keeps x for the backward.
@@ -28,7 +30,7 @@ def forward(
     if results.y is not None and results.rstd is None:
         in_place[0] = 0
     if inputs.residual is not None and results.rstd is None:
-        in_place[len(_sizes(inputs[:2]))] = len(in_place)
+        in_place[len(_sizes((inputs.x, inputs.x2)))] = len(in_place)
     return runtime.launch(kernel, gpu.arch, inputs, results, batch_rank=rows.batch_rank, in_place=in_place)
 
 
@@ -40,14 +42,16 @@ def backward(
     rounded_to: Any,
     gpu: Device,
 ) -> BackwardOutputs[jax.Array]:
-    sizes = config.Sizes(_sizes((inputs.stream, inputs.dy, inputs.dstream)), _sizes(results[:2]))
+    sizes = config.Sizes(
+        _sizes((inputs.prenorm, inputs.dy, inputs.dnew_residual)), _sizes(results.activations)
+    )
     grouped = bool(rows.outer_rank or rows.inner_rank)
-    tiling = config.backward_tiling(inputs.stream.shape[-1], sizes, spec.center, gpu, grouped)
+    tiling = config.backward_tiling(inputs.prenorm.shape[-1], sizes, spec.center, gpu, grouped)
     workers = config.resident_workers(tiling, gpu)
     kernel = Backward(spec, _axes_only(rows), tiling, workers, rounded_to, gpu.uses_pdl)
     partials = ParameterGradients._make(
-        None if total is None else _partials(total.shape, inputs.stream.shape, kernel, rows)
-        for total in results[2:]
+        None if total is None else _partials(total.shape, inputs.prenorm.shape, kernel, rows)
+        for total in results.parameters
     )
     return runtime.launch(kernel, gpu.arch, inputs, (results, partials), batch_rank=rows.batch_rank)[0]
 

@@ -18,11 +18,12 @@ MAX_ROWS = 2**31 - 2**24  # rows are counted in 32 bits, with room to prefetch p
 _ACCESS_BYTES = 16
 _REGISTERS = 65536  # of a multiprocessor
 _THREADS = 1536  # of a multiprocessor, on the GPUs that hold the fewest
-# Of the stream and dy, in the backward's ring. On an H200 both 40 KiB and 84 KiB are a tenth slower.
+# Of the norm's input and dy, in the backward's ring. On an H200 both 40 KiB and 84 KiB are a tenth slower.
 _RING_BYTES = 66 * 1024
 _PREFETCH_BYTES = 2 * 2**20  # a microsecond of reading. On an H200, 8 MiB is slower than none.
 _BLOCK_WIDTH = 16384  # the most columns whose dw and db fit one block's registers
-_RESERVED_SHARED_BYTES = 6 * 1024  # the row reduction's slots, and the 1 KiB that CUDA takes for each block
+# The row reduction's mailboxes, and the 1 KiB that CUDA takes for each block.
+_RESERVED_SHARED_BYTES = 6 * 1024
 
 
 class Sizes(NamedTuple):
@@ -78,7 +79,7 @@ def max_width(gpu: Device) -> int:
 
 
 def forward_tiling(width: int, sizes: Sizes, fp8: Fp8 | None, gpu: Device) -> Tiling:
-    tiling = _forward_shares(width, sizes, fp8, gpu)
+    tiling = _forward_partition(width, sizes, fp8, gpu)
     loses_by_prefetch = (
         width * min(sizes.inputs) % LINE_BYTES != 0
         or (_is_dense(sizes, fp8) and width > 256)
@@ -89,7 +90,7 @@ def forward_tiling(width: int, sizes: Sizes, fp8: Fp8 | None, gpu: Device) -> Ti
     return replace(tiling, prefetch=math.ceil(_PREFETCH_BYTES / (tiling.rows * width * sum(sizes.inputs))))
 
 
-def _forward_shares(width: int, sizes: Sizes, fp8: Fp8 | None, gpu: Device) -> Tiling:
+def _forward_partition(width: int, sizes: Sizes, fp8: Fp8 | None, gpu: Device) -> Tiling:
     """Speed follows the bytes that a multiprocessor holds while its blocks reduce.
 
     So registers are capped to what the row needs: left alone, the compiler halves the blocks that fit,
@@ -122,10 +123,10 @@ def backward_tiling(width: int, sizes: Sizes, center: bool, gpu: Device, grouped
     vector = sizes.vector(width)
     # Half a block's width already fills the ring's two stages.
     cluster = max(_power_of_two_above(width / _BLOCK_WIDTH), min(2, gpu.max_cluster) if width > 8192 else 1)
-    # Longer shares spread a step's fixed work, which weighs most on heads of 128 and on 8-byte accesses.
+    # More elements a thread spread a step's fixed work, which is most felt at width 128 and 8-byte accesses.
     half_accesses = vector * max(sizes.inputs) == _ACCESS_BYTES // 2
-    long_shares = width > 8192 * cluster or width == 128 or (half_accesses and width > 4096)
-    threads = _threads(width, vector, cluster, 32 if long_shares else 16)
+    many_elements = width > 8192 * cluster or width == 128 or (half_accesses and width > 4096)
+    threads = _threads(width, vector, cluster, 32 if many_elements else 16)
     row_bytes = math.ceil(width / cluster) * sum(sizes.inputs[:2])
 
     # A block of several rows ends by adding their sums of dw together, which takes up to a microsecond.
@@ -159,7 +160,7 @@ def resident_workers(tiling: Tiling, gpu: Device) -> int:
 
 
 def _is_dense(sizes: Sizes, fp8: Fp8 | None) -> bool:
-    """Quantising one input is the most work for each byte moved, so it most needs long shares of a row."""
+    """Quantising one input is the most work for each byte moved, so it wants many elements a thread."""
     return fp8 is not None and len(sizes.inputs) == 1
 
 

@@ -10,10 +10,10 @@ from cutlass import Float32, Int32, Uint32
 from cutlass.memory import SmemAllocator
 
 from jaxnorm.backends.cuda import control
-from jaxnorm.backends.cuda.norm import steps
+from jaxnorm.backends.cuda.norm import arithmetic, launch
 from jaxnorm.backends.cuda.norm.config import Tiling
 from jaxnorm.backends.cuda.norm.reduce import add_all, column_sum_bytes, store_column_sums
-from jaxnorm.backends.cuda.norm.tile import Extents, Row, Share, pointers
+from jaxnorm.backends.cuda.norm.tile import Extents, Row, ThreadPartition, pointers
 from jaxnorm.spec.norm import Rows
 
 _LOADS_IN_FLIGHT = 9  # by each thread, so that 132 workers take one trip to L2
@@ -24,8 +24,8 @@ class ParameterGradients(NamedTuple):
     dbias: Any
 
 
-class _ChunkShare(Share):
-    """A share of a single chunk, which the block's index picks. It goes by the number 0."""
+class _ChunkPartition(ThreadPartition):
+    """A thread's part of one chunk only. The block's index picks the chunk, and callers name it chunk 0."""
 
     def __init__(self, tiling: Tiling) -> None:
         super().__init__(tiling)
@@ -60,39 +60,41 @@ class Finish:
     ) -> None:
         blocks = extents.outer * extents.slots * extents.inner * self.tiling.chunks
         arguments = (self, pointers(partials), pointers(totals), extents, workers)
-        steps.launch(_kernel, f"{self.name}_finish", arguments, self.tiling, blocks, self.pdl, stream)
+        launch.start(_kernel, f"{self.name}_finish", arguments, self.tiling, blocks, self.pdl, stream)
 
     def run(
         self, partials: ParameterGradients, totals: ParameterGradients, extents: Extents, workers: Uint32
     ) -> None:
         tiling, extents = self.tiling, extents.folded(self.rows)
-        share = _ChunkShare(tiling)
-        target = share.cluster // tiling.chunks
+        partition = _ChunkPartition(tiling)
+        target = partition.cluster // tiling.chunks
         inner, rest = target % extents.inner, target // extents.inner
         outer, slot = (rest // extents.slots, rest % extents.slots) if self.rows.outer_rank else (0, rest)
         first = (outer * extents.inner + inner) * workers
         count = control.select(slot == 0, workers, Uint32(0))
-        scratch = steps.shared_address(SmemAllocator(), column_sum_bytes(tiling, 1))
+        scratch = launch.shared_address(SmemAllocator(), column_sum_bytes(tiling, 1))
         pairs = [pair for pair in zip(partials, totals, strict=True) if pair[0] is not None]
         sums = [cute.make_rmem_tensor(tiling.vector, Float32) for _ in pairs]
         per_trip = _LOADS_IN_FLIGHT * tiling.rows
 
         def trip(index: Int32) -> None:
             own = [
-                Uint32(index) * per_trip + share.row_in_block + i * tiling.rows
+                Uint32(index) * per_trip + partition.row_in_block + i * tiling.rows
                 for i in range(_LOADS_IN_FLIGHT)
             ]
-            loaded = [[share.load(source, Row(first + w, w < count), 0) for w in own] for source, _ in pairs]
-            for total, vectors in zip(sums, loaded, strict=True):
-                total.store(total.load() + add_all(vector.unpack() for vector in vectors))
+            loaded = [
+                [partition.load(source, Row(first + w, w < count), 0) for w in own] for source, _ in pairs
+            ]
+            for total, parts in zip(sums, loaded, strict=True):
+                total.store(total.load() + add_all(part.unpack() for part in parts))
 
         for total in sums:
             total.fill(0.0)
-        steps.wait_for_inputs(self.pdl)
-        steps.let_next_kernel_start(self.pdl)
-        control.repeat(Int32(steps.ceil_div(count, per_trip)), trip)
+        launch.wait_for_inputs(self.pdl)
+        launch.let_next_kernel_start(self.pdl)
+        control.repeat(Int32(arithmetic.ceil_div(count, per_trip)), trip)
         for total, (_, destination) in zip(sums, pairs, strict=True):
-            store_column_sums(share, scratch, [total.load()], [(destination, Row(target))])
+            store_column_sums(partition, scratch, [total.load()], [(destination, Row(target))])
 
 
 @cute.kernel

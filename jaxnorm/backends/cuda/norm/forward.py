@@ -8,16 +8,16 @@ from typing import Any
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Uint32
-from cutlass.jax.types import jax_to_cutlass_dtype
 from cutlass.memory import SmemAllocator
 
 from jaxnorm.backends.cuda import control
-from jaxnorm.backends.cuda.norm import steps
+from jaxnorm.backends.cuda.cutedsl import element_type
+from jaxnorm.backends.cuda.norm import arithmetic, launch
 from jaxnorm.backends.cuda.norm.config import Tiling
-from jaxnorm.backends.cuda.norm.ptx import Packed, Vector
 from jaxnorm.backends.cuda.norm.quantize import Quantizer
 from jaxnorm.backends.cuda.norm.reduce import RowSums, add_all
-from jaxnorm.backends.cuda.norm.tile import Extents, Row, RowReader, Share, pointers
+from jaxnorm.backends.cuda.norm.tile import Extents, Row, RowReader, ThreadPartition, pointers
+from jaxnorm.backends.cuda.ptx.vectors import Packed, Vector
 from jaxnorm.spec.norm import ForwardInputs, ForwardOutputs, NormSpec, Rows
 
 Chunks = Callable[[int], Vector]  # a row, by chunk
@@ -35,9 +35,9 @@ class Forward:
         count = extents.outer * extents.shared * extents.inner
         sequences = 1 if outputs.scales is None else outputs.scales.shape[0]
         sequence = cute.FastDivmodDivisorV2(count // Uint32(sequences))
-        tiles = steps.ceil_div(count, self.tiling.rows)
+        tiles = arithmetic.ceil_div(count, self.tiling.rows)
         arguments = (self, pointers(inputs), pointers(outputs), extents, count, sequence)
-        steps.launch(_kernel, f"{self.spec.name}_forward", arguments, self.tiling, tiles, self.pdl, stream)
+        launch.start(_kernel, f"{self.spec.name}_forward", arguments, self.tiling, tiles, self.pdl, stream)
 
     def run(
         self,
@@ -48,73 +48,73 @@ class Forward:
         sequence: cute.FastDivmodDivisorV2,
     ) -> None:
         spec, tiling = self.spec, self.tiling
-        share, allocator = Share(tiling), SmemAllocator()
-        index = share.cluster * tiling.rows + share.row_in_block
+        partition, allocator = ThreadPartition(tiling), SmemAllocator()
+        index = partition.cluster * tiling.rows + partition.row_in_block
         row = Row(index, tiling.rows == 1 or index < count)
         activations = {"x": inputs.x, "x2": inputs.x2, "residual": inputs.residual}
-        reader = RowReader(share, lambda _: row, 1, activations, {})
-        row_sums = RowSums(share, allocator, 1)
+        reader = RowReader(partition, lambda _: row, 1, activations, {})
+        row_sums = RowSums(partition, allocator, 1)
 
-        steps.wait_for_inputs(self.pdl)
-        steps.let_next_kernel_start(self.pdl)
+        launch.wait_for_inputs(self.pdl)
+        launch.let_next_kernel_start(self.pdl)
         later = index + tiling.prefetch * tiling.rows
         for array in activations.values():
             if array is not None and tiling.prefetch:
-                share.prefetch(array, Row(later, later < count))
-        reader.start(steps.shared_address(allocator, reader.ring_bytes))
-        v: Chunks = functools.partial(self._stream, reader, inputs, outputs)
+                partition.prefetch(array, Row(later, later < count))
+        reader.start(launch.shared_address(allocator, reader.ring_bytes))
+        v: Chunks = functools.partial(self._prenorm, reader, inputs, outputs)
         if not tiling.stages:  # the row stays in registers; with a stage, each pass reads it again
-            v = [v(chunk) for chunk in share.chunks].__getitem__
+            v = [v(chunk) for chunk in partition.chunks].__getitem__
         parameter_row = self._parameter_row(extents, row)
 
         @functools.cache
         def parameters(chunk: int) -> list[Packed | None]:
-            return [None if p is None else share.load(p, parameter_row, chunk) for p in inputs[3:]]
+            return [None if p is None else partition.load(p, parameter_row, chunk) for p in inputs.parameters]
 
         def load_ahead(first: int) -> None:
-            for chunk in share.chunks[first : first + tiling.lookahead]:
+            for chunk in partition.chunks[first : first + tiling.lookahead]:
                 parameters(chunk)
 
         load_ahead(0)
         reader.wait()
-        if outputs.stream is not None:
-            for chunk in share.chunks:
-                share.store(outputs.stream, row, chunk, v(chunk))
+        if outputs.new_residual is not None:
+            for chunk in partition.chunks:
+                partition.store(outputs.new_residual, row, chunk, v(chunk))
 
         row_sums.join()
         if spec.center:
-            mean = row_sums(0, add_all(map(v, share.chunks)))[0] / Float32(tiling.width)
-            v = functools.partial(_centred, share, v, mean)
-        squares = row_sums(int(spec.center), add_all(c * c for c in map(v, share.chunks)))[0]
+            mean = row_sums(0, add_all(map(v, partition.chunks)))[0] / Float32(tiling.width)
+            v = functools.partial(_centred, partition, v, mean)
+        squares = row_sums(int(spec.center), add_all(c * c for c in map(v, partition.chunks)))[0]
         rstd = cute.math.rsqrt(squares * Float32(1 / tiling.width) + Float32(spec.eps))
 
         quantizer = spec.quantize and Quantizer(
-            spec.quantize, share, row, outputs.values, outputs.scales, sequence
+            spec.quantize, partition, row, outputs.values, outputs.scales, sequence
         )
-        for chunk in share.chunks:
+        for chunk in partition.chunks:
             y = self._affine(v(chunk) * rstd, parameters(chunk), inputs.x.dtype)
             load_ahead(chunk + 1)  # a load cannot overtake a store, which might overlap it
             if outputs.y is not None:
-                share.store(outputs.y, row, chunk, y)
+                partition.store(outputs.y, row, chunk, y)
             if quantizer:
-                quantizer.store(chunk, steps.rounded(y, jax_to_cutlass_dtype(spec.out_dtype)))
+                quantizer.store(chunk, arithmetic.rounded(y, element_type(spec.out_dtype)))
         if quantizer:
             quantizer.store_padding()
         if outputs.rstd is not None:
-            share.store_statistic(outputs.rstd, row, rstd)
+            partition.store_statistic(outputs.rstd, row, rstd)
         if outputs.mean is not None:
-            share.store_statistic(outputs.mean, row, mean)
+            partition.store_statistic(outputs.mean, row, mean)
 
-    def _stream(self, reader: RowReader, inputs: ForwardInputs[Any], outputs: Any, chunk: int) -> Vector:
+    def _prenorm(self, reader: RowReader, inputs: ForwardInputs[Any], outputs: Any, chunk: int) -> Vector:
         """The value to normalise: `(x + x2) * x_scale + residual`, with its roundings."""
         v = reader.read("x", 0, chunk)
         if inputs.x2 is not None:
-            v = steps.rounded(v + reader.read("x2", 0, chunk), inputs.x.dtype)
+            v = arithmetic.rounded(v + reader.read("x2", 0, chunk), inputs.x.dtype)
         if self.spec.x_scale != 1:
-            v = steps.rounded(steps.scaled(v, self.spec.x_scale), inputs.x.dtype)
+            v = arithmetic.rounded(arithmetic.scaled(v, self.spec.x_scale), inputs.x.dtype)
         if inputs.residual is not None:
             v = v + reader.read("residual", 0, chunk)
-        return steps.rounded(v, outputs.stream.dtype) if self.spec.round_residual else v
+        return arithmetic.rounded(v, outputs.new_residual.dtype) if self.spec.round_residual else v
 
     def _parameter_row(self, extents: Extents, row: Row) -> Row:
         outer = row.index // (extents.shared * extents.inner) if self.rows.outer_rank else 0
@@ -123,15 +123,15 @@ class Forward:
 
     def _affine(self, h: Vector, parameters: list[Packed | None], x_dtype: Any) -> Vector:
         weight, bias = parameters
-        y = steps.weighted(
-            steps.rounded(h, x_dtype) if self.spec.round_before_weight else h, weight, self.spec
+        y = arithmetic.weighted(
+            arithmetic.rounded(h, x_dtype) if self.spec.round_before_weight else h, weight, self.spec
         )
         return y if bias is None else y + bias.unpack()
 
 
-def _centred(share: Share, v: Chunks, mean: Float32, chunk: int) -> Vector:
+def _centred(partition: ThreadPartition, v: Chunks, mean: Float32, chunk: int) -> Vector:
     """Zeros past the row's end stay zero."""
-    return v(chunk) - control.select(share.inside(chunk), mean, Float32(0))
+    return v(chunk) - control.select(partition.inside(chunk), mean, Float32(0))
 
 
 @cute.kernel

@@ -7,10 +7,11 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64, Uint32
 
 from jaxnorm.backends.cuda import control
-from jaxnorm.backends.cuda.norm import ptx, steps
-from jaxnorm.backends.cuda.norm.ptx import Vector
+from jaxnorm.backends.cuda.norm import arithmetic
 from jaxnorm.backends.cuda.norm.reduce import across_lanes
-from jaxnorm.backends.cuda.norm.tile import Row, Share
+from jaxnorm.backends.cuda.norm.tile import Row, ThreadPartition
+from jaxnorm.backends.cuda.ptx import vectors
+from jaxnorm.backends.cuda.ptx.vectors import Vector
 from jaxnorm.spec.fp8 import FP8_MAX, MIN_AMAX, Fp8
 
 _max = partial(cute.arch.fmax, nan=True)
@@ -22,17 +23,17 @@ class Quantizer:
     def __init__(
         self,
         fp8: Fp8,
-        share: Share,
+        partition: ThreadPartition,
         row: Row,
         values: cute.Pointer,
         scales: cute.Pointer,
         sequence: cute.FastDivmodDivisorV2,
     ) -> None:
-        self._fp8, self._share, self._row, self._values = fp8, share, row, values
-        self._lanes = fp8.group_size // share.tiling.vector
-        self._lane = share.thread % self._lanes
+        self._fp8, self._partition, self._row, self._values = fp8, partition, row, values
+        self._lanes = fp8.group_size // partition.tiling.vector
+        self._lane = partition.thread % self._lanes
         self._kept = Float32(0)
-        self._groups = share.tiling.width // fp8.group_size
+        self._groups = partition.tiling.width // fp8.group_size
         self._scale_bytes = 1 if fp8.scale_format == "ue8m0" else 4
         self._word_bytes = self._scale_bytes * fp8.scales_per_word
         self._words = -(-self._groups // fp8.scales_per_word)
@@ -40,7 +41,7 @@ class Quantizer:
             first_word, self._word_stride = Int64(row.index) * self._words, Int64(1)
         else:
             length = Uint32(sequence.divisor)
-            padded = steps.ceil_div(length, fp8.row_alignment) * fp8.row_alignment
+            padded = arithmetic.ceil_div(length, fp8.row_alignment) * fp8.row_alignment
             batch, position = map(Uint32, divmod(Int32(row.index), sequence))
             self._word_stride = Int64(padded)
             first_word = Int64(batch) * self._word_stride * self._words + Int64(position)
@@ -49,21 +50,22 @@ class Quantizer:
 
     def store(self, chunk: int, y: Vector) -> None:
         """Call it for each chunk in order."""
-        largest = reduce(_max, (cute.math.absf(value) for value in ptx.elements_of(y)), Float32(MIN_AMAX))
+        largest = reduce(_max, (cute.math.absf(value) for value in vectors.elements_of(y)), Float32(MIN_AMAX))
         amax = across_lanes(largest, self._lanes, _max)
-        self._share.store(self._values, self._row, chunk, y * self._inverse(amax))  # the conversion saturates
+        scaled = y * self._inverse(amax)
+        self._partition.store(self._values, self._row, chunk, scaled)  # the conversion saturates
 
         # A group's lanes take turns to keep its amax, so that one division and one store serve many chunks.
         turn = chunk % self._lanes
         self._kept = control.select(self._lane == turn, amax, self._kept) if turn else amax
-        if turn == self._lanes - 1 or chunk == self._share.chunks[-1]:
+        if turn == self._lanes - 1 or chunk == self._partition.chunks[-1]:
             self._store_scales(chunk - turn, self._scale_bits(self._kept))
 
     def store_padding(self) -> None:
         """Zeros for the groups that fill the last word, and for the rows after a sequence's last."""
 
         def pad_row(index: Int32) -> None:
-            for first_chunk in self._share.chunks[:: self._lanes]:
+            for first_chunk in self._partition.chunks[:: self._lanes]:
                 self._store_scales(first_chunk, Int32(0), index + 1)
             self._pad_groups(index + 1)
 
@@ -84,15 +86,15 @@ class Quantizer:
 
     def _store_scales(self, first_chunk: int, bits: Int32, rows_on: Any = 0) -> None:
         """Lane `i` of each group stores the scale of chunk `first_chunk + i`."""
-        share, size = self._share, self._fp8.group_size
-        group = share.column // size + (self._lane + first_chunk) * (share.tiling.chunk_width // size)
+        partition, size = self._partition, self._fp8.group_size
+        group = partition.column // size + (self._lane + first_chunk) * (partition.tiling.chunk_width // size)
         live = control.both(self._row.live, group < self._groups)
-        ptx.store_bits(self._address(group, rows_on), bits, self._scale_bytes, live)
+        vectors.store_bits(self._address(group, rows_on), bits, self._scale_bytes, live)
 
     def _pad_groups(self, rows_on: Any) -> None:
         for group in range(self._groups, self._words * self._fp8.scales_per_word):
-            live = control.both(self._row.live, self._share.column == 0)
-            ptx.store_bits(self._address(group, rows_on), Int32(0), 1, live)
+            live = control.both(self._row.live, self._partition.column == 0)
+            vectors.store_bits(self._address(group, rows_on), Int32(0), 1, live)
 
     def _address(self, group: Any, rows_on: Any) -> Int64:
         word, byte = group // self._fp8.scales_per_word, group % self._fp8.scales_per_word

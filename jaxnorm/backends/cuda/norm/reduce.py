@@ -10,10 +10,10 @@ from cutlass import Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from jaxnorm.backends.cuda import control
-from jaxnorm.backends.cuda.norm import ptx
 from jaxnorm.backends.cuda.norm.config import WARP, Tiling
-from jaxnorm.backends.cuda.norm.ptx import Packed, Vector
-from jaxnorm.backends.cuda.norm.tile import Row, Share, element_address
+from jaxnorm.backends.cuda.norm.tile import Row, ThreadPartition, element_address
+from jaxnorm.backends.cuda.ptx import vectors
+from jaxnorm.backends.cuda.ptx.vectors import Packed, Vector
 
 
 def add_all(values: Iterable[Any]) -> Any:
@@ -34,64 +34,66 @@ def across_lanes(
 class RowSums:
     """Sums `count` values at a time over the threads of a row: by shuffles, then through shared memory.
 
-    Each warp posts its sum to a slot in every block of the cluster. Turns alternate between two sets of
-    slots: nobody can post turn `t + 2` before everybody has posted `t + 1`, and so has read `t`.
+    Each warp posts its sum to a mailbox in every block of the cluster. Turns alternate between two sets of
+    mailboxes: nobody can post turn `t + 2` before everybody has posted `t + 1`, and so has read `t`.
     """
 
-    def __init__(self, share: Share, allocator: SmemAllocator, count: int) -> None:
-        self._share, tiling = share, share.tiling
+    def __init__(self, partition: ThreadPartition, allocator: SmemAllocator, count: int) -> None:
+        self._partition, tiling = partition, partition.tiling
         self._warps = tiling.threads // WARP
         self._posts = self._warps * tiling.cluster
         if tiling.cluster > 1:
             self._arrivals = allocator.allocate_array(Int64, 2)
-            control.when(share.thread == 0, self._init_arrivals)
+            control.when(partition.thread == 0, self._init_arrivals)
             cute.arch.mbarrier_init_fence()
             cute.arch.cluster_arrive_relaxed()
         if self._posts > 1:
             layout = cute.make_layout((self._posts, count, tiling.rows, 2))
-            self._slots = allocator.allocate_tensor(Float32, layout, byte_alignment=16)
+            self._mailboxes = allocator.allocate_tensor(Float32, layout, byte_alignment=16)
 
     def join(self) -> None:
         """Waits until the cluster's blocks can be posted to. Call it once, after starting the loads."""
-        if self._share.tiling.cluster > 1:
+        if self._partition.tiling.cluster > 1:
             cute.arch.cluster_wait()
 
     def __call__(self, turn: Any, *partials: Vector) -> list[Float32]:
-        lanes = min(self._share.tiling.threads, WARP)
-        sums = [across_lanes(_tree_sum(ptx.elements_of(partial)), lanes) for partial in partials]
+        lanes = min(self._partition.tiling.threads, WARP)
+        sums = [across_lanes(_tree_sum(vectors.elements_of(partial)), lanes) for partial in partials]
         if self._posts <= 1:
             return sums
-        slots = self._slots[None, None, Int32(self._share.row_in_block), Int32(turn % 2)]
-        if self._share.tiling.cluster == 1:
-            self._post_in_block(slots, sums)
+        mailboxes = self._mailboxes[None, None, Int32(self._partition.row_in_block), Int32(turn % 2)]
+        if self._partition.tiling.cluster == 1:
+            self._post_in_block(mailboxes, sums)
         else:
-            self._post_in_cluster(slots, sums, turn)
-        return [self._total(slots[None, index]) for index in range(len(sums))]
+            self._post_in_cluster(mailboxes, sums, turn)
+        return [self._total(mailboxes[None, index]) for index in range(len(sums))]
 
     def _init_arrivals(self) -> None:
         for turn in range(2):
             cute.arch.mbarrier_init(self._arrivals + turn, 1)
 
-    def _post_in_block(self, slots: cute.Tensor, sums: list[Float32]) -> None:
+    def _post_in_block(self, mailboxes: cute.Tensor, sums: list[Float32]) -> None:
         def post() -> None:
             for index, value in enumerate(sums):
-                slots[Int32(self._share.thread_in_row // WARP), index] = value
+                mailboxes[Int32(self._partition.thread_in_row // WARP), index] = value
 
         control.when(cute.arch.lane_idx() == 0, post)
         cute.arch.barrier()
 
-    def _post_in_cluster(self, slots: cute.Tensor, sums: list[Float32], turn: Any) -> None:
-        share, peer, arrivals = self._share, cute.arch.lane_idx(), self._arrivals + Int32(turn % 2)
-        expected = 4 * self._posts * len(sums) * share.tiling.rows
-        own = Int32(share.rank * self._warps + share.thread_in_row // WARP)
+    def _post_in_cluster(self, mailboxes: cute.Tensor, sums: list[Float32], turn: Any) -> None:
+        partition, peer, arrivals = self._partition, cute.arch.lane_idx(), self._arrivals + Int32(turn % 2)
+        expected = 4 * self._posts * len(sums) * partition.tiling.rows
+        own = Int32(partition.rank * self._warps + partition.thread_in_row // WARP)
 
         def post() -> None:
             for index, value in enumerate(sums):
-                slot = slots.iterator + (own + index * self._posts)
-                cute.arch.store_async_dsmem(slot, value.bitcast(Int32), arrivals, peer)
+                mailbox = mailboxes.iterator + (own + index * self._posts)
+                cute.arch.store_async_dsmem(mailbox, value.bitcast(Int32), arrivals, peer)
 
-        control.when(share.thread == 0, lambda: cute.arch.mbarrier_arrive_and_expect_tx(arrivals, expected))
-        control.when(peer < share.tiling.cluster, post)
+        control.when(
+            partition.thread == 0, lambda: cute.arch.mbarrier_arrive_and_expect_tx(arrivals, expected)
+        )
+        control.when(peer < partition.tiling.cluster, post)
         cute.arch.mbarrier_wait(arrivals, Int32(turn // 2 % 2))
 
     def _total(self, posts: cute.Tensor) -> Float32:
@@ -111,33 +113,36 @@ def column_sum_bytes(tiling: Tiling, chunks: int) -> int:
 
 
 def store_column_sums(
-    share: Share, scratch: Int32, partials: Sequence[Vector], targets: Sequence[tuple[cute.Pointer, Row]]
+    partition: ThreadPartition,
+    scratch: Int32,
+    partials: Sequence[Vector],
+    targets: Sequence[tuple[cute.Pointer, Row]],
 ) -> None:
     """Sums the chunks `partials` over a block's rows, and stores the result to each live target."""
-    tiling, posts = share.tiling, _column_posts(share.tiling)
+    tiling, posts = partition.tiling, _column_posts(partition.tiling)
     if tiling.rows == 1:
         for array, row in targets:
             for chunk, values in enumerate(partials):
-                share.store(array, row, chunk, values)
+                partition.store(array, row, chunk, values)
         return
 
     assert tiling.cluster == 1, "a block's scratch holds whole chunks"
     # Shuffles leave one sum a warp. Those meet in shared memory, where each thread takes whole columns.
     span = len(partials) * tiling.chunk_width
-    own = share.thread_in_row * tiling.vector
-    post = share.thread // max(tiling.threads, WARP)
+    own = partition.thread_in_row * tiling.vector
+    post = partition.thread // max(tiling.threads, WARP)
     leads = tiling.threads >= WARP or cute.arch.lane_idx() < tiling.threads
     cute.arch.barrier()  # the scratch may still be in other use
     for chunk, values in enumerate(partials):
-        sums = [across_lanes(value, WARP, first=tiling.threads) for value in ptx.elements_of(values)]
+        sums = [across_lanes(value, WARP, first=tiling.threads) for value in vectors.elements_of(values)]
         place = scratch + Int32(post * span + own + chunk * tiling.chunk_width) * 4
-        Packed.of(ptx.vector_of(sums), Float32).store("shared", place, leads)
+        Packed.of(vectors.vector_of(sums), Float32).store("shared", place, leads)
     cute.arch.barrier()
 
     length = min(tiling.vector, 4)
     for first in range(0, span, tiling.block_threads * length):
-        place = share.thread * length + first
-        column = share.column - own + place
+        place = partition.thread * length + first
+        column = partition.column - own + place
         inside = (place < span) & (column < tiling.width)
         places = (scratch + Int32(place + post * span) * 4 for post in range(posts))
         total = _tree_sum([Packed(Float32, length).load("shared", p, inside).unpack() for p in places])

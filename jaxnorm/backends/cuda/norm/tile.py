@@ -1,4 +1,4 @@
-"""A thread's share of a row, and how it gets from global memory and back."""
+"""A thread's part of a row, and how it gets from global memory and back."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -9,9 +9,9 @@ from cutlass import Int32, Int64, Uint32
 
 from jaxnorm.backends.cuda import control
 from jaxnorm.backends.cuda.control import Predicate
-from jaxnorm.backends.cuda.norm import ptx
 from jaxnorm.backends.cuda.norm.config import LINE_BYTES, Tiling
-from jaxnorm.backends.cuda.norm.ptx import Packed, Vector
+from jaxnorm.backends.cuda.ptx import vectors
+from jaxnorm.backends.cuda.ptx.vectors import Packed, Vector
 from jaxnorm.spec.norm import Rows
 
 
@@ -44,7 +44,7 @@ class Row(NamedTuple):
     live: Predicate = True  # false past the last row: loads give zeros, and stores do nothing
 
 
-class Share:
+class ThreadPartition:
     """This thread's place in the tiling. Its vectors of a row are called by their chunk."""
 
     def __init__(self, tiling: Tiling) -> None:
@@ -81,17 +81,17 @@ class Share:
         address = element_address(array, Int64(row.index) * tiling.width + Int64(own))
         for first in range(0, tiling.width, tiling.threads * tiling.cluster * line):
             live = control.both(row.live, own < tiling.width - first)
-            ptx.prefetch_line(address + first * array.dtype.width // 8, live)
+            vectors.prefetch_line(address + first * array.dtype.width // 8, live)
 
     def store_statistic(self, array: cute.Pointer, row: Row, value: Any) -> None:
         live = control.both(row.live, self.column == 0)
-        Packed.of(ptx.vector_of([value]), array.dtype).store(
+        Packed.of(vectors.vector_of([value]), array.dtype).store(
             "global", element_address(array, row.index), live
         )
 
 
 class RowReader:
-    """Reads a thread's share of the rows `row_at(0)`, `row_at(1)`, ... of several arrays.
+    """Reads a thread's part of the rows `row_at(0)`, `row_at(1)`, ... of several arrays.
 
     With stages, asynchronous copies run that many steps ahead, through a ring in shared memory. A thread
     copies just what it will read itself, so the ring needs no barrier. Without, reads go to global memory.
@@ -99,20 +99,20 @@ class RowReader:
 
     def __init__(
         self,
-        share: Share,
+        partition: ThreadPartition,
         row_at: Callable[[Any], Row],
         steps: Any,
         activations: Mapping[str, cute.Pointer | None],
         statistics: Mapping[str, cute.Pointer | None],
     ) -> None:
-        self._share, self._row_at, self._stages = share, row_at, share.tiling.stages
+        self._partition, self._row_at, self._stages = partition, row_at, partition.tiling.stages
         self._steps = steps
         self._arrays = {name: a for name, a in (*activations.items(), *statistics.items()) if a is not None}
         self._statistics = set(statistics)
         self._offsets, self._stage_bytes = {}, 0
         for name in self._arrays:
             self._offsets[name] = self._stage_bytes
-            self._stage_bytes += len(self._chunks(name)) * self._bytes(name) * share.tiling.block_threads
+            self._stage_bytes += len(self._chunks(name)) * self._bytes(name) * partition.tiling.block_threads
             self._stage_bytes += -self._stage_bytes % 16
         self.ring_bytes = self._stages * self._stage_bytes
 
@@ -131,7 +131,7 @@ class RowReader:
     def read(self, name: str, step: Any, chunk: int = 0) -> Vector:
         packed = Packed(self._arrays[name].dtype, self._length(name))
         if self._stages:
-            return packed.load("shared", self._slot(name, step, chunk)).unpack()
+            return packed.load("shared", self._shared_address(name, step, chunk)).unpack()
         return packed.load("global", *self._source(name, self._row_at(step), chunk)).unpack()
 
     def release(self, step: Any) -> None:
@@ -148,25 +148,25 @@ class RowReader:
         for name in self._arrays:
             for chunk in self._chunks(name):
                 address, live = self._source(name, row, chunk)
-                ptx.copy_async(self._slot(name, step, chunk), address, self._bytes(name), live)
+                vectors.copy_async(self._shared_address(name, step, chunk), address, self._bytes(name), live)
 
     def _source(self, name: str, row: Row, chunk: int) -> tuple[Int64, Predicate]:
         if name in self._statistics:
             return element_address(self._arrays[name], row.index), row.live
-        return self._share.address(self._arrays[name], row, chunk), control.both(
-            row.live, self._share.inside(chunk)
+        return self._partition.address(self._arrays[name], row, chunk), control.both(
+            row.live, self._partition.inside(chunk)
         )
 
-    def _slot(self, name: str, step: Any, chunk: int) -> Int32:
-        size, share = self._bytes(name), self._share
-        own = self._ring + Int32(step % self._stages) * self._stage_bytes + Int32(share.thread) * size
-        return own + (self._offsets[name] + chunk * share.tiling.block_threads * size)
+    def _shared_address(self, name: str, step: Any, chunk: int) -> Int32:
+        size, partition = self._bytes(name), self._partition
+        own = self._ring + Int32(step % self._stages) * self._stage_bytes + Int32(partition.thread) * size
+        return own + (self._offsets[name] + chunk * partition.tiling.block_threads * size)
 
     def _chunks(self, name: str) -> range:
-        return range(1) if name in self._statistics else self._share.chunks
+        return range(1) if name in self._statistics else self._partition.chunks
 
     def _length(self, name: str) -> int:
-        return 1 if name in self._statistics else self._share.tiling.vector
+        return 1 if name in self._statistics else self._partition.tiling.vector
 
     def _bytes(self, name: str) -> int:
         return self._length(name) * self._arrays[name].dtype.width // 8

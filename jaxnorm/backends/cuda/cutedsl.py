@@ -1,0 +1,54 @@
+"""Everything that jaxnorm takes from CuTeDSL's non-public parts. Check this module first after an upgrade."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from cutlass import Int32
+from cutlass._mlir.dialects import arith, llvm
+from cutlass.jax.ffi import find_cute_dsl_runtime_library, register_ffi
+from cutlass.jax.types import DEFAULT_CUTLASS_DEVICE_MEMSPACE, JaxArray, JaxTracedArray, jax_to_cutlass_dtype
+
+Buffer: TypeAlias = JaxTracedArray  # what a launcher gets for each of XLA's buffers
+
+_ALIGNMENT = 16  # what XLA guarantees for a whole buffer
+
+
+def element_type(dtype: Any) -> Any:
+    """CuTeDSL's type for a JAX dtype."""
+    return jax_to_cutlass_dtype(dtype)
+
+
+def placeholder(array: Any) -> Buffer:
+    """Stands for any row-major buffer of the array's dtype and rank while a kernel compiles."""
+    shape = (1,) * array.ndim  # CuTeDSL assumes that run-time extents are multiples of these
+    return Buffer(JaxArray(element_type(array.dtype), shape, DEFAULT_CUTLASS_DEVICE_MEMSPACE, _ALIGNMENT))
+
+
+def runtime_library() -> str:
+    path = find_cute_dsl_runtime_library()
+    if path is None:
+        raise RuntimeError("CuTeDSL's runtime library is missing; reinstall nvidia-cutlass-dsl.")
+    return path
+
+
+def register_handler_state() -> None:
+    """Tells XLA the type of the state that CuTeDSL's FFI handlers keep."""
+    register_ffi(2)
+
+
+def inline_asm(
+    text: str, constraints: str, results: Sequence[Any], args: Sequence[Any], volatile: bool
+) -> list[Any]:
+    """LLVM's inline assembly. `results` are CuTeDSL's scalar types, and `args` are values of such types."""
+    types = [kind.mlir_type for kind in results]
+    packed = llvm.StructType.get_literal(types) if len(types) > 1 else next(iter(types), None)
+    value = llvm.inline_asm(
+        packed, [a.ir_value() for a in args], text, constraints, has_side_effects=volatile
+    )
+    if len(results) > 1:
+        return [kind(llvm.extractvalue(kind.mlir_type, value, [i])) for i, kind in enumerate(results)]
+    return [kind(value) for kind in results]
+
+
+def unsigned_quotient(dividend: Any, divisor: Any) -> Int32:
+    return Int32(arith.divui(Int32(dividend).ir_value(), Int32(divisor).ir_value()))

@@ -1,0 +1,28 @@
+"""The arithmetic that the norm kernels share."""
+
+from typing import Any
+
+from cutlass import Float32
+
+from jaxnorm.backends.cuda.ptx.vectors import Packed, Vector
+from jaxnorm.spec.norm import NormSpec
+
+
+def rounded(values: Vector, dtype: Any) -> Vector:
+    return values if dtype is Float32 else Packed.of(values, dtype).unpack()
+
+
+def scaled(values: Vector, factor: float) -> Vector:
+    return values if factor == 1 else values * Float32(factor)
+
+
+def weighted(values: Vector, weight: Packed | None, spec: NormSpec) -> Vector:
+    """`values * ((weight + weight_offset) * out_scale)`."""
+    if weight is None:
+        return scaled(values, spec.out_scale)
+    factor = weight.unpack() + Float32(spec.weight_offset) if spec.weight_offset else weight.unpack()
+    return values * scaled(factor, spec.out_scale)
+
+
+def ceil_div(count: Any, step: Any) -> Any:
+    return (count + (step - 1)) // step

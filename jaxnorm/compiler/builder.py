@@ -1,0 +1,193 @@
+"""Builds the steps of a program, and spells JAX's pointwise primitives in them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxnorm.compiler.layout import Unsupported
+from jaxnorm.spec.program import Bits, Step
+
+_NARROW_FLOATS = ("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
+_NARROW_INTEGERS = ("int8", "uint8", "int16", "uint16")
+_WIDENED = {dtype: dtype for dtype in ("float32", "int32", "uint32", "bool")}
+_WIDENED |= dict.fromkeys(_NARROW_FLOATS, "float32") | dict.fromkeys(_NARROW_INTEGERS, "int32")
+
+COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+_ARITHMETIC = {"add", "sub", "mul", "neg", "max", "min", *COMPARISONS}
+_LOGIC = {"and", "or", "xor", "not"}
+_SHIFTS = {"shift_left", "shift_right_logical", "shift_right_arithmetic"}
+_ROUNDING = {"floor", "ceil", "round_even", "round_away"}
+_FUNCTIONS = {"sqrt", "rsqrt", "cbrt", "exp", "exp2", "expm1", "log", "log2", "log1p", "pow", "logistic"}
+_FUNCTIONS |= {"erf", "erfc", "sin", "cos", "tan", "asin", "acos", "atan", "atan2"}
+_FUNCTIONS |= {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
+# The pointwise steps that a kernel must have, by the type of their arguments.
+POINTWISE = {
+    "float32": _ARITHMETIC | _ROUNDING | _FUNCTIONS | {"abs", "div", "sign", "is_finite"},
+    "int32": _ARITHMETIC | _LOGIC | _SHIFTS | {"abs"},
+    "uint32": _ARITHMETIC | _LOGIC | _SHIFTS,
+    "bool": _LOGIC,
+}
+_EXACT = {"neg", "abs", "max", "min", "sign", *_ROUNDING}  # floats need no rounding after these
+_SPELLED = {"convert_element_type", "bitcast_convert_type", "reduce_precision", "select_n", "clamp", "round"}
+_SPELLED |= {"square", "one_minus_square", "integer_pow", "add_any", "inline_ptx"}
+
+
+def is_pointwise(primitive: str) -> bool:
+    return primitive in _SPELLED or any(primitive in ops for ops in POINTWISE.values())
+
+
+def widened(dtype: Any) -> str:
+    """The type of the steps that hold values of `dtype`."""
+    if str(dtype) not in _WIDENED:
+        raise Unsupported(f"it involves {dtype}, and the kernel has {', '.join(_WIDENED)}")
+    return _WIDENED[str(dtype)]
+
+
+class Builder:
+    """Steps are named by their number. Equal steps are made once."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self._numbers: dict[Step, int] = {}
+
+    def add(self, op: str, dtype: str, *args: int, detail: Any = None, varies: Bits | None = None) -> int:
+        step = Step(op, dtype, args, self.varies(*args) if varies is None else varies, detail)
+        if step not in self._numbers:
+            self._numbers[step] = len(self.steps)
+            self.steps.append(step)
+        return self._numbers[step]
+
+    def varies(self, *args: int) -> Bits:
+        return functools.reduce(Bits.__or__, (self.steps[arg].varies for arg in args), Bits())
+
+    def constant(self, value: Any, dtype: Any) -> int:
+        wide = np.asarray(value).astype(dtype).astype(widened(dtype))
+        return self.add(
+            "constant", widened(dtype), detail=int(wide if wide.dtype == bool else wide.view("u4"))
+        )
+
+    def pointwise(
+        self, op: str, params: dict[str, Any], args: Sequence[int], source: Any, target: Any
+    ) -> int:
+        """The JAX primitive `op`, with a last argument of dtype `source` and a result of dtype `target`."""
+        result = widened(target)
+        match op:
+            case "convert_element_type":
+                return self.convert(args[0], source, target)
+            case "bitcast_convert_type" if {str(source), str(target)} <= {"float32", "int32", "uint32"}:
+                return self.add(op, result, *args)
+            case "reduce_precision":
+                return self._reduced(args[0], source, (params["exponent_bits"], params["mantissa_bits"]))
+            case "select_n" if len(args) == 3 and self.steps[args[0]].dtype == "bool":
+                return self.add(op, result, *args)
+            case "inline_ptx":
+                return self.add(op, result, *args, detail=params["instructions"])
+            case "clamp":
+                return self._apply("min", [self._apply("max", args[:2], target), args[2]], target)
+            case "round":
+                to_even = params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
+                return self._apply("round_even" if to_even else "round_away", args, target)
+            case "square" | "integer_pow":
+                return self._power(args[0], params.get("y", 2), target)
+            case "one_minus_square":
+                factors = [
+                    self._apply(op, [self.constant(1, target), *args], target) for op in ("add", "sub")
+                ]
+                return self._apply("mul", factors, target)
+            case "div" if self._is_power_of_two(args[1]):
+                inverse = self.constant(1 / self._known(args[1]), "float32")
+                return self._apply("mul", [args[0], inverse], target)
+        if op in _SHIFTS and str(source) in _NARROW_INTEGERS:
+            raise Unsupported(f"it shifts {source}; cast to int32 first")
+        return self._apply("add" if op == "add_any" else op, args, target)
+
+    def convert(self, arg: int, source: Any, target: Any) -> int:
+        source, target = str(source), str(target)
+        if source == target:
+            return arg
+        if target == "bool":
+            return self._apply("ne", [arg, self.constant(0, source)], target)
+        if widened(target) != "float32":
+            return self.add("convert", widened(target), arg, detail=target)
+        if (known := self._known(arg)) is not None:
+            return self.constant(known, target)
+        if widened(source) != "float32":
+            arg = self.add("convert", "float32", arg, detail="float32")
+        return self.rounded(arg, target)
+
+    def rounded(self, arg: int, dtype: Any) -> int:
+        """A widened result, brought back to the values of `dtype`."""
+        dtype = str(dtype)
+        if dtype in _NARROW_INTEGERS:
+            return self.add("convert", "int32", arg, detail=dtype)
+        if dtype not in _NARROW_FLOATS:
+            return arg
+        if dtype.startswith("float8") and (unclamped := self._unclamped(arg, float(jnp.finfo(dtype).max))):
+            return self.add("saturate", "float32", *unclamped, detail=dtype)
+        return self.add("narrow", "float32", arg, detail=dtype)
+
+    def _apply(self, op: str, args: Sequence[int], target: Any) -> int:
+        types = {self.steps[arg].dtype for arg in args}
+        if len(types) > 1 or op not in POINTWISE[min(types)]:
+            raise Unsupported(
+                f"the kernel lacks it for {' and '.join(sorted(types))}; try jaxnorm.inline_ptx"
+            )
+        number = self.add(op, widened(target), *args)
+        return number if op in _EXACT and types == {"float32"} else self.rounded(number, target)
+
+    def _reduced(self, arg: int, dtype: Any, bits: tuple[int, int]) -> int:
+        """`reduce_precision` works on the bits of `dtype`, so a narrow type's subnormals fare differently."""
+        info = jnp.finfo(dtype)
+        if str(dtype) != "float8_e4m3fn" and bits[0] >= info.nexp and bits[1] >= info.nmant:  # IEEE's alone
+            return arg
+        if str(dtype) == "float32" and bits == (8, 7):
+            return self.rounded(arg, "bfloat16")
+        if str(dtype) == "float32" and bits == (5, 10):
+            return self._flushed(arg, 2**-14 - 2**-26, "float16")
+        raise Unsupported("the kernel reduces only float32, to the bits of bfloat16 or float16")
+
+    def _flushed(self, arg: int, least: float, dtype: str) -> int:
+        """Rounded to `dtype`, with a signed zero for what is below `least`."""
+        is_tiny = self.add("lt", "bool", self.add("abs", "float32", arg), self.constant(least, "float32"))
+        zero = self.add("mul", "float32", arg, self.constant(0, "float32"))
+        return self.add("select_n", "float32", is_tiny, self.rounded(arg, dtype), zero)
+
+    def _power(self, arg: int, exponent: int, dtype: Any) -> int:
+        if exponent < 0:
+            return self._apply("div", [self.constant(1, dtype), self._power(arg, -exponent, dtype)], dtype)
+        if exponent == 0:
+            raise Unsupported("the exponent is 0; write the constant 1")
+        if exponent == 1:
+            return arg
+        half = self._power(arg, exponent // 2, dtype)
+        square = self._apply("mul", [half, half], dtype)
+        return self._apply("mul", [square, arg], dtype) if exponent % 2 else square
+
+    def _known(self, number: int) -> Any:
+        step = self.steps[number]
+        if step.op != "constant":
+            return None
+        return step.detail if step.dtype == "bool" else np.uint32(step.detail).view(step.dtype)
+
+    def _is_power_of_two(self, number: int) -> bool:
+        known = self._known(number)
+        return isinstance(known, np.float32) and math.frexp(known)[0] == 0.5 and abs(math.log2(known)) < 127
+
+    def _unclamped(self, number: int, limit: float) -> tuple[int, ...]:
+        """The argument of a clamp to [-limit, limit], which the hardware's FP8 cast does for free."""
+        bounds = {"min": limit, "max": -limit}
+        while bounds:
+            step = self.steps[number]
+            bound = bounds.pop(step.op, math.nan)
+            others = tuple(arg for arg in step.args if self._known(arg) != bound)
+            if len(step.args) != 2 or len(others) != 1:
+                return ()
+            (number,) = others
+        return (number,)

@@ -1,0 +1,142 @@
+"""An epilogue as a flat list of primitive operations, with its `jit`s and custom derivatives inlined."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core, source_info_util
+
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
+_IDENTITIES = {"copy", "stop_gradient", "name", "pvary", "reshard", "sharding_constraint"}
+
+
+@dataclass(eq=False)
+class Value:
+    shape: tuple[int, ...]
+    dtype: Any
+    producer: Operation | None = None
+    literal: Any = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(eq=False)
+class Operation:
+    equation: Any
+    inputs: list[Value]
+    caller: Any  # the outermost equation around it; JAX's cached helpers keep their first user's line
+    outputs: list[Value] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.equation.primitive.name
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.equation.params
+
+    def describe(self) -> str:
+        lines = (source_info_util.summarize(e.source_info) for e in (self.caller, self.equation))
+        return f"`{self.name}` at {next(filter(None, lines), 'an unknown line')}"
+
+
+class Graph:
+    """A traced function from the accumulator and the captured arrays to a list of arrays.
+
+    Epilogues that compute the same are equal, so that a call outside `jit` is compiled only once.
+    """
+
+    def __init__(self, function: Callable[..., Sequence[Any]], *types: Any) -> None:
+        self.jaxpr = jax.make_jaxpr(function)(*types)
+        self._operations: list[Operation] = []
+        self._key: list[Any] = [*self.jaxpr.in_avals]
+        self._numbers: dict[Value, int] = {}
+        self.inputs = [self._new_value(aval) for aval in self.jaxpr.in_avals]
+        self.outputs = self._inline(self.jaxpr, self.inputs, caller=None)
+        self._key += [self._numbers[value] for value in self.outputs]
+
+    def __call__(self, acc: jax.Array, *captured: jax.Array) -> list[jax.Array]:
+        return core.jaxpr_as_fun(self.jaxpr)(acc, *captured)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Graph) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(tuple(operation.name for operation in self._operations))
+
+    def __repr__(self) -> str:
+        return str(self.jaxpr)
+
+    def needed(self, wanted: Sequence[Value], known: Any = ()) -> list[Operation]:
+        """The operations that compute `wanted` from the inputs and the `known` values, in order."""
+        live, needed = {value for value in wanted if value not in known}, []
+        for operation in reversed(self._operations):
+            if live.intersection(operation.outputs):
+                live.update(value for value in operation.inputs if value not in known)
+                needed.append(operation)
+        return needed[::-1]
+
+    def evaluate(self, wanted: Sequence[Value], known: dict[Value, Any]) -> list[Any]:
+        """Compute some values with JAX, on arrays with no sharding in their types. Extends `known`."""
+
+        def read(value: Value) -> Any:
+            return known[value] if value.literal is None else jax.numpy.asarray(value.literal)
+
+        for operation in self.needed(wanted, known):
+            primitive = operation.equation.primitive
+            params = {key: None if key.endswith("sharding") else p for key, p in operation.params.items()}
+            results = primitive.bind(*map(read, operation.inputs), **params)
+            known.update(
+                zip(operation.outputs, results if primitive.multiple_results else [results], strict=True)
+            )
+        return [read(value) for value in wanted]
+
+    def _new_value(self, aval: Any, producer: Operation | None = None, literal: Any = None) -> Value:
+        value = Value(aval.shape, aval.dtype, producer)
+        self._numbers[value] = len(self._numbers)
+        if literal is not None:
+            value.literal = literal if isinstance(literal, jax.Array) else np.asarray(literal, aval.dtype)
+            self._key.append(
+                (aval, id(literal) if isinstance(literal, jax.Array) else value.literal.tobytes())
+            )
+        return value
+
+    def _add(self, equation: Any, inputs: list[Value], outvars: Sequence[Any], caller: Any) -> list[Value]:
+        operation = Operation(equation, inputs, caller or equation)
+        operation.outputs = [self._new_value(variable.aval, operation) for variable in outvars]
+        self._operations.append(operation)
+        return operation.outputs
+
+    def _inline(self, closed: Any, inputs: Sequence[Value], caller: Any) -> list[Value]:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        values = dict(zip(jaxpr.invars, inputs, strict=True))
+        for variable, constant in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+            values[variable] = self._new_value(variable.aval, literal=constant)
+
+        def read(atom: Any) -> Value:
+            is_literal = isinstance(atom, core.Literal)
+            return self._new_value(atom.aval, literal=atom.val) if is_literal else values[atom]
+
+        for equation in jaxpr.eqns:
+            name, arguments = equation.primitive.name, [read(atom) for atom in equation.invars]
+            if name in _CALLS:
+                body = equation.params["jaxpr" if "jaxpr" in equation.params else "call_jaxpr"]
+                results = self._inline(body, arguments, caller or equation)
+            else:
+                self._key.append((equation.primitive, equation.params, [self._numbers[a] for a in arguments]))
+                if name in _IDENTITIES:
+                    results = arguments
+                elif name == "optimization_barrier":  # one each, as some may be the kernel's and some XLA's
+                    pairs = zip(arguments, equation.outvars, strict=True)
+                    results = [self._add(equation, [value], [out], caller)[0] for value, out in pairs]
+                else:
+                    results = self._add(equation, arguments, equation.outvars, caller)
+            values.update(zip(equation.outvars, results, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]

@@ -1,0 +1,295 @@
+"""Splits an epilogue into what XLA computes before the kernel, the kernel's program, and what follows.
+
+Whatever does not depend on the accumulator comes before, less its last broadcasts and pointwise steps,
+which are cheaper inside. An operation that the kernel lacks may follow it if its inputs are compact.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jax.extend import core
+
+from jaxnorm.compiler import layout as layouts
+from jaxnorm.compiler.builder import Builder, is_pointwise, widened
+from jaxnorm.compiler.graph import Graph, Operation, Value
+from jaxnorm.compiler.layout import Frame, Layout, Mode, Unsupported
+from jaxnorm.spec.program import Bits, Matrix, Program
+
+MAX_GROUP_ROWS, MAX_GROUP_COLS = 128, 256
+_MAX_OPERATIONS = 250  # each is unrolled over a thread's 128 elements
+_MAX_DEPTH = 128  # of a chain of steps, which the kernel's tracer follows by recursion
+_COMPACT = 16  # a compact value has at most one element for so many of the accumulator's
+
+_REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "or": "max", "and": "min"}
+_GROUPS = (
+    f"a group must be a power of two, up to {MAX_GROUP_COLS} columns as in reshape(M, -1, g) or up to "
+    f"{MAX_GROUP_ROWS} rows as in reshape(-1, g, N)"
+)
+_SUPPORTED = (
+    "the kernel has pointwise operations, and sum, prod, max, min, indexing and concatenation over the last "
+    "axis of reshape(M, -1, g); see docs/flex_gemm.md"
+)
+
+
+class Placed(NamedTuple):
+    value: Value
+    layout: Layout
+
+
+class Translation(NamedTuple):
+    """`operands` and `results` are the epilogue's values for those of the program."""
+
+    program: Program
+    frame: Frame
+    operands: list[Placed]
+    results: list[Placed]
+
+
+class _Held(NamedTuple):
+    """A value that the kernel computes."""
+
+    step: int
+    layout: Layout
+
+
+class _NeedsHalves(Exception):
+    """The epilogue combines the two halves of a row, so each tile must take columns from both."""
+
+
+def translate(epilogue: Graph) -> Translation:
+    """Raises `Unsupported` with the operation, its line and the reason."""
+    acc = epilogue.inputs[0]
+    rows, cols = acc.size // acc.shape[-1], acc.shape[-1]
+    try:
+        return _Translator(epilogue, Frame(rows, 1, cols)).run()
+    except _NeedsHalves:
+        return _Translator(epilogue, Frame(rows, 2, cols // 2)).run()
+
+
+def _keeps_order(operation: Operation) -> bool:
+    """Whether the result has the argument's elements in their order. The kernel never skips a rounding."""
+    if operation.name == "reshape":
+        return operation.params["dimensions"] is None
+    return operation.name in ("squeeze", "optimization_barrier")
+
+
+class _Translator:
+    def __init__(self, epilogue: Graph, frame: Frame) -> None:
+        self.epilogue, self.frame, self.builder = epilogue, frame, Builder()
+        acc = self.builder.add("acc", "float32", varies=Bits(-1, frame.halves - 1, -1))
+        self.held = {epilogue.inputs[0]: _Held(acc, layouts.concatenated([frame.axes]))}
+        self.after: dict[Value, str] = {}  # with the reason why the kernel does not compute it
+        self.operands: list[Placed] = []
+        self.captures: dict[Placed, int] = {}
+
+    def run(self) -> Translation:
+        operations = self.epilogue.needed(self.epilogue.outputs)
+        if len(operations) > _MAX_OPERATIONS:
+            raise Unsupported(f"the epilogue has {len(operations)} operations, over {_MAX_OPERATIONS}")
+        stored = list(self.epilogue.outputs)
+        for operation in operations:
+            if reason := self.place(operation):
+                inputs = [value for value in operation.inputs if value in self.held]
+                if any(value.size * _COMPACT > self.frame.size for value in inputs):
+                    raise Unsupported(reason)
+                self.after.update(dict.fromkeys(operation.outputs, reason))
+                stored += inputs
+        return self.finish([value for value in dict.fromkeys(stored) if value in self.held])
+
+    def place(self, operation: Operation) -> str | None:
+        """Add the operation to the program if it belongs there. Returns why it must follow the kernel."""
+        if any(core.jaxprs_in_params(operation.params)):
+            raise Unsupported(
+                f"{operation.describe()} holds a function of its own, as control flow does; use jnp.where"
+            )
+        if reasons := [self.after[value] for value in operation.inputs if value in self.after]:
+            return reasons[0]
+        if any(value in self.held for value in operation.inputs):
+            try:
+                self.held.update(zip(operation.outputs, self.apply(operation), strict=True))
+            except Unsupported as error:
+                return f"{operation.describe()} is not supported: {error}"
+        return None
+
+    def finish(self, stored: list[Value]) -> Translation:
+        """Drop the steps and operands that no result needs."""
+        if not stored:
+            raise Unsupported("no result of the epilogue depends on the product")
+        steps, live = self.builder.steps, {self.held[value].step for value in stored}
+        for number in reversed(range(len(steps))):
+            live.update(steps[number].args if number in live else ())
+        numbers = {old: new for new, old in enumerate(sorted(live))}
+        kept, operands, matrices = [], list[Placed](), []
+        for step in (steps[number] for number in numbers):
+            if step.op == "load":
+                operands.append(self.operands[step.detail])
+                matrices.append(Matrix(str(operands[-1].value.dtype), step.varies))
+                step = step._replace(detail=len(operands) - 1)
+            kept.append(step._replace(args=tuple(numbers[arg] for arg in step.args)))
+        depths: list[int] = []
+        for step in kept:
+            depths.append(1 + max((depths[arg] for arg in step.args), default=0))
+        if max(depths) > _MAX_DEPTH:
+            raise Unsupported(f"the epilogue has a chain of {max(depths)} steps, over {_MAX_DEPTH}")
+        sources = tuple(numbers[self.held[value].step] for value in stored)
+        results = tuple(Matrix(str(v.dtype), kept[s].varies) for v, s in zip(stored, sources, strict=True))
+        program = Program(tuple(kept), tuple(matrices), results, sources, self.frame.halves)
+        return Translation(program, self.frame, operands, [Placed(v, self.held[v].layout) for v in stored])
+
+    def apply(self, operation: Operation) -> list[_Held]:
+        name, params, source = operation.name, operation.params, operation.inputs[0]
+        if not all(value.size for value in operation.outputs):
+            raise Unsupported("its result is empty")
+        if is_pointwise(name):
+            layout, args = self.arguments(operation.inputs, operation.outputs[0].shape)
+            return [_Held(self.pointwise(operation, args), layout)]
+        if name in ("concatenate", "stack"):
+            return [self.join(operation.inputs, params["dimension" if name == "concatenate" else "axis"])]
+        if source not in self.held:
+            raise Unsupported(_SUPPORTED)
+        step, layout = held = self.held[source]
+        match name:
+            case _ if _keeps_order(operation):
+                return [held]
+            case "broadcast_in_dim":
+                axes = params["broadcast_dimensions"]
+                return [_Held(step, layouts.broadcast(layout, source.shape, params["shape"], axes))]
+            case "transpose":
+                modes = layouts.by_axis(layout, source.shape)
+                return [_Held(step, layouts.concatenated(modes[axis] for axis in params["permutation"]))]
+            case "slice":
+                strides = params["strides"] or [1] * len(source.shape)
+                ranges = map(range, params["start_indices"], params["limit_indices"], strides)
+                return [self.index(source, dict(enumerate(ranges)))]
+            case "split" | "unstack":
+                sizes = [int(size) for size in params.get("sizes", [1] * len(operation.outputs))]
+                parts = (range(sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes)))
+                return [self.index(source, {params["axis"]: indices}) for indices in parts]
+            case _ if name.startswith("reduce_") and name[7:] in _REDUCTIONS:
+                return [self.reduce(source, name[7:], params["axes"])]
+        raise Unsupported(_SUPPORTED)
+
+    def pointwise(self, operation: Operation, args: Sequence[int]) -> int:
+        source, target = operation.inputs[-1].dtype, operation.outputs[0].dtype
+        if operation.params.get("accuracy") is not None:
+            raise Unsupported("the kernel has one accuracy for each function; leave out accuracy=")
+        if operation.params.get("out_dtype") is not None:  # JAX casts the arguments, not the result
+            pairs = zip(args, operation.inputs, strict=True)
+            args, source = [self.builder.convert(arg, value.dtype, target) for arg, value in pairs], target
+        return self.builder.pointwise(operation.name, operation.params, args, source, target)
+
+    def arguments(self, values: Sequence[Value], shape: Sequence[int]) -> tuple[Layout, list[int]]:
+        """The common layout of values that broadcast to `shape`, and their steps."""
+        held = [value for value in values if value in self.held]
+        layout = layouts.unified(
+            [layouts.broadcast(self.held[v].layout, v.shape, shape, range(len(v.shape))) for v in held]
+        )
+        if any(value.size > 1 for value in values if value not in held):
+            layout = layouts.anchored(layout, self.frame.size)
+        return layout, [self.held[v].step if v in held else self.spread(v, shape, layout) for v in values]
+
+    def spread(self, value: Value, shape: Sequence[int], layout: Layout, axes: Sequence[int] = ()) -> int:
+        """The step for a captured value that is broadcast to an array of this shape and layout."""
+        axes = axes or range(len(value.shape))
+        return self.capture(Placed(value, layouts.unbroadcast(layout, value.shape, shape, axes)))
+
+    def capture(self, placed: Placed) -> int:
+        if placed not in self.captures:
+            try:
+                self.captures[placed] = self.recompute(*placed)
+            except Unsupported:
+                dtype, varies = widened(placed.value.dtype), self.frame.mask(placed.layout)
+                self.captures[placed] = self.builder.add(
+                    "load", dtype, detail=len(self.operands), varies=varies
+                )
+                self.operands.append(placed)
+        return self.captures[placed]
+
+    def recompute(self, value: Value, layout: Layout) -> int:
+        """A captured value from what it was made of, so that XLA need not write it to memory."""
+        if isinstance(value.literal, np.ndarray) and value.size == 1:
+            return self.builder.constant(value.literal.reshape(()), value.dtype)
+        if (operation := value.producer) is not None:
+            name, inputs = operation.name, operation.inputs
+            if _keeps_order(operation):
+                return self.capture(Placed(inputs[0], layout))
+            if name == "broadcast_in_dim":
+                return self.spread(inputs[0], value.shape, layout, operation.params["broadcast_dimensions"])
+            if is_pointwise(name) and all(source.size <= value.size for source in inputs):
+                return self.pointwise(operation, [self.spread(v, value.shape, layout) for v in inputs])
+        raise Unsupported("it must be loaded")
+
+    def bits(self, modes: Layout, along_rows: bool = False) -> list[Bits]:
+        """The accumulator's bit for each bit of an index into a group, from the least significant."""
+        frame, found = self.frame, list[Bits]()
+        limits = {"rows": MAX_GROUP_ROWS, "half": 2, "cols": MAX_GROUP_COLS // frame.halves}
+        for axis, mode in reversed(frame.within_axes(modes)):
+            if axis == "rows" and not along_rows:
+                raise Unsupported("it moves values between rows, which only a reduction can")
+            if mode.end.bit_count() > 1 or mode.end > limits[axis]:
+                if axis == "cols" and frame.halves == 1 and mode == Mode(frame.cols // 2, 2):
+                    raise _NeedsHalves
+                raise Unsupported(f"it spans {mode.end} {'rows' if axis == 'rows' else 'columns'}; {_GROUPS}")
+            found += Bits(**{axis: mode.end - mode.stride}).singles()
+        return found
+
+    def reduce(self, source: Value, kind: str, axes: Sequence[int]) -> _Held:
+        step, layout = self.held[source]
+        modes = layouts.by_axis(layouts.anchored(layout, self.frame.size), source.shape)
+        bits = Bits()
+        for bit in self.bits(layouts.concatenated(modes[axis] for axis in axes), along_rows=True):
+            bits |= bit
+        varies = self.builder.varies(step) & ~bits
+        if bits.rows >= 16 and varies.rows & 15:
+            raise Unsupported(f"its rows are not consecutive; {_GROUPS}")
+        if kind in ("and", "or") and source.dtype != bool:
+            raise Unsupported("the kernel has it for bool alone")
+        dtype = "int32" if source.dtype == bool else source.dtype
+        step = self.builder.convert(step, source.dtype, dtype)
+        step = self.builder.add(
+            "reduce", widened(dtype), step, detail=(_REDUCTIONS[kind], bits), varies=varies
+        )
+        step = self.builder.convert(self.builder.rounded(step, dtype), dtype, source.dtype)
+        return _Held(step, layouts.concatenated(d for axis, d in enumerate(modes) if axis not in axes))
+
+    def index(self, source: Value, ranges: dict[int, range]) -> _Held:
+        """A slice fixes the modes above and below those that it runs over."""
+        step, layout = self.held[source]
+        modes = layouts.by_axis(layouts.anchored(layout, self.frame.size), source.shape)
+        for axis, indices in ranges.items():
+            stride = indices.step if len(indices) > 1 else 1
+            span = len(indices) * stride
+            if not span or source.shape[axis] % span or indices.start % span >= stride:
+                raise Unsupported("a slice must take one of equal parts of a group, or every g-th column")
+            sizes = (source.shape[axis] // span, len(indices), stride)
+            above, modes[axis], below = layouts.by_axis(modes[axis], sizes)
+            for fixed, index in zip((above, below), divmod(indices.start, span), strict=True):
+                for i, bit in enumerate(self.bits(fixed)):
+                    detail, varies = (bit, bool(index >> i & 1)), self.builder.varies(step) & ~bit
+                    step = self.builder.add("pick", widened(source.dtype), step, detail=detail, varies=varies)
+        return _Held(step, layouts.concatenated(modes))
+
+    def join(self, pieces: Sequence[Value], axis: int) -> _Held:
+        """Concatenation undoes a split: a new mode chooses the piece."""
+        shape = pieces[0].shape
+        if any(piece.shape != shape for piece in pieces):
+            raise Unsupported("the pieces must be equal parts of a group")
+        layout, steps = self.arguments(pieces, shape)
+        modes = layouts.by_axis(layouts.anchored(layout, self.frame.size), shape)
+        modes.insert(axis, (Mode(0, len(pieces)),))
+        layout = layouts.anchored(layouts.concatenated(modes), self.frame.size)
+        for bit in self.bits(layouts.by_axis(layout, [*shape[:axis], len(pieces), *shape[axis:]])[axis]):
+            steps = [
+                self.builder.add(
+                    "join",
+                    widened(pieces[0].dtype),
+                    *pair,
+                    detail=bit,
+                    varies=self.builder.varies(*pair) | bit,
+                )
+                for pair in zip(steps[::2], steps[1::2], strict=True)
+            ]
+        return _Held(steps[0], layout)

@@ -1,0 +1,86 @@
+"""Runs an epilogue program with jax.numpy, on whole matrices, in place of the kernel."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxnorm import epilogues
+from jaxnorm.backends.reference.rounding import divide_exactly
+from jaxnorm.spec.program import compress
+
+_ALIASES = {
+    "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
+    "xor": lax.bitwise_xor,
+    "not": lax.bitwise_not,
+    "round_away": lax.round,
+    "round_even": jnp.round,
+}
+_INLINE_PTX = {
+    epilogues._EXACT_DIVISION: divide_exactly,
+    "fma.rn.f32 $0, $1, $2, 0f3F800000;": lambda x, y: x * y + 1,
+}
+
+
+def launch(call, arrays):
+    """Takes and returns what `jaxnorm.backends.cuda.gemm.backend.launch` does."""
+    a, b, *operands = arrays
+    assert tuple(operand.shape for operand in operands) == call.operand_shapes
+    spec = "lmk,lhck->lmhc" if call.transpose_b else "lmk,lkhc->lmhc"
+    acc = jnp.einsum(spec, a, b, preferred_element_type=jnp.float32)
+    assert acc.shape == (call.batch, call.rows, call.program.halves, call.cols)
+    values = []
+    for step in call.program.steps:
+        value = _evaluate(step, [values[arg] for arg in step.args], acc, operands)
+        values.append(jnp.broadcast_to(value, acc.shape).astype(step.dtype))
+    results = [
+        _moved(values[number], lambda index, mask: index[index & ~mask == 0], matrix.varies).astype(
+            matrix.dtype
+        )
+        for number, matrix in zip(call.program.stored, call.program.results, strict=True)
+    ]
+    assert tuple(result.shape for result in results) == call.result_shapes
+    return results
+
+
+def _moved(value, source, bits, shape=None):
+    """Along each of rows, halves and columns, element `i` comes from `source(i, that axis's bits)`."""
+    for axis, mask in enumerate(bits, 1):
+        index = source(np.arange((shape or value.shape)[axis]), mask)
+        assert index.max() < value.shape[axis]
+        if not np.array_equal(index, np.arange(value.shape[axis])):
+            value = jnp.take(value, index, axis)
+    return value
+
+
+def _evaluate(step, args, acc, operands):
+    match step.op:
+        case "acc":
+            return acc
+        case "constant":
+            return bool(step.detail) if step.dtype == "bool" else np.uint32(step.detail).view(step.dtype)
+        case "load":
+            return _moved(operands[step.detail], compress, step.varies, acc.shape)
+        case "reduce":
+            (total,), (op, bits) = args, step.detail
+            for bit in bits.singles():
+                total = lax.optimization_barrier(getattr(lax, op)(total, _moved(total, np.bitwise_xor, bit)))
+            return total
+        case "pick":
+            bit, is_set = step.detail
+            return _moved(args[0], lambda index, mask: index | mask if is_set else index & ~mask, bit)
+        case "join":
+            is_set = sum(
+                index & mask for index, mask in zip(np.indices(acc.shape[1:]), step.detail, strict=True)
+            )
+            return jnp.where(is_set, args[1], args[0])
+        case "convert" | "narrow":
+            return lax.optimization_barrier(args[0].astype(step.detail))
+        case "saturate":
+            limit = float(jnp.finfo(step.detail).max)
+            return lax.optimization_barrier(jnp.clip(args[0], -limit, limit).astype(step.detail))
+        case "bitcast_convert_type":
+            return lax.bitcast_convert_type(args[0], step.dtype)
+        case "inline_ptx":
+            return _INLINE_PTX[step.detail](*args)
+    return (_ALIASES.get(step.op) or getattr(lax, step.op))(*args)
