@@ -22,7 +22,7 @@ UNSUPPORTED = {
     r"`slice`.*equal parts": lambda acc: acc[:, 1:],
     r"`slice`.*between rows": lambda acc: acc[::2],
     r"`add`.*unrelated positions": lambda acc: acc.reshape(-1, 2, 2).mT + acc.reshape(-1, 2, 2),
-    r"`mul`.*pairs elements": lambda acc: cols(acc, 2)[..., None] * cols(acc, 2)[..., None, :],
+    r"`mul`.*outer product": lambda acc: cols(acc, 2)[..., None] * cols(acc, 2)[..., None, :],
     r"`div`.*lacks it for int32.*inline_ptx": lambda acc: lax.div(acc.astype(jnp.int32), 3),
     r"`reduce_precision`.*only float32": lambda acc: lax.reduce_precision(acc.astype(jnp.float16), 8, 7),
     r"`exp`.*accuracy=": lambda acc: lax.exp(acc, accuracy=lax.AccuracyMode.HIGHEST),
