@@ -33,11 +33,42 @@ class Quantized:
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """Each value times its scale. Gradients pass straight through to `unquantized`."""
+        check_arrays(self)
         scales = lax.stop_gradient(self.scales)
         if self.unquantized is None:  # a gradient reaches `values`, which raises
             return fp8.dequantize(self.values, scales, self.spec).astype(dtype)
         product = fp8.dequantize(lax.stop_gradient(self.values), scales, self.spec).astype(dtype)
         return straight_through(with_partitions(product, partitions(self.unquantized)), self.unquantized)
+
+
+def check_arrays(quantized: Quantized) -> None:
+    """Raises unless the arrays are those that the spec describes.
+
+    Whatever reads a `Quantized` calls this. The constructor cannot, because JAX also builds pytrees
+    whose leaves are shardings, axes or placeholders.
+    """
+    values, scales, plain, spec = quantized.values, quantized.scales, quantized.unquantized, quantized.spec
+    if values.dtype != jnp.float8_e4m3fn:
+        raise ValueError(
+            f"The values of a Quantized must be float8_e4m3fn, got {values.dtype}. "
+            "If these are the bytes of FP8 values, use `values.view(jnp.float8_e4m3fn)`."
+        )
+    if scales.dtype != spec.scales_dtype:
+        raise ValueError(
+            f"The scales of a Quantized with {spec} must be {spec.scales_dtype}, got {scales.dtype}. "
+            "Convert the scales, or use the spec that they were made with."
+        )
+    if scales.shape != (expected := spec.scales_shape(values.shape)):
+        raise ValueError(
+            f"Values of shape {values.shape} with {spec} need scales of shape {expected}, got "
+            f"{scales.shape}. Use the spec that they were made with. To slice or concatenate the rows "
+            "of a Quantized, use scale_layout='row' and treat all of its arrays alike."
+        )
+    if plain is not None and plain.shape != values.shape:
+        raise ValueError(
+            f"`unquantized` must have the shape of the values, {values.shape}, got {plain.shape}. "
+            "Slice or reshape all the arrays of a Quantized alike."
+        )
 
 
 jax.export.register_pytree_node_serialization(

@@ -67,6 +67,8 @@ class Fp8:
 
     def scales_shape(self, shape: tuple[Any, ...]) -> tuple[Any, ...]:
         """The shape of the scales for values of `shape`. Raises if those cannot be quantised this way."""
+        if not shape:
+            raise ValueError("quantize: a scalar has no groups. Pass an array of shape (..., N).")
         groups, rest = divmod(shape[-1], self.group_size)
         if rest != 0:
             raise ValueError(

@@ -13,6 +13,8 @@ from jaxnorm.backends.reference.tangents import straight_through, without_deriva
 from jaxnorm.sharding import partitions, with_partitions
 from jaxnorm.spec.fp8 import FP8_MAX, MIN_AMAX, Fp8
 
+_NAN_BITS = 0x7FC00000
+
 
 def quantize(
     y: jax.Array, fp8: Fp8, divide: Callable[[jax.Array, jax.Array], jax.Array] = divide_exactly
@@ -47,7 +49,8 @@ def dequantize(values: jax.Array, scales: jax.Array, fp8: Fp8) -> jax.Array:
     scales = row_scales(scales, fp8, values.shape)
     if fp8.scale_format == "ue8m0":
         exponent = lax.bitcast_convert_type(scales, jnp.uint8).astype(jnp.int32)
-        scales = jnp.where(exponent < 255, _power_of_two(exponent), jnp.nan)
+        # NaN is chosen as bits, because `debug_nans` reports a float NaN even where it is not selected.
+        scales = lax.bitcast_convert_type(jnp.where(exponent < 255, exponent << 23, _NAN_BITS), jnp.float32)
     return (groups * scales[..., None]).reshape(values.shape)
 
 

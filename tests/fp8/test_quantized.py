@@ -1,0 +1,69 @@
+"""A `Quantized` is read only if its arrays are those that its spec describes."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxnorm
+from jaxnorm import Fp8
+
+SPECS = [
+    Fp8(32),
+    Fp8(32, "pow2", "column"),
+    Fp8(32, "ue8m0", "column"),
+    Fp8(32, "ue8m0", "packed16"),
+    Fp8(32, "ue8m0", "packed32"),
+]
+every_layout = pytest.mark.parametrize("spec", SPECS, ids=lambda s: f"{s.scale_format}-{s.scale_layout}")
+
+
+def zeros(spec, shape=(3, 96)):
+    scales = np.zeros(spec.scales_shape(shape), spec.scales_dtype)
+    return jaxnorm.Quantized(np.zeros(shape, jnp.float8_e4m3fn), scales, None, spec)
+
+
+@every_layout
+@pytest.mark.parametrize(
+    ("field", "spoil", "message"),
+    [
+        ("scales", lambda q: q.scales[..., :1], "need scales of shape"),
+        ("scales", lambda q: q.scales[None], "need scales of shape"),
+        ("scales", lambda q: np.concatenate([q.scales] * 2, -1), "need scales of shape"),
+        ("scales", lambda q: np.zeros(q.scales.shape, np.uint8), "scales of a Quantized"),
+        ("values", lambda q: q.values[:, :32].repeat(2, 0), "need scales of shape"),
+        ("values", lambda q: q.values[:, :40], "must divide"),
+        ("values", lambda q: q.values[0, 0], "scalar"),
+        ("values", lambda q: q.values.view(np.uint8), "float8_e4m3fn"),
+        ("unquantized", lambda q: np.zeros(96, np.float32), "shape of the values"),
+    ],
+)
+def test_arrays_that_do_not_match_are_refused(spec, field, spoil, message):
+    spoiled = replace(zeros(spec), **{field: spoil(zeros(spec))})
+    with pytest.raises(ValueError, match=message):
+        spoiled.dequantize()
+
+
+@pytest.mark.parametrize("spec", SPECS[1:])
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("rows", [2, 3, 4])
+def test_concatenating_transposed_scales_like_their_values_is_refused(spec, axis, rows):
+    one = zeros(spec, (rows, 96))
+    joined = jax.tree.map(lambda *parts: np.concatenate(parts, axis), one, one)
+    with pytest.raises(ValueError, match="scale_layout='row'"):
+        jax.jit(jaxnorm.Quantized.dequantize)(joined)
+
+
+@pytest.mark.parametrize("spec", SPECS[2:])
+def test_exponents_raise_no_false_alarm_under_debug_nans(spec):
+    with jax.debug_nans(True), jax.disable_jit():
+        quantized = jaxnorm.rms_norm(jnp.ones((3, 96)), eps=0.0, quantize=spec, backend="reference")
+        np.testing.assert_array_equal(quantized.dequantize(), 1)
+
+
+def test_the_exponent_255_is_nan():
+    scales = np.array([[128, 255]], np.uint8).view(jnp.float8_e8m0fnu)
+    quantized = jaxnorm.Quantized(np.ones((1, 64), jnp.float8_e4m3fn), scales, None, Fp8(32, "ue8m0"))
+    np.testing.assert_array_equal(quantized.dequantize(), np.repeat([[2, np.nan]], 32, 1))
