@@ -1,8 +1,11 @@
 """Everything that jaxnorm takes from CuTeDSL's non-public parts. Check this module first after an upgrade."""
 
+import ctypes
+import inspect
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import jax
 from cutlass import Int32
 from cutlass._mlir.dialects import arith, llvm
 from cutlass.jax.ffi import find_cute_dsl_runtime_library, register_ffi
@@ -11,6 +14,14 @@ from cutlass.jax.types import DEFAULT_CUTLASS_DEVICE_MEMSPACE, JaxArray, JaxTrac
 Buffer: TypeAlias = JaxTracedArray  # what a launcher gets for each of XLA's buffers
 
 _ALIGNMENT = 16  # what XLA guarantees for a whole buffer
+
+# The call ABI says how a handler passes XLA's buffers to a kernel. A kernel that is built for another ABI
+# than its handler's reads wild pointers. Exported functions hold kernels of this one, so it never changes.
+_CALL_ABI = 2
+# CuTeDSL 4.8 has no other layout of buffers and lacks the argument. 4.9 builds for ABI 3 without it.
+_ABI_ARGUMENT = (
+    {"ffi_abi_version": _CALL_ABI} if "ffi_abi_version" in inspect.signature(JaxArray).parameters else {}
+)
 
 
 def element_type(dtype: Any) -> Any:
@@ -21,7 +32,18 @@ def element_type(dtype: Any) -> Any:
 def placeholder(array: Any) -> Buffer:
     """Stands for any row-major buffer of the array's dtype and rank while a kernel compiles."""
     shape = (1,) * array.ndim  # CuTeDSL assumes that run-time extents are multiples of these
-    return Buffer(JaxArray(element_type(array.dtype), shape, DEFAULT_CUTLASS_DEVICE_MEMSPACE, _ALIGNMENT))
+    dtype = element_type(array.dtype)
+    return Buffer(JaxArray(dtype, shape, DEFAULT_CUTLASS_DEVICE_MEMSPACE, _ALIGNMENT, **_ABI_ARGUMENT))
+
+
+def handlers() -> dict[str, Any]:
+    """The FFI handlers, by stage, that launch a kernel which was compiled with `placeholder`s."""
+    register_ffi(_CALL_ABI)  # tells XLA the type of the state that the handlers keep
+    library = ctypes.CDLL(runtime_library())
+    return {
+        stage: jax.ffi.pycapsule(getattr(library, f"CuteDSLRT_NvJaxCutlassCall{stage.title()}_v{_CALL_ABI}"))
+        for stage in ("instantiate", "prepare", "execute")
+    }
 
 
 def runtime_library() -> str:
@@ -29,11 +51,6 @@ def runtime_library() -> str:
     if path is None:
         raise RuntimeError("CuTeDSL's runtime library is missing; reinstall nvidia-cutlass-dsl.")
     return path
-
-
-def register_handler_state() -> None:
-    """Tells XLA the type of the state that CuTeDSL's FFI handlers keep."""
-    register_ffi(2)
 
 
 def inline_asm(

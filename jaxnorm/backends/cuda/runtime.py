@@ -76,13 +76,7 @@ def build(kernel: Kernel, arch: str, operands: Any, results: Any) -> bytes:
 @functools.cache
 def register() -> None:
     """Registers CuTeDSL's FFI handlers under our own name, so that only our calls become partitionable."""
-    cutedsl.register_handler_state()
-    library = ctypes.CDLL(cutedsl.runtime_library())
-    handlers = {
-        stage: jax.ffi.pycapsule(getattr(library, f"CuteDSLRT_NvJaxCutlassCall{stage.title()}_v2"))
-        for stage in ("instantiate", "prepare", "execute")
-    }
-    jax.ffi.register_ffi_target(TARGET, handlers, platform="CUDA")
+    jax.ffi.register_ffi_target(TARGET, cutedsl.handlers(), platform="CUDA")
     jax.ffi.register_ffi_target_as_batch_partitionable(TARGET)
 
 
