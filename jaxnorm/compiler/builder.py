@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxnorm.compiler.graph import Operation
 from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.spec.program import Bits, Step
 
@@ -72,6 +73,16 @@ class Builder:
         return self.add(
             "constant", widened(dtype), detail=int(wide if wide.dtype == bool else wide.view("u4"))
         )
+
+    def operation(self, operation: Operation, args: Sequence[int]) -> int:
+        """A pointwise operation of an epilogue, on the steps of its inputs."""
+        source, target = operation.inputs[-1].dtype, operation.outputs[0].dtype
+        if operation.params.get("accuracy") is not None:
+            raise Unsupported("the kernel has one accuracy for each function; leave out accuracy=")
+        if operation.params.get("out_dtype") is not None:  # JAX casts the arguments, not the result
+            pairs = zip(args, operation.inputs, strict=True)
+            args, source = [self.convert(arg, value.dtype, target) for arg, value in pairs], target
+        return self.pointwise(operation.name, operation.params, args, source, target)
 
     def pointwise(
         self, op: str, params: dict[str, Any], args: Sequence[int], source: Any, target: Any

@@ -21,6 +21,8 @@ class Value:
     dtype: Any
     producer: Operation | None = None
     literal: Any = None
+    # The reduction that this value is a partial result of. Applied to this value, it gives its own result.
+    partial_of: Operation | None = None
 
     @property
     def size(self) -> int:
@@ -41,6 +43,13 @@ class Operation:
     @property
     def params(self) -> dict[str, Any]:
         return self.equation.params
+
+    def bind(self, *arrays: Any) -> Sequence[Any]:
+        """Apply the primitive to arrays with no sharding in their types."""
+        primitive = self.equation.primitive
+        params = {key: None if key.endswith("sharding") else p for key, p in self.params.items()}
+        results = primitive.bind(*arrays, **params)
+        return results if primitive.multiple_results else [results]
 
     def describe(self) -> str:
         lines = (source_info_util.summarize(e.source_info) for e in (self.caller, self.equation))
@@ -89,13 +98,12 @@ class Graph:
         def read(value: Value) -> Any:
             return known[value] if value.literal is None else jax.numpy.asarray(value.literal)
 
+        for part in list(known):
+            if reduction := part.partial_of:
+                (total,) = reduction.outputs
+                known[total] = reduction.bind(known[part])[0].astype(total.dtype)
         for operation in self.needed(wanted, known):
-            primitive = operation.equation.primitive
-            params = {key: None if key.endswith("sharding") else p for key, p in operation.params.items()}
-            results = primitive.bind(*map(read, operation.inputs), **params)
-            known.update(
-                zip(operation.outputs, results if primitive.multiple_results else [results], strict=True)
-            )
+            known.update(zip(operation.outputs, operation.bind(*map(read, operation.inputs)), strict=True))
         return [read(value) for value in wanted]
 
     def _new_value(self, aval: Any, producer: Operation | None = None, literal: Any = None) -> Value:

@@ -127,6 +127,13 @@ def cut(layout: Iterable[Mode], strides: Iterable[int]) -> Layout:
     return tuple(modes)
 
 
+def without(layout: Layout, modes: Layout) -> Layout:
+    """What is left of a layout when the positions that `modes` run over are taken out."""
+    return tuple(
+        own for own in cut(layout, edges(modes)) if not any(m.stride <= own.stride < m.end for m in modes)
+    )
+
+
 def edges(layout: Iterable[Mode]) -> set[int]:
     return {edge for mode in layout for edge in (mode.stride, mode.end)}
 

@@ -1,11 +1,13 @@
 """Splits an epilogue into what XLA computes before the kernel, the kernel's program, and what follows.
 
 Whatever does not depend on the accumulator comes before, less its last broadcasts and pointwise steps,
-which are cheaper inside. An operation that the kernel lacks may follow it if its inputs are compact.
+which are cheaper inside. An operation that the kernel lacks may follow it if its inputs are compact. A
+reduction that is too long for a tile is split: the kernel stores partial results, and XLA finishes them.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,14 +16,18 @@ from jax.extend import core
 
 from jaxnorm.compiler import layout as layouts
 from jaxnorm.compiler.builder import Builder, is_pointwise, widened
+from jaxnorm.compiler.captures import Captures, Placed, keeps_order
 from jaxnorm.compiler.graph import Graph, Operation, Value
 from jaxnorm.compiler.layout import Frame, Layout, Mode, Unsupported
 from jaxnorm.spec.program import Bits, Matrix, Program
 
 MAX_GROUP_ROWS, MAX_GROUP_COLS = 128, 256
 _MAX_OPERATIONS = 250  # each is unrolled over a thread's 128 elements
-_MAX_DEPTH = 128  # of a chain of steps, which the kernel's tracer follows by recursion
+_MAX_DEPTH = 128  # of a chain of steps, each of which must wait for the one before it
 _COMPACT = 16  # a compact value has at most one element for so many of the accumulator's
+# The most that one partial result covers. These rows are one warp's, and combining warps would spill
+# registers. These columns divide every tile.
+_PARTIAL = {"rows": 16, "half": 2, "cols": 64}
 
 _REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "or": "max", "and": "min"}
 _GROUPS = (
@@ -32,11 +38,6 @@ _SUPPORTED = (
     "the kernel has pointwise operations, and sum, prod, max, min, indexing and concatenation over the last "
     "axis of reshape(M, -1, g); see docs/flex_gemm.md"
 )
-
-
-class Placed(NamedTuple):
-    value: Value
-    layout: Layout
 
 
 class Translation(NamedTuple):
@@ -59,45 +60,58 @@ class _NeedsHalves(Exception):
     """The epilogue combines the two halves of a row, so each tile must take columns from both."""
 
 
-def translate(epilogue: Graph) -> Translation:
-    """Raises `Unsupported` with the operation, its line and the reason."""
+def translate(epilogue: Graph, max_row_period: int | None = None) -> Translation:
+    """Raises `Unsupported` with the operation, its line and the reason.
+
+    `max_row_period`, a power of two, bounds the program's `row_period`, so that the rows can be sharded at
+    any multiple of it. XLA then repeats a captured array that has a longer period.
+    """
     acc = epilogue.inputs[0]
     rows, cols = acc.size // acc.shape[-1], acc.shape[-1]
     try:
-        return _Translator(epilogue, Frame(rows, 1, cols)).run()
+        return _Translator(epilogue, Frame(rows, 1, cols), max_row_period).run()
     except _NeedsHalves:
-        return _Translator(epilogue, Frame(rows, 2, cols // 2)).run()
+        return _Translator(epilogue, Frame(rows, 2, cols // 2), max_row_period).run()
 
 
-def _keeps_order(operation: Operation) -> bool:
-    """Whether the result has the argument's elements in their order. The kernel never skips a rounding."""
-    if operation.name == "reshape":
-        return operation.params["dimensions"] is None
-    return operation.name in ("squeeze", "optimization_barrier")
+def _reduction_kind(operation: Operation) -> str | None:
+    kind = operation.name.removeprefix("reduce_")
+    return kind if kind != operation.name and kind in _REDUCTIONS else None
 
 
 class _Translator:
-    def __init__(self, epilogue: Graph, frame: Frame) -> None:
+    def __init__(self, epilogue: Graph, frame: Frame, max_row_period: int | None) -> None:
         self.epilogue, self.frame, self.builder = epilogue, frame, Builder()
         acc = self.builder.add("acc", "float32", varies=Bits(-1, frame.halves - 1, -1))
         self.held = {epilogue.inputs[0]: _Held(acc, layouts.concatenated([frame.axes]))}
         self.after: dict[Value, str] = {}  # with the reason why the kernel does not compute it
-        self.operands: list[Placed] = []
-        self.captures: dict[Placed, int] = {}
+        self.captures = Captures(self.builder, frame, max_row_period)
+        self.max_group_rows = min(MAX_GROUP_ROWS, max_row_period or MAX_GROUP_ROWS)
+        self.operations = epilogue.needed(epilogue.outputs)
 
     def run(self) -> Translation:
-        operations = self.epilogue.needed(self.epilogue.outputs)
-        if len(operations) > _MAX_OPERATIONS:
-            raise Unsupported(f"the epilogue has {len(operations)} operations, over {_MAX_OPERATIONS}")
+        if len(self.operations) > _MAX_OPERATIONS:
+            raise Unsupported(f"the epilogue has {len(self.operations)} operations, over {_MAX_OPERATIONS}")
         stored = list(self.epilogue.outputs)
-        for operation in operations:
+        for operation in self.operations:
             if reason := self.place(operation):
                 inputs = [value for value in operation.inputs if value in self.held]
-                if any(value.size * _COMPACT > self.frame.size for value in inputs):
-                    raise Unsupported(reason)
+                if not all(map(self.is_compact, inputs)):
+                    inputs = [self.partial_result(operation, reason)]
                 self.after.update(dict.fromkeys(operation.outputs, reason))
                 stored += inputs
         return self.finish([value for value in dict.fromkeys(stored) if value in self.held])
+
+    def is_compact(self, value: Value) -> bool:
+        return value.size * _COMPACT <= self.frame.size
+
+    def flows_back(self, value: Value) -> bool:
+        """Whether anything that is not compact is computed from the value."""
+        reached = {value}
+        for operation in self.operations:
+            if reached.intersection(operation.inputs):
+                reached.update(operation.outputs)
+        return not all(map(self.is_compact, reached))
 
     def place(self, operation: Operation) -> str | None:
         """Add the operation to the program if it belongs there. Returns why it must follow the kernel."""
@@ -125,7 +139,7 @@ class _Translator:
         kept, operands, matrices = [], list[Placed](), []
         for step in (steps[number] for number in numbers):
             if step.op == "load":
-                operands.append(self.operands[step.detail])
+                operands.append(self.captures.operands[step.detail])
                 matrices.append(Matrix(str(operands[-1].value.dtype), step.varies))
                 step = step._replace(detail=len(operands) - 1)
             kept.append(step._replace(args=tuple(numbers[arg] for arg in step.args)))
@@ -145,14 +159,17 @@ class _Translator:
             raise Unsupported("its result is empty")
         if is_pointwise(name):
             layout, args = self.arguments(operation.inputs, operation.outputs[0].shape)
-            return [_Held(self.pointwise(operation, args), layout)]
+            return [_Held(self.builder.operation(operation, args), layout)]
+        if name == "keep_in_kernel":
+            layout, args = self.arguments(operation.inputs, source.shape)
+            return [_Held(args[0], layout)]
         if name in ("concatenate", "stack"):
             return [self.join(operation.inputs, params["dimension" if name == "concatenate" else "axis"])]
         if source not in self.held:
             raise Unsupported(_SUPPORTED)
         step, layout = held = self.held[source]
         match name:
-            case _ if _keeps_order(operation):
+            case _ if keeps_order(operation):
                 return [held]
             case "broadcast_in_dim":
                 axes = params["broadcast_dimensions"]
@@ -168,18 +185,9 @@ class _Translator:
                 sizes = [int(size) for size in params.get("sizes", [1] * len(operation.outputs))]
                 parts = (range(sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes)))
                 return [self.index(source, {params["axis"]: indices}) for indices in parts]
-            case _ if name.startswith("reduce_") and name[7:] in _REDUCTIONS:
-                return [self.reduce(source, name[7:], params["axes"])]
+            case _ if kind := _reduction_kind(operation):
+                return [self.reduce(operation, kind)]
         raise Unsupported(_SUPPORTED)
-
-    def pointwise(self, operation: Operation, args: Sequence[int]) -> int:
-        source, target = operation.inputs[-1].dtype, operation.outputs[0].dtype
-        if operation.params.get("accuracy") is not None:
-            raise Unsupported("the kernel has one accuracy for each function; leave out accuracy=")
-        if operation.params.get("out_dtype") is not None:  # JAX casts the arguments, not the result
-            pairs = zip(args, operation.inputs, strict=True)
-            args, source = [self.builder.convert(arg, value.dtype, target) for arg, value in pairs], target
-        return self.builder.pointwise(operation.name, operation.params, args, source, target)
 
     def arguments(self, values: Sequence[Value], shape: Sequence[int]) -> tuple[Layout, list[int]]:
         """The common layout of values that broadcast to `shape`, and their steps."""
@@ -189,43 +197,14 @@ class _Translator:
         )
         if any(value.size > 1 for value in values if value not in held):
             layout = layouts.anchored(layout, self.frame.size)
-        return layout, [self.held[v].step if v in held else self.spread(v, shape, layout) for v in values]
-
-    def spread(self, value: Value, shape: Sequence[int], layout: Layout, axes: Sequence[int] = ()) -> int:
-        """The step for a captured value that is broadcast to an array of this shape and layout."""
-        axes = axes or range(len(value.shape))
-        return self.capture(Placed(value, layouts.unbroadcast(layout, value.shape, shape, axes)))
-
-    def capture(self, placed: Placed) -> int:
-        if placed not in self.captures:
-            try:
-                self.captures[placed] = self.recompute(*placed)
-            except Unsupported:
-                dtype, varies = widened(placed.value.dtype), self.frame.mask(placed.layout)
-                self.captures[placed] = self.builder.add(
-                    "load", dtype, detail=len(self.operands), varies=varies
-                )
-                self.operands.append(placed)
-        return self.captures[placed]
-
-    def recompute(self, value: Value, layout: Layout) -> int:
-        """A captured value from what it was made of, so that XLA need not write it to memory."""
-        if isinstance(value.literal, np.ndarray) and value.size == 1:
-            return self.builder.constant(value.literal.reshape(()), value.dtype)
-        if (operation := value.producer) is not None:
-            name, inputs = operation.name, operation.inputs
-            if _keeps_order(operation):
-                return self.capture(Placed(inputs[0], layout))
-            if name == "broadcast_in_dim":
-                return self.spread(inputs[0], value.shape, layout, operation.params["broadcast_dimensions"])
-            if is_pointwise(name) and all(source.size <= value.size for source in inputs):
-                return self.pointwise(operation, [self.spread(v, value.shape, layout) for v in inputs])
-        raise Unsupported("it must be loaded")
+        return layout, [
+            self.held[v].step if v in held else self.captures.step(v, shape, layout) for v in values
+        ]
 
     def bits(self, modes: Layout, along_rows: bool = False) -> list[Bits]:
         """The accumulator's bit for each bit of an index into a group, from the least significant."""
         frame, found = self.frame, list[Bits]()
-        limits = {"rows": MAX_GROUP_ROWS, "half": 2, "cols": MAX_GROUP_COLS // frame.halves}
+        limits = {"rows": self.max_group_rows, "half": 2, "cols": MAX_GROUP_COLS // frame.halves}
         for axis, mode in reversed(frame.within_axes(modes)):
             if axis == "rows" and not along_rows:
                 raise Unsupported("it moves values between rows, which only a reduction can")
@@ -236,11 +215,54 @@ class _Translator:
             found += Bits(**{axis: mode.end - mode.stride}).singles()
         return found
 
-    def reduce(self, source: Value, kind: str, axes: Sequence[int]) -> _Held:
-        step, layout = self.held[source]
-        modes = layouts.by_axis(layouts.anchored(layout, self.frame.size), source.shape)
-        bits = Bits()
-        for bit in self.bits(layouts.concatenated(modes[axis] for axis in axes), along_rows=True):
+    def axis_modes(self, value: Value) -> list[Layout]:
+        return layouts.by_axis(layouts.anchored(self.held[value].layout, self.frame.size), value.shape)
+
+    def reduce(self, operation: Operation, kind: str) -> _Held:
+        (source,), axes = operation.inputs, operation.params["axes"]
+        modes = self.axis_modes(source)
+        group = layouts.concatenated(modes[axis] for axis in axes)
+        rows = layouts.size(mode for axis, mode in self.frame.within_axes(group) if axis == "rows")
+        # Even where one tile would hold all the rows, partial results let them be sharded.
+        if rows == self.frame.rows > _PARTIAL["rows"] and not self.flows_back(operation.outputs[0]):
+            raise Unsupported(f"it spans all {rows} rows, and partial results need an even number")
+        step = self.builder.rounded(self.combined(source, kind, group), source.dtype)
+        return _Held(step, layouts.concatenated(d for axis, d in enumerate(modes) if axis not in axes))
+
+    def partial_result(self, operation: Operation, reason: str) -> Value:
+        """As much of a reduction as suits every tile. Any other operation is refused for `reason`."""
+        source, kind = operation.inputs[0], _reduction_kind(operation)
+        if kind is None:
+            raise Unsupported(reason)
+        try:
+            modes, axes = self.axis_modes(source), operation.params["axes"]
+            group = self.partial_group(layouts.concatenated(modes[axis] for axis in axes))
+            step = self.combined(source, kind, group)
+            rest = [layouts.without(own, group) for own in modes]
+        except Unsupported:
+            raise Unsupported(reason) from None
+        if not group:
+            raise Unsupported(reason)
+        dtype = np.dtype(widened(source.dtype))
+        part = Value(tuple(map(layouts.size, rest)), dtype, partial_of=operation)
+        self.held[part] = _Held(step, layouts.concatenated(rest))
+        return part
+
+    def partial_group(self, whole: Layout) -> Layout:
+        """The modes of a group that the kernel reduces. It leaves the rows alone if the columns suffice."""
+        units = {name: axis.stride for name, axis in zip(Bits._fields, self.frame.axes, strict=True)}
+        taken = [
+            (axis, Mode(mode.stride * units[axis], math.gcd(mode.size, _PARTIAL[axis] // mode.stride)))
+            for axis, mode in self.frame.within_axes(whole)
+            if _PARTIAL[axis] % mode.stride == 0
+        ]
+        columns = layouts.concatenated([mode] for axis, mode in taken if axis != "rows")
+        return columns if layouts.size(columns) >= _COMPACT else layouts.concatenated([m] for _, m in taken)
+
+    def combined(self, source: Value, kind: str, group: Layout) -> int:
+        """The step that reduces a value over a group, before any rounding to a narrow type."""
+        step, bits = self.held[source].step, Bits()
+        for bit in self.bits(group, along_rows=True):
             bits |= bit
         varies = self.builder.varies(step) & ~bits
         if bits.rows >= 16 and varies.rows & 15:
@@ -252,13 +274,11 @@ class _Translator:
         step = self.builder.add(
             "reduce", widened(dtype), step, detail=(_REDUCTIONS[kind], bits), varies=varies
         )
-        step = self.builder.convert(self.builder.rounded(step, dtype), dtype, source.dtype)
-        return _Held(step, layouts.concatenated(d for axis, d in enumerate(modes) if axis not in axes))
+        return self.builder.convert(step, dtype, source.dtype)
 
     def index(self, source: Value, ranges: dict[int, range]) -> _Held:
         """A slice fixes the modes above and below those that it runs over."""
-        step, layout = self.held[source]
-        modes = layouts.by_axis(layouts.anchored(layout, self.frame.size), source.shape)
+        step, modes = self.held[source].step, self.axis_modes(source)
         for axis, indices in ranges.items():
             stride = indices.step if len(indices) > 1 else 1
             span = len(indices) * stride

@@ -8,7 +8,7 @@ broadcasts cost nothing, and a program does not depend on M or N.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -99,16 +99,17 @@ class Program:
     @property
     def row_period(self) -> int:
         """The rows may be cut at any multiple of this without changing what the program computes."""
-        return _period(step.varies.rows for step in self.steps)
+        return max(period(step.varies.rows) for step in self.steps)
 
     @property
     def col_period(self) -> int:
         """The same for the columns."""
-        return _period(step.varies.cols for step in self.steps)
+        return max(period(step.varies.cols) for step in self.steps)
 
 
-def _period(masks: Iterable[int]) -> int:
-    return 1 << max(mask.bit_length() if mask >= 0 else (~mask).bit_length() for mask in masks)
+def period(mask: int) -> int:
+    """From this bit upwards, a mask has either every bit or none."""
+    return 1 << (mask if mask >= 0 else ~mask).bit_length()
 
 
 def compress(index: Any, mask: int) -> Any:

@@ -10,6 +10,7 @@ from jax import lax
 
 import jaxnorm
 from jaxnorm import epilogues
+from jaxnorm.compiler.markers import keep_in_kernel
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
@@ -167,6 +168,19 @@ def whole_rows(acc, draw):
     return lax.rsqrt(epilogues.sum_of_squares(acc).sum(-1))
 
 
+def long_sums(acc, draw):
+    """The kernel stores partial results, which XLA finishes."""
+    rows_together = tuple(range(acc.ndim - 1))
+    heads = cols(acc * draw(acc.shape, BF16), 32).sum((*rows_together, -2))
+    wide_groups = cols(acc, 192).max(-1), (acc * acc).mean(-1, keepdims=True)
+    return acc.astype(BF16), acc.sum(rows_together), heads, *wide_groups, acc.min(), (acc > 2).any(-2)
+
+
+def kept(acc, draw):
+    scaled = draw(acc.shape, BF16) * draw(acc.shape[-1:], F32)
+    return acc + scaled, keep_in_kernel(scaled.astype(F16), acc)
+
+
 def head_norm(acc, draw):
     return epilogues.head_rms_norm(acc, 128, draw((128,), BF16)).astype(BF16)
 
@@ -232,6 +246,8 @@ CASES = SHIPPED | {
     grouped_operands: (16, 32),
     ptx: (1, 8),
     whole_rows: (1, 128),
+    long_sums: (4, 192),
+    kept: (1, 8),
     saving_swiglu: (1, 16),
 }
 

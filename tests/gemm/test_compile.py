@@ -1,10 +1,13 @@
 """The kernel compiles for Hopper, with no GPU."""
 
+import functools
+
 import jax
 import pytest
 
 import jaxnorm
 from tests.gemm import cases
+from tests.gemm.test_translate import called_from_deep
 
 
 def lower(problem, **options):
@@ -25,6 +28,13 @@ def test_case_compiles(hopper, few_multiprocessors, case):
 
 def test_every_pointwise_operation_compiles(hopper):
     assert "jaxnorm_cuda" in lower(cases.Problem(cases.every_operation, (8, 256)))
+
+
+def test_a_long_chain_compiles_deep_in_the_stack(hopper):
+    def case(acc, draw):
+        return functools.reduce(lambda x, _: -x, range(120), cases.cols(acc, 64)[..., 0])
+
+    assert "jaxnorm_cuda" in called_from_deep(700, lambda: lower(cases.Problem(case, (8, 64))))
 
 
 def test_inline_ptx_may_end_in_a_comment(hopper):

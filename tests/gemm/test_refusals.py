@@ -1,5 +1,6 @@
 """What the kernel cannot do runs on the reference or names its cause, and bad input is an error."""
 
+import dataclasses
 import re
 from functools import partial, reduce
 
@@ -11,13 +12,14 @@ from jax import lax
 
 import jaxnorm
 from jaxnorm import epilogues
+from jaxnorm.backends.cuda import device
 from tests.gemm.cases import BF16, E4M3, F32, assert_close, cols, rows
 
 UNSUPPORTED = {
     r"`cumsum`.*see docs/flex_gemm.md": lambda acc: jnp.cumsum(acc, 1),
     r"`reduce_max`.*spans 768 columns.*reshape\(M, -1, g\)": lambda acc: jax.nn.softmax(acc),
     r"`reduce_sum`.*spans 96 columns.*power of two": lambda acc: epilogues.head_rms_norm(acc, 96),
-    r"`reduce_sum`.*spans 256 rows": lambda acc: acc.sum(0),
+    r"`reduce_sum`.*spans 256 rows": lambda acc: acc - acc.sum(0),
     r"`reduce_max`.*not consecutive": lambda acc: acc.reshape(-1, 2, 32, 768).max(1),
     r"`slice`.*equal parts": lambda acc: acc[:, 1:],
     r"`slice`.*between rows": lambda acc: acc[::2],
@@ -66,13 +68,14 @@ def test_an_unsupported_operation_is_named_with_its_line(emulated, message):
         ("empty", {"m": 0}, jnp.abs),
         ("no tile holds", {}, lambda acc: rows(cols(acc, 256).max(-1), 128).max(1)),
         ("chain of 201 steps", {}, lambda acc: reduce(jnp.maximum, range(200), acc)),
+        ("all 33 rows.*even number", {"m": 33}, lambda acc: acc.sum(0)),
         ("no result", {}, jnp.zeros_like),
         ("side effects", {}, lambda acc: jax.debug.callback(lambda: None) or acc),
     ],
 )
 def test_other_calls_take_the_reference(emulated, message, shape, epilogue):
     a, b = factors(**shape)
-    assert message in reason(epilogue, a, b)
+    assert re.search(message, reason(epilogue, a, b))
     with pytest.raises(jaxnorm.BackendError, match=message):
         jaxnorm.flex_gemm(a, b, epilogue, backend="cuda")
     assert_close(jaxnorm.flex_gemm(a, b, epilogue), epilogue(jnp.dot(a, b, preferred_element_type=F32)))
@@ -107,6 +110,19 @@ def test_auto_takes_xla_only_where_tiles_are_few(emulated):
 
     assert backend(16, 1024, 8192) == "reference"
     assert backend(8192, 14336, 4096) == backend(16384, 4096, 1024) == "cuda"
+
+
+@pytest.mark.parametrize("multiprocessors", [132, 114, 78])
+def test_auto_takes_large_gemms_on_any_hopper(emulated, monkeypatch, multiprocessors):
+    """XLA's GEMM loses as much speed with fewer multiprocessors as the kernel does."""
+    gpu = dataclasses.replace(device.target(), multiprocessors=multiprocessors)
+    monkeypatch.setattr(device, "target", lambda: gpu)
+    for m, n, k in [(8192, 14336, 4096), (16384, 4096, 1024), (8192, 28672, 4096), (4096, 8192, 2048)]:
+        types = jax.ShapeDtypeStruct((m, k), BF16), jax.ShapeDtypeStruct((k, n), BF16)
+        (call,) = jaxnorm.explain(
+            partial(jaxnorm.flex_gemm, epilogue=epilogues.swiglu), *types, platform="cpu"
+        )
+        assert call.backend == "cuda"
 
 
 def test_other_gpus_take_the_reference(emulated, monkeypatch):

@@ -1,5 +1,6 @@
 """The epilogue compiler: its programs, run by the emulator, compute what the user's function does."""
 
+import functools
 import inspect
 import random
 import re
@@ -12,6 +13,9 @@ from jax import lax
 
 import jaxnorm
 from jaxnorm import epilogues
+from jaxnorm.compiler.markers import keep_in_kernel
+from jaxnorm.compiler.translate import translate
+from jaxnorm.ops.gemm import plan
 from tests.gemm import cases
 from tests.gemm.cases import BF16, F16, F32, cols, rows
 
@@ -155,6 +159,61 @@ def test_a_statistic_meets_a_weight_before_the_values(emulated):
 def test_programs_do_not_depend_on_the_shape(emulated):
     small, large = (lowered_program(emulated, cases.residual, shape) for shape in ((3, 384), (40, 1024)))
     assert small.program == large.program
+
+
+@pytest.mark.parametrize(
+    ("shape", "reduction", "stored"),
+    [
+        ((2, 160, 64), lambda acc: acc.sum((0, 1)), (20, 64)),
+        ((64, 64), lambda acc: acc.sum(0), (4, 64)),
+        ((300, 64), lambda acc: acc.max(0), (75, 64)),
+        ((4, 1024), lambda acc: cols(acc, 512).sum(-1), (4, 16)),
+        ((4, 480), lambda acc: acc.mean(-1), (4, 15)),
+        ((32, 512), lambda acc: acc.sum(), (32, 8)),
+        ((4, 768), lambda acc: jnp.maximum(*jnp.split(acc, 2, -1)).sum(-1), (4, 6)),
+        ((4, 768), lambda acc: lax.reduce_max(acc.astype(BF16), (1,)), (4, 12)),
+    ],
+)
+def test_long_reductions_are_split(emulated, shape, reduction, stored):
+    run_emulated(cases.Problem(lambda acc, draw: reduction(acc), shape, depth=8))
+    assert emulated[-1].result_shapes == ((1, stored[0], 1, stored[1]),)
+
+
+def test_a_kept_value_is_stored_by_the_kernel(emulated):
+    results = lowered_program(emulated, cases.kept).program.results
+    assert [result.dtype for result in results] == ["float32", "float16"]
+
+
+def test_keep_in_kernel_is_an_identity_under_transforms():
+    value, acc = jnp.arange(3.0), jnp.ones((2, 3), BF16)
+    mapped = jax.jit(jax.vmap(keep_in_kernel, (None, 0)))
+    np.testing.assert_array_equal(mapped(value, acc), [value, value])
+    dvalue, dacc = jax.grad(lambda *args: (mapped(*args) ** 2).sum(), (0, 1))(value, acc)
+    assert dvalue.tolist() == [0, 4, 8] and not dacc.any()
+    (transposed,) = jax.linear_transpose(lambda value: keep_in_kernel(value, acc[0]), value)(value)
+    assert transposed.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("shape", "rows_loaded"), [((512, 8), 1024), ((2, 1, 8), 8), ((1, 8), 1)])
+def test_a_bounded_row_period_repeats_captured_arrays(emulated, monkeypatch, shape, rows_loaded):
+    monkeypatch.setattr(plan, "translate", lambda graph, *_, **__: translate(graph, max_row_period=128))
+    run_emulated(cases.Problem(lambda acc, draw: acc * draw(shape, F32), (2, 512, 8), depth=8))
+    assert emulated[-1].program.row_period <= 128
+    assert emulated[-1].operand_shapes == ((1, rows_loaded, 1, 8),)
+
+
+def called_from_deep(frames, function):
+    return called_from_deep(frames - 1, function) if frames else function()
+
+
+@pytest.mark.parametrize(("steps", "launches"), [(120, 1), (245, 0)])
+def test_a_long_captured_chain_needs_no_recursion(emulated, steps, launches):
+    def case(acc, draw):
+        return acc + functools.reduce(lambda bias, _: lax.neg(bias), range(steps), draw((16,), F32))
+
+    problem = cases.Problem(case, (4, 16), depth=8)
+    problem.check(called_from_deep(500, lambda: problem.function()(*problem.arguments)))
+    assert len(emulated) == launches
 
 
 def test_a_clamp_before_an_fp8_cast_is_free(emulated):

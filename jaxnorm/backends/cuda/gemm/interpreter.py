@@ -64,10 +64,28 @@ class Interpreter:
         return pointwise.pack(matrix.dtype, values, saturate=packing_rounds and step.op == "saturate")
 
     def _value(self, number: int, position: Bits) -> Scalar:
-        key = number, position & self._steps[number].varies
-        if key not in self._known:
-            self._known[key] = self._compute(*key)
-        return self._known[key]
+        wanted = number, position & self._steps[number].varies
+        pending = [wanted]  # a stack, since recursion along a long chain would exhaust Python's
+        while pending:
+            if (key := pending[-1]) in self._known:
+                pending.pop()
+            elif missing := [needed for needed in self._inputs(*key) if needed not in self._known]:
+                pending += reversed(missing)
+            else:
+                self._known[key] = self._compute(*key)
+        return self._known[wanted]
+
+    def _inputs(self, number: int, position: Bits) -> list[tuple[int, Bits]]:
+        """The elements that `_compute` reads for this one."""
+        step = self._steps[number]
+        args, positions = step.args, [position]
+        if step.op == "reduce":
+            positions = self._terms(number, position)
+        elif step.op == "pick" and step.detail[1]:
+            positions = [position | step.detail[0] & REGISTER_BITS]
+        elif step.op == "join" and not step.detail & LANE_BITS:
+            args = (args[bool(position & step.detail)],)
+        return [(arg, where & self._steps[arg].varies) for arg in args for where in positions]
 
     def _compute(self, number: int, position: Bits) -> Scalar:
         step = self._steps[number]

@@ -22,7 +22,8 @@ STEP_TIMES = {
 }
 _FEW_ROWS = 128
 _LAUNCH = 2.5
-_FLOPS, _BYTES = 800e6, 4.2e6  # a microsecond
+_FLOPS = 800e6 / 132  # of one multiprocessor, in a microsecond
+_BYTES = 4.2e6  # in a microsecond
 # For 2**15 elements of an epilogue that both warpgroups work on.
 _TIME_A_BYTE_READ, _TIME_A_BYTE_WRITTEN, _TIME_A_STEP = 0.8, 0.4, 0.06
 
@@ -57,7 +58,7 @@ def is_worthwhile(call: GemmCall, config: Config, multiprocessors: int) -> bool:
         return call.k * call.cols * call.program.halves <= 2**20 and call.k <= 1024
     rows, cols = _local_batch(call) * call.rows, call.cols * call.program.halves
     factors = 2 * call.k * (rows + _local_batch(call) * cols)
-    product = max(2 * rows * cols * call.k / _FLOPS, (factors + 4 * rows * cols) / _BYTES)
+    product = max(2 * rows * cols * call.k / (_FLOPS * multiprocessors), (factors + 4 * rows * cols) / _BYTES)
     moved = 4 + _bytes(call.program.operands) + _bytes(call.program.results)
     xla_time = 2 * _LAUNCH + product + rows * cols * moved / _BYTES
     return kernel_time(call, config, multiprocessors) < xla_time
