@@ -46,9 +46,14 @@ def test_conversions_follow_the_choice_of_saturation(backend):
     check(Case("rms_norm", (5, 3, 16640), quantize=kept(32, "ue8m0", "packed32"), wrt=()), backend)
 
 
+def test_a_constant_row_is_centred_to_zero(backend):
+    test_known_faults.test_a_constant_row_is_centred_to_zero(backend, 768)
+
+
 test_bits_of_a_row = test_known_faults.test_the_bits_of_a_row_do_not_depend_on_the_batch
 test_extreme_fp8_groups = test_fp8.test_zero_subnormal_huge_and_non_finite_groups
 test_rounding_of_the_residual = test_known_faults.test_the_residual_is_rounded_only_on_request
+test_mean_between_floats = test_known_faults.test_the_mean_may_lie_between_two_floats
 test_gemma_offset = test_known_faults.test_gemma_adds_its_offset_in_float32
 
 

@@ -28,9 +28,9 @@ class Oracle:
         if options.get("round_residual"):
             v = Bounded.of(returned_stream)
 
-        self.mean = v.mean(self.axes) if center else 0.0
-        centred = v - self.mean if center else v
-        self.rstd = ((centred * centred).mean(self.axes) + options.get("eps", 1e-6)).rsqrt()
+        self.normalised = v
+        centred, self.mean, variance = self._centre(v) if center else (v, None, (v * v).mean(self.axes))
+        self.rstd = (variance + options.get("eps", 1e-6)).rsqrt()
         self.h = centred * self.rstd
 
         self.out_scale = np.float32(options.get("out_scale", 1))
@@ -41,7 +41,8 @@ class Oracle:
 
     def gradients(self, dy, dstream=None, saved_stream=None, repeats=1):
         """Of every array. A backward pass that reads a rounded `saved_stream` gets `h` from that."""
-        h = self.h if saved_stream is None else (Bounded.of(saved_stream) - self.mean) * self.rstd
+        v = self.normalised if saved_stream is None else Bounded.of(saved_stream)
+        h = (v - self.mean if self.center else v) * self.rstd
         dy = Bounded.of(dy)
         dh = dy * self.gain
         dv = dh - h * (dh * h).mean(self.axes)
@@ -62,6 +63,18 @@ class Oracle:
         if "bias" in self.arrays:
             gradients["bias"] = self._summed(dy, "bias", repeats)
         return gradients
+
+    def _centre(self, v):
+        """The centred value, the mean and the variance. The first mean is taken to be as far off as it can.
+
+        Its error cancels, so it only adds to the size of what is rounded afterwards.
+        """
+        first = v.mean(self.axes)
+        rough_mean = first.value + first.error
+        deviation = v - rough_mean
+        correction = deviation.mean(self.axes)
+        variance = (deviation * deviation).mean(self.axes) - correction * correction
+        return deviation - correction, correction + rough_mean, variance
 
     def _weighted(self, h):
         return h.rounded(self.arrays["x"].dtype) if self.options.get("round_before_weight") else h

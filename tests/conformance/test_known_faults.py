@@ -92,10 +92,24 @@ def test_squares_do_not_overflow_float16(backend):
 def test_the_variance_survives_a_large_mean(backend, repeats):
     x = np.tile(np.float32([1, 2, 3, 4]) + 1e4, repeats)
     expected = np.tile([-1.3416, -0.4472, 0.4472, 1.3416], repeats)
-    # A long float32 sum may miss the mean by a few of its last places, each 1e-3.
-    np.testing.assert_allclose(
-        jaxnorm.layer_norm(x, backend=backend), expected, atol=5e-5 if repeats == 1 else 4e-3
-    )
+    np.testing.assert_allclose(jaxnorm.layer_norm(x, backend=backend), expected, atol=5e-5)
+
+
+@pytest.mark.parametrize("width", [768, 1001])
+def test_a_constant_row_is_centred_to_zero(backend, width):
+    x = np.repeat(np.float32([[1000.1], [-0.7], [33333.3], [1.2345e10]]), width, axis=1)
+    dy = np.resize(np.float32([1, -1, 0, 0, 0, 0, 0]), x.shape)
+    y, pullback = jax.vjp(lambda x, w: jaxnorm.layer_norm(x, w, backend=backend), x, np.ones(width, F32))
+    dx, dweight = pullback(dy)
+    np.testing.assert_array_equal(y, 0)
+    np.testing.assert_array_equal(dweight, 0)
+    np.testing.assert_allclose(dx, 1000 * (dy - dy.mean(-1, keepdims=True)), atol=1e-3)
+
+
+def test_the_mean_may_lie_between_two_floats(backend):
+    x = np.tile([np.float32(1000.1), np.nextafter(np.float32(1000.1), np.float32(2000))], 384)
+    expected = np.tile([-1, 1], 384) * 2.0**-15 / np.sqrt(2.0**-30 + 1e-6)
+    np.testing.assert_allclose(jaxnorm.layer_norm(x, backend=backend), expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("shape", [(32769, 8), (1025, 32)], ids=str)

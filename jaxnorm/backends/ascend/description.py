@@ -51,7 +51,9 @@ def describe_forward(
         _statistic("rstd", _role_of(results.rstd)),
     ]
     if spec.center:
-        buffers.append(_statistic("mean", _role_of(results.mean)))
+        buffers += [_statistic(name, Role.SCRATCH) for name in ("rough_mean", "correction")]
+    if results.mean is not None:
+        buffers.append(_statistic("mean", Role.OUTPUT))
     if _needs_sum(spec, inputs):
         buffers.append(Buffer("sum", FLOAT32, width, Role.SCRATCH))
     if spec.quantize is not None:

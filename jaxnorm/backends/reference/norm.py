@@ -1,8 +1,10 @@
 """The arithmetic of every norm. Kernels compute exactly these steps."""
 
+import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -35,11 +37,11 @@ def forward(
     if spec.round_residual:
         v = round_to(v, spec.residual_dtype)
 
-    mean = None
     if spec.center:
-        mean = v.mean(spec.axes, keepdims=True)
-        v = v - mean
-    rstd = lax.rsqrt((v * v).mean(spec.axes, keepdims=True) + spec.eps)
+        v, mean, variance = _centre(v, spec.axes)
+    else:
+        mean, variance = None, (v * v).mean(spec.axes, keepdims=True)
+    rstd = lax.rsqrt(variance + spec.eps)
     h = v * rstd
     if spec.round_before_weight:
         h = round_to(h, dtype)
@@ -84,6 +86,25 @@ def backward(
 def broadcast_axes(shape: tuple[Any, ...]) -> tuple[int, ...]:
     """The negative axes along which a parameter of this shape is broadcast."""
     return tuple(axis for axis in range(-len(shape), 0) if shape[axis] == 1)
+
+
+def _centre(v: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The centred rows, their means and their variances.
+
+    The first mean is a few roundings off, which `rstd` would magnify in a nearly constant row. So the
+    pass that sums the squares also sums the deviations from it, and their mean corrects it.
+    """
+    count = jnp.asarray(math.prod(v.shape[axis] for axis in axes), v.dtype)
+    rough_mean = lax.stop_gradient(v).mean(axes, keepdims=True)
+    deviation = v - rough_mean
+    total, squares = (terms.sum(axes, keepdims=True) for terms in (deviation, deviation * deviation))
+
+    # XLA divides through the reciprocal, which leaves a constant row not quite zero. Such a row's
+    # correction is a whole number of the mean's last places, so that part is taken out before dividing.
+    whole = (rough_mean + lax.stop_gradient(total) / count) - rough_mean
+    correction = whole + (total - whole * count) / count
+    squares = squares - correction * total
+    return deviation - correction, rough_mean + correction, jnp.where(squares < 0, 0, squares) / count
 
 
 def _effective_weight(weight: jax.Array | None, spec: NormSpec) -> jax.Array | float:

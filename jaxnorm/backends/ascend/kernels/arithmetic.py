@@ -24,15 +24,18 @@ def row_mean(tile: Tile, row: Index, term: Term) -> Vector:
     for chunk in tile.chunks():
         inside = tile.mask(chunk)
         sums = simd.vsel(simd.vadd(sums, term(tile, row, chunk)), sums, inside)
+    return mean_of_lanes(tile, sums)
+
+
+def mean_of_lanes(tile: Tile, sums: Vector) -> Vector:
     return simd.vdiv(simd.vcadd(sums), constant(tile.kernel.width))
 
 
-def centered(tile: Tile, row: Index, value: Vector) -> Vector:
-    return simd.vsub(value, tile.broadcast("mean", row)) if tile.kernel.spec.center else value
-
-
-def normalized(tile: Tile, row: Index, value: Vector) -> Vector:
-    return simd.vmul(centered(tile, row, value), tile.broadcast("rstd", row))
+def normalized(tile: Tile, row: Index, value: Vector, *means: str) -> Vector:
+    """LayerNorm first subtracts the statistics named in `means`, one after the other."""
+    for name in means if tile.kernel.spec.center else ():
+        value = simd.vsub(value, tile.broadcast(name, row))
+    return simd.vmul(value, tile.broadcast("rstd", row))
 
 
 def weighted(tile: Tile, chunk: Index, value: Vector) -> Vector:

@@ -54,7 +54,7 @@ def _dy(tile: Tile, row: Index, chunk: Index) -> Vector:
 
 
 def _h(tile: Tile, row: Index, chunk: Index) -> Vector:
-    return arithmetic.normalized(tile, row, tile.load("prenorm", row, chunk))
+    return arithmetic.normalized(tile, row, tile.load("prenorm", row, chunk), "mean")
 
 
 def _dh(tile: Tile, row: Index, chunk: Index) -> Vector:

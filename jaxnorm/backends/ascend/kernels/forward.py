@@ -14,9 +14,11 @@ def forward(tile: Tile) -> None:
         add_inputs(tile)
         finish_stores()
     if tile.kernel.spec.center:
-        arithmetic.store_row_means(tile, "mean", _prenorm)
+        arithmetic.store_row_means(tile, "rough_mean", _prenorm)
         finish_stores()
-    store_rstd(tile)
+        store_centered_statistics(tile)
+    else:
+        store_rstd(tile)
     finish_stores()
     normalize(tile)
     if tile.kernel.spec.quantize is not None:
@@ -37,16 +39,36 @@ def add_inputs(tile: Tile) -> None:
 @T.macro
 def store_rstd(tile: Tile) -> None:
     for row in T.serial(tile.rows):
-        variance = arithmetic.row_mean(tile, row, _squared_deviation)
-        deviation = simd.vsqrt(simd.vadds(variance, T.float32(tile.kernel.spec.eps)))
-        tile.store_scalar("rstd", row, simd.vdiv(constant(1), deviation))
+        tile.store_scalar("rstd", row, _rstd(tile, arithmetic.row_mean(tile, row, _square)))
+
+
+@T.macro
+def store_centered_statistics(tile: Tile) -> None:
+    """One pass sums the deviations from the rough mean and their squares. The first sum corrects both."""
+    sums = simd.alloc_var("float32")
+    squares = simd.alloc_var("float32")
+    for row in T.serial(tile.rows):
+        rough_mean = tile.broadcast("rough_mean", row)
+        sums = constant(0)
+        squares = constant(0)
+        for chunk in tile.chunks():
+            inside = tile.mask(chunk)
+            deviation = simd.vsel(simd.vsub(_prenorm(tile, row, chunk), rough_mean), constant(0), inside)
+            sums = simd.vadd(sums, deviation)
+            squares = simd.vadd(squares, simd.vmul(deviation, deviation))
+        correction = arithmetic.mean_of_lanes(tile, sums)
+        variance = simd.vsub(arithmetic.mean_of_lanes(tile, squares), simd.vmul(correction, correction))
+        tile.store_scalar("correction", row, correction)
+        tile.store_scalar("rstd", row, _rstd(tile, simd.vmax(variance, constant(0))))
+        if tile.has("mean"):
+            tile.store_scalar("mean", row, simd.vadd(rough_mean, correction))
 
 
 @T.macro
 def normalize(tile: Tile) -> None:
     for row in T.serial(tile.rows):
         for chunk in tile.chunks():
-            h = arithmetic.normalized(tile, row, _prenorm(tile, row, chunk))
+            h = arithmetic.normalized(tile, row, _prenorm(tile, row, chunk), "rough_mean", "correction")
             y = arithmetic.weighted(tile, chunk, rounded(h, tile.kernel.rounded_to))
             if tile.has("bias"):
                 y = simd.vadd(y, arithmetic.parameter(tile, "bias", chunk))
@@ -70,6 +92,10 @@ def _prenorm(tile: Tile, row: Index, chunk: Index) -> Vector:
 
 
 @T.macro
-def _squared_deviation(tile: Tile, row: Index, chunk: Index) -> Vector:
-    deviation = arithmetic.centered(tile, row, _prenorm(tile, row, chunk))
-    return simd.vmul(deviation, deviation)
+def _square(tile: Tile, row: Index, chunk: Index) -> Vector:
+    value = _prenorm(tile, row, chunk)
+    return simd.vmul(value, value)
+
+
+def _rstd(tile: Tile, variance: Vector) -> Vector:
+    return simd.vdiv(constant(1), simd.vsqrt(simd.vadds(variance, T.float32(tile.kernel.spec.eps))))

@@ -4,6 +4,7 @@ from typing import Any
 
 from cutlass import Float32
 
+from jaxnorm.backends.cuda.ptx.assembly import pure
 from jaxnorm.backends.cuda.ptx.vectors import Packed, Vector
 from jaxnorm.spec.norm import NormSpec
 
@@ -14,6 +15,13 @@ def rounded(values: Vector, dtype: Any) -> Vector:
 
 def scaled(values: Vector, factor: float) -> Vector:
     return values if factor == 1 else values * Float32(factor)
+
+
+def divided(total: Float32, count: int) -> Float32:
+    """`total / count`, exact where float32 can hold it. One Newton step costs less than a division."""
+    estimate = total * Float32(1 / count)
+    remainder = pure("fma.rn.f32 $0, $1, $2, $3;", Float32, estimate, Float32(-count), total)
+    return estimate + remainder * Float32(1 / count)
 
 
 def weighted(values: Vector, weight: Packed | None, spec: NormSpec) -> Vector:

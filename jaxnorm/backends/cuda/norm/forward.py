@@ -53,7 +53,7 @@ class Forward:
         row = Row(index, tiling.rows == 1 or index < count)
         activations = {"x": inputs.x, "x2": inputs.x2, "residual": inputs.residual}
         reader = RowReader(partition, lambda _: row, 1, activations, {})
-        row_sums = RowSums(partition, allocator, 1)
+        row_sums = RowSums(partition, allocator, 2 if spec.center else 1)
 
         launch.wait_for_inputs(self.pdl)
         launch.let_next_kernel_start(self.pdl)
@@ -83,9 +83,9 @@ class Forward:
 
         row_sums.join()
         if spec.center:
-            mean = row_sums(0, add_all(map(v, partition.chunks)))[0] / Float32(tiling.width)
-            v = functools.partial(_centred, partition, v, mean)
-        squares = row_sums(int(spec.center), add_all(c * c for c in map(v, partition.chunks)))[0]
+            v, mean, squares = _centre(partition, row_sums, v)
+        else:
+            squares = row_sums(0, add_all(c * c for c in map(v, partition.chunks)))[0]
         rstd = cute.math.rsqrt(squares * Float32(1 / tiling.width) + Float32(spec.eps))
 
         quantizer = spec.quantize and Quantizer(
@@ -129,9 +129,25 @@ class Forward:
         return y if bias is None else y + bias.unpack()
 
 
-def _centred(partition: ThreadPartition, v: Chunks, mean: Float32, chunk: int) -> Vector:
-    """Zeros past the row's end stay zero."""
-    return v(chunk) - control.select(partition.inside(chunk), mean, Float32(0))
+def _centre(partition: ThreadPartition, row_sums: RowSums, v: Chunks) -> tuple[Chunks, Float32, Float32]:
+    """The centred row, its mean and its sum of squares.
+
+    The first mean is a few roundings off, which `rstd` would magnify in a nearly constant row. So the
+    reduction of the squares also sums the deviations from it, and their mean corrects it.
+    """
+    width = partition.tiling.width
+    rough_mean = row_sums(0, add_all(map(v, partition.chunks)))[0] * Float32(1 / width)
+
+    def deviation(chunk: int) -> Vector:  # zeros past the row's end stay zero
+        return v(chunk) - control.select(partition.inside(chunk), rough_mean, Float32(0))
+
+    sums = products = None
+    for d in map(deviation, partition.chunks):
+        sums, products = (d, d * d) if sums is None else (sums + d, products + d * d)
+    total, squares = row_sums(1, sums, products)
+    correction = arithmetic.divided(total, width)
+    squares = cute.arch.fmax(squares - correction * total, Float32(0), nan=True)
+    return lambda chunk: deviation(chunk) - correction, rough_mean + correction, squares
 
 
 @cute.kernel
