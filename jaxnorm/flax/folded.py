@@ -10,6 +10,7 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 
 from jaxnorm import fold
+from jaxnorm.flax.nnx_norms import RMSNorm
 from jaxnorm.ops import checks
 from jaxnorm.ops.fold.gated import value_of
 from jaxnorm.ops.fold.linear import linears
@@ -157,8 +158,6 @@ def _linear(layer: Any, input_dtype: Any) -> fold.Linear:
 
 
 def _gain(norm: Any) -> jax.Array:
-    from jaxnorm.flax.nnx import RMSNorm  # which imports this module
-
     if type(norm) not in (nnx.RMSNorm, RMSNorm):
         raise TypeError(
             f"A folded chain takes Flax's or jaxnorm's RMSNorm itself, got {type(norm).__name__}."

@@ -203,9 +203,6 @@ def linen_model(norms):
 
 
 def test_patch_keeps_the_parameters_and_the_optimizer():
-    class Custom(nnx.RMSNorm):
-        pass
-
     @nnx.jit
     def step(model, optimizer, x):
         optimizer.update(model, nnx.grad(lambda model: jnp.sin(model(x)).mean())(model))
@@ -220,7 +217,16 @@ def test_patch_keeps_the_parameters_and_the_optimizer():
     step(models[1], optimizers[1], x)
     assert_close(*jax.block_until_ready([nnx.state(model) for model in models]))
     assert opaque.take_work().launches == 6
-    assert type(jaxnorm.flax.nnx.patch(Custom(8, rngs=nnx.Rngs(0)))) is Custom
+
+
+@pytest.mark.filterwarnings("error")
+def test_patch_warns_only_if_the_model_ends_with_none_of_our_norms():
+    class Custom(nnx.RMSNorm):
+        pass
+
+    with pytest.warns(UserWarning, match=r"changed nothing.*call jaxnorm\.rms_norm"):
+        assert type(jaxnorm.flax.nnx.patch(Custom(8, rngs=nnx.Rngs(0)))) is Custom
+    jaxnorm.flax.nnx.patch(jaxnorm.flax.nnx.patch(nnx_model(nnx)))
 
 
 @pytest.mark.parametrize("model", [linen.RMSNorm(), {"scale": np.ones(8)}], ids=["linen", "parameters"])
@@ -233,9 +239,9 @@ def test_the_layers_load_on_first_use():
     source = """
         import sys, jaxnorm
         assert "flax" not in sys.modules
-        print(jaxnorm.flax.nnx.RMSNorm.__module__, jaxnorm.flax.linen.LayerNorm.__module__)
+        print(jaxnorm.flax.nnx.RMSNorm.__name__, jaxnorm.flax.linen.LayerNorm.__name__)
     """
-    assert run_python(source).split() == ["jaxnorm.flax.nnx", "jaxnorm.flax.linen"]
+    assert run_python(source).split() == ["RMSNorm", "LayerNorm"]
 
 
 @pytest.mark.parametrize("direction", [1, -1], ids=["from flax", "to flax"])
