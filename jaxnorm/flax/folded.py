@@ -146,6 +146,7 @@ def _linear(layer: Any, input_dtype: Any) -> fold.Linear:
     """The parameters, cast as Flax casts them for an input of this dtype."""
     if type(layer) is not nnx.Linear:
         raise TypeError(f"A folded chain takes nnx.Linear itself, got {type(layer).__name__}.")
+    _require_no_adapters(layer)
     _require_defaults(
         layer,
         precision=None,
@@ -178,6 +179,21 @@ def _gain(norm: Any) -> jax.Array:
 
 def _value(parameter: Any) -> jax.Array | None:
     return None if parameter is None else parameter[...]
+
+
+def _require_no_adapters(layer: nnx.Linear) -> None:
+    """A chain reads a layer's kernel and never calls the layer, so it would miss what hooks that call."""
+    if hasattr(layer, "qwix_path"):  # Qwix sets this on every layer before it creates any adapter
+        raise TypeError(
+            "A folded chain cannot apply Qwix's LoRA adapters or quantization, because it never calls its "
+            "Linear layers. In a model that Qwix has changed, call the layers themselves."
+        )
+    variables = {name for name, value in vars(layer).items() if isinstance(value, nnx.Variable)}
+    if others := sorted(variables - {"kernel", "bias"}):
+        raise TypeError(
+            f"A folded chain reads only the kernel and bias of a Linear, so it would ignore "
+            f"{', '.join(others)}. Merge them into the kernel and delete them, or call the layers themselves."
+        )
 
 
 def _require_defaults(layer: Any, **defaults: Any) -> None:
