@@ -8,6 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,6 +34,18 @@ def cache_info() -> CacheInfo:
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """The result of `build()`. The key must name all that it depends on: see `source_digest`."""
+    if key in _memory or threading.current_thread() is not threading.main_thread():
+        return _load_or_build(key, build)
+    # Python raises KeyboardInterrupt on the main thread, and CuTeDSL can crash if that happens in the middle
+    # of a compile. So another thread compiles. After Ctrl-C it finishes, and stores the kernel.
+    worker = ThreadPoolExecutor(1, thread_name_prefix="jaxnorm-compile")
+    try:
+        return worker.submit(_load_or_build, key, build).result()
+    finally:
+        worker.shutdown(wait=False)
+
+
+def _load_or_build(key: str, build: Callable[[], bytes]) -> bytes:
     global _info
     with _lock:
         if key in _memory:

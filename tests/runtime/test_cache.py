@@ -6,6 +6,7 @@ import shutil
 import signal
 import threading
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -110,6 +111,37 @@ def test_eight_threads_build_once():
     assert jaxnorm.cache_info()[:2] == (1, 7)
 
 
+def test_ctrl_c_interrupts_the_caller_but_not_the_compiler():
+    interrupted = threading.Event()
+
+    def build():
+        time.sleep(0.05)  # lets the caller start to wait
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        assert interrupted.wait(60)
+        return b"finished"
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores SIGINT
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            cache.cached("a", build)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        interrupted.set()
+    assert cache.cached("a", lambda: b"built again") == b"finished"
+
+
+def test_another_toolkit_or_host_does_not_get_our_kernel(hopper, monkeypatch):
+    from jaxnorm.backends.cuda import runtime
+
+    keys = set()
+    monkeypatch.setattr(cache, "cached", lambda key, build: keys.add(key))
+    for major, machine in [(12, "x86_64"), (13, "x86_64"), (12, "aarch64"), (12, "x86_64")]:
+        monkeypatch.setattr("cutlass.CUDA_VERSION", types.SimpleNamespace(major=major, minor=0))
+        monkeypatch.setattr("platform.machine", lambda machine=machine: machine)
+        runtime.build("a kernel", "sm_90a", (), ())
+    assert len(keys) == 3
+
+
 def test_eight_threads_trace_real_kernels_at_once(monkeypatch):
     pytest.importorskip("cutlass")
     monkeypatch.setenv("JAXNORM_CUDA_ARCH", "sm_90a")
@@ -147,7 +179,7 @@ def test_a_second_process_gets_the_same_module_until_the_source_changes(tmp_path
 
         assert lower().as_text() == (folder / "module").read_text()
         assert jaxnorm.cache_info()[:3] == (0, 0, 1)
-        with open(folder / "jaxnorm/backends/cuda/norm/steps.py", "a") as file:
+        with open(folder / "jaxnorm/backends/cuda/runtime.py", "a") as file:
             file.write("# an upgrade")
         jaxnorm.backends.cache.source_digest.cache_clear()
         lower()
