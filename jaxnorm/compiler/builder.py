@@ -13,9 +13,9 @@ from jax import lax
 
 from jaxnorm.compiler.graph import Operation
 from jaxnorm.compiler.layout import Unsupported
-from jaxnorm.spec.program import Bits, Step
+from jaxnorm.spec.program import HALF_TYPES, Bits, Step
 
-_NARROW_FLOATS = ("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
+_NARROW_FLOATS = (*HALF_TYPES, "float8_e4m3fn", "float8_e5m2")
 _NARROW_INTEGERS = ("int8", "uint8", "int16", "uint16")
 _WIDENED = {dtype: dtype for dtype in ("float32", "int32", "uint32", "bool")}
 _WIDENED |= dict.fromkeys(_NARROW_FLOATS, "float32") | dict.fromkeys(_NARROW_INTEGERS, "int32")
@@ -37,7 +37,7 @@ POINTWISE = {
 }
 _EXACT = {"neg", "abs", "max", "min", "sign", *_ROUNDING}  # floats need no rounding after these
 _SPELLED = {"convert_element_type", "bitcast_convert_type", "reduce_precision", "select_n", "clamp", "round"}
-_SPELLED |= {"square", "one_minus_square", "integer_pow", "add_any", "inline_ptx"}
+_SPELLED |= {"square", "one_minus_square", "integer_pow", "add_any", "inline_ptx", "optimization_barrier"}
 
 
 def is_pointwise(primitive: str) -> bool:
@@ -52,9 +52,13 @@ def widened(dtype: Any) -> str:
 
 
 class Builder:
-    """Steps are named by their number. Equal steps are made once."""
+    """Steps are named by their number. Equal steps are made once.
 
-    def __init__(self) -> None:
+    With `fast_math`, 16-bit floats stay in float32 from step to step, and `tanh` is the hardware's.
+    """
+
+    def __init__(self, fast_math: bool = False) -> None:
+        self._fast_math = fast_math
         self.steps: list[Step] = []
         self._numbers: dict[Step, int] = {}
 
@@ -90,6 +94,8 @@ class Builder:
         """The JAX primitive `op`, with a last argument of dtype `source` and a result of dtype `target`."""
         result = widened(target)
         match op:
+            case "optimization_barrier":  # XLA does not skip a rounding before one either
+                return self.exact(args[0], target)
             case "convert_element_type":
                 return self.convert(args[0], source, target)
             case "bitcast_convert_type" if {str(source), str(target)} <= {"float32", "int32", "uint32"}:
@@ -100,6 +106,8 @@ class Builder:
                 return self.add(op, result, *args)
             case "inline_ptx":
                 return self.add(op, result, *args, detail=params["instructions"])
+            case "tanh" if self._fast_math:
+                return self.rounded(self.add("fast_tanh", result, *args), target)
             case "clamp":
                 return self._apply("min", [self._apply("max", args[:2], target), args[2]], target)
             case "round":
@@ -138,11 +146,16 @@ class Builder:
         dtype = str(dtype)
         if dtype in _NARROW_INTEGERS:
             return self.add("convert", "int32", arg, detail=dtype)
-        if dtype not in _NARROW_FLOATS:
+        if dtype not in _NARROW_FLOATS or (self._fast_math and dtype in HALF_TYPES):
             return arg
         if dtype.startswith("float8") and (unclamped := self._unclamped(arg, float(jnp.finfo(dtype).max))):
             return self.add("saturate", "float32", *unclamped, detail=dtype)
         return self.add("narrow", "float32", arg, detail=dtype)
+
+    def exact(self, arg: int, dtype: Any) -> int:
+        """A value of `dtype`, with the rounding that `fast_math` may have left out."""
+        is_skipped = self._fast_math and str(dtype) in HALF_TYPES
+        return self.add("narrow", "float32", arg, detail=str(dtype)) if is_skipped else arg
 
     def _apply(self, op: str, args: Sequence[int], target: Any) -> int:
         types = {self.steps[arg].dtype for arg in args}
@@ -157,9 +170,9 @@ class Builder:
         """`reduce_precision` works on the bits of `dtype`, so a narrow type's subnormals fare differently."""
         info = jnp.finfo(dtype)
         if str(dtype) != "float8_e4m3fn" and bits[0] >= info.nexp and bits[1] >= info.nmant:  # IEEE's alone
-            return arg
+            return self.exact(arg, dtype)
         if str(dtype) == "float32" and bits == (8, 7):
-            return self.rounded(arg, "bfloat16")
+            return self.add("narrow", "float32", arg, detail="bfloat16")
         if str(dtype) == "float32" and bits == (5, 10):
             return self._flushed(arg, 2**-14 - 2**-26, "float16")
         raise Unsupported("the kernel reduces only float32, to the bits of bfloat16 or float16")
@@ -168,7 +181,9 @@ class Builder:
         """Rounded to `dtype`, with a signed zero for what is below `least`."""
         is_tiny = self.add("lt", "bool", self.add("abs", "float32", arg), self.constant(least, "float32"))
         zero = self.add("mul", "float32", arg, self.constant(0, "float32"))
-        return self.add("select_n", "float32", is_tiny, self.rounded(arg, dtype), zero)
+        return self.add(
+            "select_n", "float32", is_tiny, self.add("narrow", "float32", arg, detail=dtype), zero
+        )
 
     def _power(self, arg: int, exponent: int, dtype: Any) -> int:
         if exponent < 0:

@@ -24,10 +24,10 @@ class Placed(NamedTuple):
 
 
 def keeps_order(operation: Operation) -> bool:
-    """Whether the result has the argument's elements in their order. The kernel never skips a rounding."""
+    """Whether the result has the argument's elements in their order."""
     if operation.name == "reshape":
         return operation.params["dimensions"] is None
-    return operation.name in ("squeeze", "optimization_barrier")
+    return operation.name == "squeeze"
 
 
 def _before_broadcast(value: Value, shape: Sequence[int], layout: Layout, axes: Sequence[int] = ()) -> Placed:

@@ -19,6 +19,7 @@ from jaxnorm.compiler.builder import Builder, is_pointwise, widened
 from jaxnorm.compiler.captures import Captures, Placed, keeps_order
 from jaxnorm.compiler.graph import Graph, Operation, Value
 from jaxnorm.compiler.layout import Frame, Layout, Mode, Unsupported
+from jaxnorm.compiler.product import product_dtype
 from jaxnorm.spec.program import Bits, Matrix, Program
 
 MAX_GROUP_ROWS, MAX_GROUP_COLS = 128, 256
@@ -60,18 +61,19 @@ class _NeedsHalves(Exception):
     """The epilogue combines the two halves of a row, so each tile must take columns from both."""
 
 
-def translate(epilogue: Graph, max_row_period: int | None = None) -> Translation:
+def translate(epilogue: Graph, max_row_period: int | None = None, fast_math: bool = False) -> Translation:
     """Raises `Unsupported` with the operation, its line and the reason.
 
     `max_row_period`, a power of two, bounds the program's `row_period`, so that the rows can be sharded at
     any multiple of it. XLA then repeats a captured array that has a longer period.
+    `Builder` explains `fast_math`.
     """
     acc = epilogue.inputs[0]
     rows, cols = acc.size // acc.shape[-1], acc.shape[-1]
     try:
-        return _Translator(epilogue, Frame(rows, 1, cols), max_row_period).run()
+        return _Translator(epilogue, Frame(rows, 1, cols), max_row_period, fast_math).run()
     except _NeedsHalves:
-        return _Translator(epilogue, Frame(rows, 2, cols // 2), max_row_period).run()
+        return _Translator(epilogue, Frame(rows, 2, cols // 2), max_row_period, fast_math).run()
 
 
 def _reduction_kind(operation: Operation) -> str | None:
@@ -80,8 +82,8 @@ def _reduction_kind(operation: Operation) -> str | None:
 
 
 class _Translator:
-    def __init__(self, epilogue: Graph, frame: Frame, max_row_period: int | None) -> None:
-        self.epilogue, self.frame, self.builder = epilogue, frame, Builder()
+    def __init__(self, epilogue: Graph, frame: Frame, max_row_period: int | None, fast_math: bool) -> None:
+        self.epilogue, self.frame, self.builder = epilogue, frame, Builder(fast_math)
         acc = self.builder.add("acc", "float32", varies=Bits(-1, frame.halves - 1, -1))
         self.held = {epilogue.inputs[0]: _Held(acc, layouts.concatenated([frame.axes]))}
         self.after: dict[Value, str] = {}  # with the reason why the kernel does not compute it
@@ -150,7 +152,9 @@ class _Translator:
             raise Unsupported(f"the epilogue has a chain of {max(depths)} steps, over {_MAX_DEPTH}")
         sources = tuple(numbers[self.held[value].step] for value in stored)
         results = tuple(Matrix(str(v.dtype), kept[s].varies) for v, s in zip(stored, sources, strict=True))
-        program = Program(tuple(kept), tuple(matrices), results, sources, self.frame.halves)
+        program = Program(
+            tuple(kept), tuple(matrices), results, sources, self.frame.halves, product_dtype(self.epilogue)
+        )
         return Translation(program, self.frame, operands, [Placed(v, self.held[v].layout) for v in stored])
 
     def apply(self, operation: Operation) -> list[_Held]:

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+HALF_TYPES = ("bfloat16", "float16")
+
 
 class Bits(NamedTuple):
     """A position in the accumulator, or a mask of positions' bits. A mask of -1 has every bit.
@@ -55,6 +57,7 @@ class Step(NamedTuple):
     | `convert` | change type | the dtype, which may be a narrower integer |
     | `narrow` | round to a narrower type | the dtype |
     | `saturate` | the same, clamping to the finite range | the dtype |
+    | `fast_tanh` | `tanh` to a relative error of 2^-11 | |
     | `inline_ptx` | | the user's instructions |
     | any other | the pointwise JAX primitive of that name | |
     """
@@ -75,13 +78,18 @@ class Matrix(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    """Steps in order of evaluation; `results[i]` is stored from the step numbered `stored[i]`."""
+    """Steps in order of evaluation; `results[i]` is stored from the step numbered `stored[i]`.
+
+    Storing rounds to the result's dtype. `product_dtype` is a 16-bit type if the epilogue rounds the product
+    to it before anything else, so that an unfused GEMM could store it in that type. No kernel reads it.
+    """
 
     steps: tuple[Step, ...]
     operands: tuple[Matrix, ...]
     results: tuple[Matrix, ...]
     stored: tuple[int, ...]
     halves: int = 1
+    product_dtype: str = "float32"
 
     @property
     def crossed(self) -> Bits:

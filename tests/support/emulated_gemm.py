@@ -13,6 +13,7 @@ _ALIASES = {
     "or": lax.bitwise_or,
     "xor": lax.bitwise_xor,
     "not": lax.bitwise_not,
+    "fast_tanh": lax.tanh,
     "round_away": lax.round,
     "round_even": jnp.round,
 }

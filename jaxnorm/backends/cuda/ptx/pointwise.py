@@ -42,6 +42,7 @@ _FLOAT = {
     "exp": f"mul.f32 $0, $1, {_LOG2_E}; ex2.approx.ftz.f32 $0, $0;",
     "logistic": f"neg.f32 $0, $1; mul.f32 $0, $0, {_LOG2_E}; ex2.approx.ftz.f32 $0, $0;"
     f" add.f32 $0, $0, {_ONE}; rcp.approx.ftz.f32 $0, $0;",
+    "fast_tanh": "tanh.approx.f32 $0, $1;",
     "is_finite": "testp.finite.f32 $0, $1;",
     "ne": "setp.neu.f32 $0, $1, $2;",
 }

@@ -1,0 +1,24 @@
+"""How much of the product's precision an epilogue uses."""
+
+from jaxnorm.compiler.graph import Graph
+from jaxnorm.spec.program import HALF_TYPES
+
+# These move elements without changing them, so a rounding after them might as well come before.
+_MOVES = {"reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "split", "unstack"}
+
+
+def product_dtype(epilogue: Graph) -> str:
+    """The 16-bit type to which the epilogue rounds the product before every use, or else float32."""
+    unrounded, uses = {epilogue.inputs[0]}, set()
+    for operation in epilogue.needed(epilogue.outputs):
+        read = operation.inputs[:1] if operation.name == "keep_in_kernel" else operation.inputs
+        if not unrounded.intersection(read):
+            continue
+        if operation.name in _MOVES:
+            unrounded.update(operation.outputs)
+        else:
+            uses.add(
+                str(operation.outputs[0].dtype) if operation.name == "convert_element_type" else "float32"
+            )
+    is_rounded = len(uses) == 1 and uses <= set(HALF_TYPES) and not unrounded.intersection(epilogue.outputs)
+    return uses.pop() if is_rounded else "float32"
