@@ -1,0 +1,56 @@
+"""Made the files in `data/`. A test that fails on them has found a break, so do not record them again.
+
+    git worktree add ../released 59107c0
+    PYTHONPATH=../released python tests/released/record.py
+
+It needs no GPU. It ran with JAX 0.10.2 and CuTeDSL 4.8.1, once with each of the latter's CUDA toolkits.
+"""
+
+import json
+import os
+from pathlib import Path
+
+import cutlass
+import jax
+import programs
+from flax import nnx, serialization
+
+import jaxnorm
+
+DATA = Path(__file__).with_name("data")
+
+
+def export(name, platform, backend):
+    with jaxnorm.use_backend(backend):
+        checks = jaxnorm.export_checks()
+        exporter = jax.export.export(jax.jit(programs.step), platforms=[platform], disabled_checks=checks)
+        (DATA / f"{name}.export").write_bytes(exporter(*programs.inputs()).serialize())
+
+
+def checkpoint():
+    x = programs.inputs()[0][:4, :8]
+    model, variables = programs.NnxModel(0), programs.LinenModel().init(jax.random.key(0), x)
+    saved = {
+        "x": x,
+        "nnx": {"state": nnx.to_pure_dict(nnx.state(model)), "y": model(x)},
+        "linen": {"state": variables, "y": programs.LinenModel().apply(variables, x)},
+    }
+    (DATA / "checkpoint.msgpack").write_bytes(serialization.to_bytes(saved))
+
+
+def signatures():
+    lines = [
+        f" {json.dumps(name)}: {json.dumps(programs.parameters(function))}"
+        for name, function in programs.public_functions()
+    ]
+    (DATA / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    os.environ["JAXNORM_CUDA_ARCH"] = "sm_90a"
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # keeps file names out of the exports
+    DATA.mkdir(exist_ok=True)
+    export("cpu", "cpu", "auto")
+    export(f"cuda{cutlass.CUDA_VERSION.major}", "cuda", "cuda")
+    checkpoint()
+    signatures()
