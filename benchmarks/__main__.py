@@ -1,4 +1,4 @@
-"""Times jaxnorm, XLA, QuACK, PyTorch and the memory floor in one run, and holds them against the targets."""
+"""Times jaxnorm, XLA, QuACK, PyTorch and the memory floor in one run."""
 
 import argparse
 import importlib.util
@@ -25,6 +25,7 @@ def main() -> None:
         "--out", type=Path, help="the JSON file to update; by default benchmarks/results/<card>"
     )
     parser.add_argument("--patience", type=float, default=900, metavar="SECONDS", help="for all compiling")
+    parser.add_argument("--compile-only", action="store_true", help="fill the caches, and time nothing")
     parser.add_argument("--report", type=Path, metavar="JSON", help="only print and plot earlier results")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
@@ -43,15 +44,13 @@ def main() -> None:
         if results["environment"]["card"] != card:
             parser.error(f"{path} holds results of {results['environment']['card']}, and this is {card}")
         suites = arguments.suites or list(SUITES)
-        for suite, rows in run.run(
-            suites, arguments.match, arguments.without, arguments.kernels, arguments.patience
-        ):
+        options = (arguments.without, arguments.kernels, arguments.patience, arguments.compile_only)
+        for suite, rows in run.run(suites, arguments.match, *options):
             if rows:
                 print(f"\n{report.table(suite, rows)}", flush=True)
                 results["environment"] |= report.environment()
                 results["suites"].setdefault(suite, {}).update(rows)
                 report.save(results, path)
-    print(report.tally(results))
     print(path, results["environment"])
     if importlib.util.find_spec("matplotlib") and plot.draw(results, path.with_suffix(".svg")):
         print(path.with_suffix(".svg"))

@@ -1,9 +1,10 @@
 """What a suite is made of. A suite is a function that returns a list of `Case`s and `Probe`s."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 
 
@@ -18,6 +19,19 @@ class Random:
 
 
 @dataclass(frozen=True)
+class Integers:
+    """An input such as token ids, drawn evenly from `[0, below)`."""
+
+    shape: tuple[int, ...]
+    below: int
+    dtype: Any = jnp.int32
+
+
+def types_of(inputs: Any) -> Any:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), inputs)
+
+
+@dataclass(frozen=True)
 class Contender:
     """One way to compute a case. Of several with one name, the fastest is reported.
 
@@ -27,6 +41,7 @@ class Contender:
         factor: Multiplies the time, as when a floor follows from a copy of a different size.
         needs: The module that a PyTorch peer imports. Such a peer gets tensors, and runs eagerly.
         takes: How many of the inputs it gets; by default all. Cases that begin alike then share its program.
+        part: A name and a pattern. The device time of the kernels that match is also reported, by that name.
     """
 
     name: str
@@ -35,25 +50,14 @@ class Contender:
     factor: float = 1.0
     needs: Literal["torch", "quack"] | None = None
     takes: int | None = None
+    part: tuple[str, str] | None = None
 
 
-@dataclass(frozen=True)
-class Target:
-    """A bound on the ratio between `subject` and `peer`: see `at_most` and `faster`."""
-
-    peer: str
-    bound: float
-    speedup: bool
-    subject: str = "jaxnorm"
-    quantity: Literal["microseconds", "scratch_mib"] = "microseconds"
+def at_most(*_: Any, **__: Any) -> None:
+    """Ignored. It goes once no suite calls it, with `faster` and `Case.targets`."""
 
 
-def at_most(ratio: float, peer: str, **fields: Any) -> Target:
-    return Target(peer, ratio, False, **fields)
-
-
-def faster(ratio: float, peer: str, **fields: Any) -> Target:
-    return Target(peer, ratio, True, **fields)
+faster = at_most
 
 
 @dataclass(frozen=True)
@@ -61,20 +65,33 @@ class Case:
     """One row of a table.
 
     Attributes:
-        inputs: A tuple of pytrees of `Random`.
+        inputs: A tuple of pytrees of `Random` and `Integers`.
         clock: "device" is the time for which a call keeps the GPU busy. "wall" includes launch gaps.
+        scratch: Whether to report each JAX contender's scratch memory too.
     """
 
     name: str
     inputs: tuple[Any, ...]
     contenders: Sequence[Contender]
-    targets: Sequence[Target] = ()
+    targets: Sequence[None] = ()
     clock: Literal["device", "wall"] = "device"
+    scratch: bool = False
+
+
+def by_both_clocks(case: Case) -> list[Case]:
+    """For whole steps. Back to back they run into the card's power limit, which hides memory time."""
+    return [replace(case, name=f"{case.name}, {clock}", clock=clock) for clock in ("device", "wall")]
 
 
 @dataclass(frozen=True)
 class Probe:
-    """Figures that need no GPU time. `measure` returns `(name, value, upper limit)` for each."""
+    """Figures other than a call's time, such as that of compiling.
+
+    Attributes:
+        measure: Returns `(name, value)` for each figure.
+        alone: Run it after the suite's cases, not beside them, since it uses the GPU.
+    """
 
     name: str
-    measure: Callable[[], list[tuple[str, float, float]]]
+    measure: Callable[[], list[tuple[str, float]]]
+    alone: bool = False

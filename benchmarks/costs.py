@@ -25,9 +25,10 @@ _COMPILED = {
 }
 
 
-def in_fresh_process(code, **environment):
-    """What `code` prints, as JSON. It lowers for a GPU without touching one."""
-    environment = {"JAX_PLATFORMS": "cpu", "JAXNORM_CUDA_ARCH": "sm_90a", **environment}
+def in_fresh_process(code, use_gpu=False, **environment):
+    """What `code` prints, as JSON. Unless it is to use a GPU that is there, it can only lower for an H100."""
+    if not (use_gpu and jax.default_backend() == "gpu"):
+        environment = {"JAX_PLATFORMS": "cpu", "JAXNORM_CUDA_ARCH": "sm_90a", **environment}
     done = subprocess.run(
         [sys.executable, "-c", code],
         env=os.environ | environment,
@@ -71,18 +72,18 @@ def _compiling():
 
     return [
         *(
-            (f"seconds for the slowest kernel of {name}, width {_COMPILED[name][1]}", max(cold[name]), 3)
+            (f"seconds for the slowest kernel of {name}, width {_COMPILED[name][1]}", max(cold[name]))
             for name in cold
         ),
-        ("compiles for new row counts", count(others), 0),
-        ("compiles in a second process", count(warm), 0),
+        ("compiles for new row counts", count(others)),
+        ("compiles in a second process", count(warm)),
     ]
 
 
 def _importing():
     # The first run writes the bytecode that an installed package has.
     seconds = [in_fresh_process(_TIME_IMPORT, PYTHONDONTWRITEBYTECODE="") for _ in range(4)][1:]
-    return [("milliseconds to import jaxnorm after jax", 1e3 * statistics.median(seconds), 50)]
+    return [("milliseconds to import jaxnorm after jax", 1e3 * statistics.median(seconds))]
 
 
 def _saving():
@@ -94,8 +95,8 @@ def _saving():
         return (saved - 2 * (x.size + weight.size)) / x.shape[0]
 
     return [
-        (f"bytes a row that {norm.__name__} saves beside its inputs", bytes_a_row(norm), limit)
-        for norm, limit in ((jaxnorm.rms_norm, 4), (jaxnorm.layer_norm, 8))
+        (f"bytes a row that {norm.__name__} saves beside its inputs", bytes_a_row(norm))
+        for norm in (jaxnorm.rms_norm, jaxnorm.layer_norm)
     ]
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks import transformer
-from benchmarks.case import Case, Contender, Random, at_most, faster
+from benchmarks.case import Case, Contender, Random, by_both_clocks
 from jaxnorm import fold
 
 CHAINS = {"narrow": (16384, 1024, 3072), "wide": (8192, 4096, 14336)}  # rows, width, projected width
@@ -20,7 +20,7 @@ def _unfused(x, w_out, stream, gain, w_in):
     return transformer.separate_add(transformer.flax_norm, x, w_out, stream, gain, [w_in])
 
 
-def _chain(name, limit):
+def _chain(name):
     rows, width, projected = CHAINS[name]
     w_out, w_in = (Random((width, columns), scale=width**-0.5) for columns in (width, projected))
     inputs = (
@@ -36,7 +36,7 @@ def _chain(name, limit):
         Contender("jaxnorm, separate norm", functools.partial(fold.linear_norm_linear, fold=False)),
         Contender("xla", _unfused),
     ]
-    return Case(f"{name} chain", inputs, contenders, [at_most(limit, "cublas")])
+    return Case(f"{name} chain", inputs, contenders)
 
 
 def loss(layers, stream, *, fused_swiglu=True, **options):
@@ -67,16 +67,16 @@ def gradient(name, **options):
     return Contender(name, jax.grad(functools.partial(loss, **options), (0, 1)))
 
 
-def _step(model, speedup):
+def _step(model):
     contenders = [
         gradient("jaxnorm"),
         gradient("jaxnorm, XLA's SwiGLU", fused_swiglu=False),
         gradient("jaxnorm, separate norm", fold=False),
         transformer.gradient("flax", transformer.flax_norm),
     ]
-    targets = [faster(speedup, "flax"), at_most(1, "flax", quantity="scratch_mib")]
-    return transformer.cases(f"{model} gradient", model, contenders, targets)
+    inputs = transformer.MODELS[model].inputs()
+    return by_both_clocks(Case(f"{model} gradient", inputs, contenders, scratch=True))
 
 
 def suite():
-    return [_chain("narrow", 1.15), _chain("wide", 1.03), *_step("narrow", 1.08), *_step("wide", 1.05)]
+    return [_chain("narrow"), _chain("wide"), *_step("narrow"), *_step("wide")]

@@ -1,49 +1,44 @@
-"""The README's plot."""
+"""The README's plot: a training step of whole models on plain JAX and on jaxnorm, and the limit."""
 
 from pathlib import Path
 from typing import Any
 
-SHAPE = "8192 x 4096"
+from benchmarks.fuse import WHOLE_MODELS
+
 BARS = {
-    "RMSNorm": ("forward", "rms_norm"),
-    "add + RMSNorm": ("forward", "fused_add_rms_norm"),
-    "RMSNorm + FP8": ("fp8", "rms_norm, row,"),
-    "add + RMSNorm\n+ FP8": ("fp8", "fused_add_rms_norm, row,"),
-    "RMSNorm\nbackward": ("backward", "rms_norm backward"),
-    "LayerNorm forward\nand backward": ("training", "layer_norm"),
+    "xla": ("plain JAX", "#e69f00"),
+    "jaxnorm": ("jaxnorm.fuse", "#0072b2"),
+    "limit": ("the limit: GEMMs and attention alone", "#bbbbbb"),
 }
-COLOURS = {"jaxnorm": "#0072b2", "xla": "#e69f00", "quack": "#009e73", "pytorch": "#999999"}
 
 
 def draw(results: dict[str, Any], path: Path) -> bool:
     """Whether the results held anything to draw."""
-    rows = {
-        label: row["microseconds"]
-        for label, (suite, name) in BARS.items()
-        if "microseconds" in (row := results["suites"].get(suite, {}).get(f"{name} {SHAPE}", {}))
-    }
-    if not rows:
+    rows = results["suites"].get("models", {})
+    times = {name: rows.get(f"{name}, whole, device", {}).get("microseconds", {}) for name in WHOLE_MODELS}
+    times = {name: row for name, row in times.items() if row.keys() >= BARS.keys()}
+    if not times:
         return False
     import matplotlib
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
-    axes, handles = figure.subplots(), {}
-    for position, times in enumerate(rows.values()):
-        names = [name for name in COLOURS if name in times]
-        for index, name in enumerate(names):
-            centre = position + 0.21 * (index - (len(names) - 1) / 2)
-            handles[name] = axes.bar(centre, times[name], 0.2, color=COLOURS[name])
-            axes.bar_label(handles[name], fmt="%.0f", fontsize=8)
-        if "floor" in times:
-            reach = 0.11 * len(names)
-            handles["memory floor"] = axes.hlines(
-                times["floor"], position - reach, position + reach, "k", lw=1
-            )
-    axes.set_xticks(range(len(rows)), rows, fontsize=9)
-    axes.set(ylabel="microseconds", title=f"{SHAPE}, bfloat16, {results['environment']['card']}")
+    figure = Figure(figsize=(8, 1.1 + 0.9 * len(times)), layout="constrained")
+    axes = figure.subplots()
+    for index, (contender, (label, colour)) in enumerate(BARS.items()):
+        positions = [model + 0.27 * (index - 1) for model in range(len(times))]
+        milliseconds = [row[contender] / 1e3 for row in times.values()]
+        bars = axes.barh(positions, milliseconds, 0.25, color=colour, label=label)
+        speedups = [f", {row['xla'] / row[contender]:.2f}x" * (contender != "xla") for row in times.values()]
+        labels = [f"{time:.0f} ms{speedup}" for time, speedup in zip(milliseconds, speedups, strict=True)]
+        axes.bar_label(bars, labels, padding=3, fontsize=9)
+    axes.set_yticks(range(len(times)), times)
+    axes.invert_yaxis()
+    axes.margins(x=0.1)
+    axes.set_xlabel(
+        f"device milliseconds for the loss's gradient, bfloat16, {results['environment']['card']}"
+    )
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(handles.values(), handles, frameon=False, ncols=len(handles), fontsize=9, loc="upper left")
+    figure.legend(frameon=False, ncols=len(BARS), fontsize=9, loc="outside upper center")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jaxnorm"}):  # small and repeatable
         figure.savefig(path, metadata={"Date": None})
     return True

@@ -10,7 +10,7 @@ import multiprocessing
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxnorm
-from benchmarks.case import Case, Contender, Random
+from benchmarks.case import Case, Contender, Integers, Random, types_of
 from benchmarks.suites import SUITES
 from benchmarks.timing import Call
 from jaxnorm.backends.cuda import device
@@ -43,7 +43,9 @@ def input_sets(case: Case) -> list[Any]:
     return [tree.unflatten(_draw(leaf, next(seeds)) for leaf in leaves) for _ in range(count)]
 
 
-def _draw(leaf: Random, seed: int) -> jax.Array:
+def _draw(leaf: Random | Integers, seed: int) -> jax.Array:
+    if isinstance(leaf, Integers):
+        return jax.device_put(np.random.default_rng(seed).integers(0, leaf.below, leaf.shape, leaf.dtype))
     if math.prod(leaf.shape) <= _HOST_ELEMENTS:
         normal = np.random.default_rng(seed).normal(leaf.mean, leaf.scale, leaf.shape)
         return jax.device_put(normal.astype(leaf.dtype))
@@ -60,9 +62,7 @@ def _generator(shape: tuple[int, ...], dtype: Any) -> Any:
 
 def lower(case: Case, contender: Contender, cuda: bool) -> list[Any]:
     """Its setup, if it has one, and its function. For CUDA, a call that no kernel serves is an error."""
-    types = jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), case.inputs[: contender.takes]
-    )
+    types = types_of(case.inputs[: contender.takes])
     stages = []
     with jaxnorm.use_backend("cuda" if cuda else "auto"):
         for function in filter(None, (contender.setup, contender.function)):
@@ -99,21 +99,20 @@ def compile_all(work: dict[Key, tuple[Case, Contender]], patience: float) -> dic
     keys = list(reversed(work))  # the last suites hold the largest programs, which should start first
     in_jax = [key for key in keys if work[key][1].needs is None]
     quacks = build([key for key in keys if work[key][1].needs == "quack"], 3 / 8)
-    ours = build([key for key in in_jax if work[key][1].name.startswith("jaxnorm")], 5 / 8)
+    programs = {_program(*work[key]): key for key in in_jax if work[key][1].name.startswith("jaxnorm")}
+    ours = build(list(programs.values()), 5 / 8)
 
-    threads, compiled, shared = futures.ThreadPoolExecutor(cores), {}, {}
+    threads, shared = futures.ThreadPoolExecutor(cores), {}
 
     def submit(key: Key) -> None:
-        case, contender = work[key]
-        identity = (contender.function, contender.setup, repr(case.inputs[: contender.takes]))
-        if identity not in shared:
-            shared[identity] = _compile(case, contender, threads)
-        compiled[key] = shared[identity]
+        if (program := _program(*work[key])) not in shared:
+            shared[program] = _compile(*work[key], threads)
 
     leaves = jax.tree.leaves([case.inputs for case, _ in work.values()])
     for drawn in {(leaf.shape, leaf.dtype) for leaf in leaves if math.prod(leaf.shape) > _HOST_ELEMENTS}:
         threads.submit(_generator, *drawn)
-    for key in (key for key in in_jax if key not in ours.values()):
+    building = {_program(*work[key]) for key in ours.values()}
+    for key in (key for key in in_jax if _program(*work[key]) not in building):
         submit(key)
     with contextlib.suppress(TimeoutError):
         for future in futures.as_completed(ours, left()):
@@ -133,8 +132,15 @@ def compile_all(work: dict[Key, tuple[Case, Contender]], patience: float) -> dic
         process.kill()
         process.join()
     late = _failed(TimeoutError(f"not compiled within --patience {patience:g}"))
-    ready = {key: future for key, future in compiled.items() if future.done() and not future.cancelled()}
-    return {key: ready.get(key, late) for key in in_jax}
+    ready = {
+        program: future for program, future in shared.items() if future.done() and not future.cancelled()
+    }
+    return {key: ready.get(_program(*work[key]), late) for key in in_jax}
+
+
+def _program(case: Case, contender: Contender) -> Hashable:
+    """Equal for contenders that can share their executables."""
+    return contender.function, contender.setup, repr(case.inputs[: contender.takes])
 
 
 def _failed(error: Exception) -> futures.Future:

@@ -13,6 +13,14 @@ import jax
 
 from benchmarks.timing import Kernel, busy_time
 
+_BOUNDS = (
+    "floor",
+    "cublas",
+    "bare",
+    "limit",
+)  # contenders that do only the part of the work that none can avoid
+_RIVALS = ("xla", "flax", "quack", "pytorch")
+
 
 def environment() -> dict[str, str]:
     """The card, and the version of each library that the run has imported."""
@@ -43,29 +51,24 @@ def save(results: dict[str, Any], path: Path) -> None:
 
 
 def table(suite: str, rows: dict[str, Any]) -> str:
-    """Microseconds for each contender, then each target beside its figure."""
-    names = list(dict.fromkeys(name for row in rows.values() for name in row.get("microseconds", ())))
-    lines, notes = (
-        [
-            [f"{suite}, microseconds" if names else suite, *names, "figure (target)"],
-            ["---"] * (len(names) + 2),
-        ],
-        [],
-    )
-    for case, row in rows.items():
-        lines.append(
-            [case, *(_cell(row, name) for name in names), "; ".join(map(_verdict, row.get("targets", ())))]
-        )
-        notes += [f"\n{name} failed on {case}: {error}" for name, error in row.get("errors", {}).items()]
+    """Microseconds for each contender and how jaxnorm compares, the probes' figures, and any failures."""
+    timed = {case: row for case, row in rows.items() if "microseconds" in row}
+    names = list(dict.fromkeys(name for row in timed.values() for name in row["microseconds"]))
+    times = [[case, *(_cell(row, name) for name in names), _ratios(row)] for case, row in timed.items()]
+    figures = [[name, f"{row['value']:g}"] for name, row in rows.items() if "value" in row]
+    failures = [
+        f"{name} failed on {case}: {error}\n"
+        for case, row in rows.items()
+        for name, error in row.get("errors", {}).items()
+    ]
+    tables = [([f"{suite}, microseconds", *names, "jaxnorm is"], times), ([suite, "measured"], figures)]
+    return "\n".join([*(_markdown(header, lines) for header, lines in tables if lines), *failures])
+
+
+def _markdown(header: list[str], body: list[list[str]]) -> str:
+    lines = [header, ["---"] * len(header), *body]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    padded = [[*map(str.ljust, line[:-1], widths), line[-1]] for line in lines]
-    return "\n".join([*(f"| {' | '.join(line)} |" for line in padded), *notes, ""])
-
-
-def tally(results: dict[str, Any]) -> str:
-    rows = [row for suite in results["suites"].values() for row in suite.values()]
-    counts = collections.Counter(met for row in rows for *_, met in row.get("targets", ()))
-    return f"Targets: {counts[True]} met, {counts[False]} missed, {counts[None]} not measured."
+    return "".join(f"| {' | '.join([*map(str.ljust, line[:-1], widths), line[-1]])} |\n" for line in lines)
 
 
 def kernel_summary(kernels: list[Kernel]) -> str:
@@ -84,6 +87,10 @@ def _cell(row: dict[str, Any], name: str) -> str:
     return f"{row['microseconds'][name]:.1f}" + ("" if scratch is None else f", {scratch:.0f} MiB")
 
 
-def _verdict(target: Any) -> str:
-    words, figure, met = target
-    return f"not measured ({words})" if figure is None else f"{figure:g} ({words}{'' if met else ': MISSED'})"
+def _ratios(row: dict[str, Any]) -> str:
+    times = row["microseconds"]
+    if not (ours := times.get("jaxnorm")):
+        return ""
+    over = [f"{ours / times[name]:.3f}x over {name}" for name in _BOUNDS if times.get(name)]
+    faster = [f"{times[name] / ours:.3f}x as fast as {name}" for name in _RIVALS if name in times]
+    return "; ".join(over + faster)

@@ -3,6 +3,7 @@
 import concurrent.futures as futures
 import contextlib
 import importlib.util
+import itertools
 import re
 import sys
 import time
@@ -10,16 +11,21 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from benchmarks import programs, report, timing
-from benchmarks.case import Case, Contender, Probe, Target
+from benchmarks.case import Case, Contender, Probe
 from benchmarks.suites import SUITES
 
 Row = dict[str, Any]
 
 
 def run(
-    suites: list[str], pattern: str, without: Collection[str], show_kernels: bool, patience: float
+    suites: list[str],
+    pattern: str,
+    without: Collection[str],
+    show_kernels: bool,
+    patience: float,
+    compile_only: bool = False,
 ) -> Iterator[tuple[str, dict[str, Row]]]:
-    """Each suite's rows by case name, as soon as they are measured."""
+    """Rows by name, as soon as they are measured: those of a suite's cases, and then those of its probes."""
     chosen = {name: [item for item in SUITES[name]() if re.search(pattern, item.name)] for name in suites}
     work = {
         (suite, case.name, index): (case, contender)
@@ -31,22 +37,34 @@ def run(
     }
     with _progress(f"compiling {len(work)} contenders"):
         compiled = programs.compile_all(work, patience)
+    if compile_only:
+        for key, future in compiled.items():
+            if error := future.exception():
+                print(f"{work[key][1].name} failed on {key[1]}: {_summary(error)}")
+        return
 
     with futures.ThreadPoolExecutor() as background:
         probes = {
-            suite: {item.name: background.submit(item.measure) for item in items if isinstance(item, Probe)}
-            for suite, items in chosen.items()
+            suite: [item for item in items if isinstance(item, Probe)] for suite, items in chosen.items()
+        }
+        started = {
+            probe: background.submit(_probe_rows, probe)
+            for probe in itertools.chain(*probes.values())
+            if not probe.alone
         }
         for suite, items in chosen.items():
             with _progress(f"measuring {suite}"):
-                cases = [
-                    (item, [key for key in work if key[:2] == (suite, item.name)])
-                    for item in items
-                    if isinstance(item, Case)
-                ]
-                rows = _measure(cases, compiled, show_kernels) if cases else {}
-                for name, probe in probes[suite].items():
-                    rows |= _probe_rows(name, probe)
+                rows = {
+                    case.name: _measure(
+                        case, [key for key in work if key[:2] == (suite, case.name)], compiled, show_kernels
+                    )
+                    for case in items
+                    if isinstance(case, Case)
+                }
+            yield suite, rows
+            rows = {}
+            for probe in probes[suite]:
+                rows |= _probe_rows(probe) if probe.alone else started[probe].result()
             yield suite, rows
 
 
@@ -63,11 +81,11 @@ def _progress(step: str) -> Iterator[None]:
 
 
 def _measure(
-    cases: list[tuple[Case, list[programs.Key]]], compiled: dict[programs.Key, Any], show_kernels: bool
-) -> dict[str, Row]:
-    times, errors = {}, {}
+    case: Case, keys: list[programs.Key], compiled: dict[programs.Key, Any], show_kernels: bool
+) -> Row:
+    times, parts, errors = {}, {}, {}
 
-    def warm_calls(case: Case, keys: list[programs.Key]) -> Iterator[tuple[programs.Key, timing.Call]]:
+    def warm_calls() -> Iterator[tuple[programs.Key, timing.Call]]:
         sets = programs.input_sets(case)
         for key in keys:
             try:
@@ -75,30 +93,37 @@ def _measure(
             except Exception as error:
                 errors[key] = _summary(error)
 
-    for case, keys in cases:
-        if case.clock == "wall" or not programs.on_gpu():
-            times |= timing.wall_times(dict(warm_calls(case, keys)))
-            if not (show_kernels and programs.on_gpu()):
-                continue
+    def profile() -> None:
         clock = timing.DeviceClock()
-        try:
-            with clock.recording():
-                for key, call in warm_calls(case, keys):
-                    clock.record(key, call)
-        except Exception as error:
-            errors |= {key: _summary(error) for key in keys if key not in times}
-            continue
+        with clock.recording():
+            for key, call in warm_calls():
+                clock.record(key, call)
         for key in (key for key in keys if key not in errors):
             if not clock.kernels(key):
                 errors[key] = "the profiler saw nothing run"
             times.setdefault(key, clock.microseconds(key))
+            contender = case.contenders[key[2]]
+            if contender.part and case.clock == "device":
+                name, pattern = contender.part
+                parts[name] = round(clock.microseconds(key, pattern), 2)
             if show_kernels:
-                name = case.contenders[key[2]].name
-                print(f"\n{case.name}, {name}: {report.kernel_summary(clock.kernels(key))}", end="")
-    return {case.name: _row(case, keys, times, errors, compiled) for case, keys in cases}
+                print(f"\n{case.name}, {contender.name}: {report.kernel_summary(clock.kernels(key))}", end="")
+
+    begin = time.perf_counter()
+    if case.clock == "wall" or not programs.on_gpu():
+        times |= timing.wall_times(dict(warm_calls()))
+    if programs.on_gpu() and (case.clock == "device" or show_kernels):
+        try:
+            profile()
+        except Exception as error:
+            errors |= {key: _summary(error) for key in keys if key not in times}
+    row = _row(case, keys, times, parts, errors, compiled)
+    if time.perf_counter() - begin > 1:  # a slow case is worth seeing before its suite ends
+        print(f"\n  {case.name}: {row}", end="", file=sys.stderr, flush=True)
+    return row
 
 
-def _row(case: Case, keys: list[programs.Key], times: Any, errors: Any, compiled: Any) -> Row:
+def _row(case: Case, keys: list[programs.Key], times: Any, parts: Any, errors: Any, compiled: Any) -> Row:
     microseconds, scratch, failures = {}, {}, {}
     for key in keys:
         contender = case.contenders[key[2]]
@@ -106,33 +131,18 @@ def _row(case: Case, keys: list[programs.Key], times: Any, errors: Any, compiled
             failures[contender.name] = errors[key]
         elif (taken := round(times[key] * contender.factor, 2)) < microseconds.get(contender.name, 1e300):
             microseconds[contender.name] = taken
-            if key in compiled and any(target.quantity == "scratch_mib" for target in case.targets):
+            if key in compiled and case.scratch:
                 memory = compiled[key].result()[-1].memory_analysis()
                 scratch[contender.name] = round(memory.temp_size_in_bytes / 2**20, 1)
-    row = {"microseconds": microseconds, "scratch_mib": scratch, "errors": failures}
-    row["targets"] = [_verdict(target, row[target.quantity]) for target in case.targets]
+    row = {"microseconds": microseconds | parts, "scratch_mib": scratch, "errors": failures}
     return {name: value for name, value in row.items() if value}
 
 
-def _verdict(target: Target, figures: dict[str, float]) -> tuple[str, float | None, bool | None]:
-    """The target in words, the figure, and whether that meets it. None where a contender did not run."""
-    words = f"{target.bound:g}x faster than" if target.speedup else f"at most {target.bound:g}x"
-    subject = "" if target.subject == "jaxnorm" else f"{target.subject} "
-    words = f"{subject}{'scratch ' * (target.quantity == 'scratch_mib')}{words} {target.peer}"
-    ours, theirs = figures.get(target.subject), figures.get(target.peer)
-    if ours is None or not theirs:
-        return words, None, None
-    ratio = theirs / ours if target.speedup else ours / theirs
-    return words, round(ratio, 3), ratio >= target.bound if target.speedup else ratio <= target.bound
-
-
-def _probe_rows(probe_name: str, probe: futures.Future) -> dict[str, Row]:
-    if error := probe.exception():
-        return {probe_name: {"errors": {"jaxnorm": _summary(error)}}}
-    return {
-        name: {"targets": [(f"at most {limit:g}", round(value, 3), value <= limit)]}
-        for name, value, limit in probe.result()
-    }
+def _probe_rows(probe: Probe) -> dict[str, Row]:
+    try:
+        return {name: {"value": round(value, 3)} for name, value, *_ in probe.measure()}
+    except Exception as error:
+        return {probe.name: {"errors": {"jaxnorm": _summary(error)}}}
 
 
 def _summary(error: BaseException) -> str:

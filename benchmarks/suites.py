@@ -1,6 +1,6 @@
 """The suites by name."""
 
-from benchmarks import costs, fold, fp8, gemm, norm, transformer
+from benchmarks import costs, fold, fp8, fuse, gemm, norm
 
 SUITES = {
     "forward": norm.forward,
@@ -11,7 +11,7 @@ SUITES = {
     "gemm": gemm.suite,
     "scaling": norm.scaling,
     "chain": norm.chain,
-    "transformer": transformer.suite,
     "fold": fold.suite,
+    "models": fuse.suite,
     "costs": costs.suite,
 }

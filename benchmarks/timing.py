@@ -4,6 +4,7 @@ import collections
 import contextlib
 import math
 import random
+import re
 import statistics
 import tempfile
 import time
@@ -16,6 +17,7 @@ import jax.numpy as jnp
 
 REPEATS = 12
 _ROUNDS = 11
+_LONG_SECONDS, _LONG_REPEATS = 0.1, 5  # a call this long varies little, so it gets fewer repeats and rounds
 _ROUND_SECONDS = 0.04
 _UNRESTED_SECONDS = 0.0005  # shorter calls are mostly gaps already
 
@@ -39,8 +41,10 @@ def wall_times(calls: dict[Hashable, Call]) -> dict[Hashable, float]:
         call.finish()
         return (time.perf_counter() - begin) / count
 
-    counts = {key: math.ceil(_ROUND_SECONDS / seconds(call, 2)) + 3 for key, call in calls.items()}
-    orders = [random.Random(seed).sample(list(calls), len(calls)) for seed in range(_ROUNDS)]
+    estimates = {key: seconds(call, 2) for key, call in calls.items()}
+    counts = {key: math.ceil(_ROUND_SECONDS / estimate) + 3 for key, estimate in estimates.items()}
+    seeds = range(_LONG_REPEATS if min(estimates.values(), default=0) > _LONG_SECONDS else _ROUNDS)
+    orders = [random.Random(seed).sample(list(calls), len(calls)) for seed in seeds]
     rounds = [{key: seconds(calls[key], counts[key]) for key in order} for order in orders]
     return {key: 1e6 * statistics.median(times[key] for times in rounds) for key in calls}
 
@@ -86,11 +90,14 @@ class DeviceClock:
 
     def record(self, key: Hashable, call: Call) -> None:
         try:
-            for _ in range(REPEATS):
+            for done in range(1, REPEATS + 1):
                 self._mark(key)
                 begin = time.perf_counter()
                 call.finish()
-                time.sleep(2 * max(0.0, time.perf_counter() - begin - _UNRESTED_SECONDS))
+                seconds = time.perf_counter() - begin
+                time.sleep(2 * max(0.0, seconds - _UNRESTED_SECONDS))
+                if seconds > _LONG_SECONDS and done >= _LONG_REPEATS:
+                    break
         finally:
             self._mark(None)
 
@@ -101,8 +108,10 @@ class DeviceClock:
         for key, begin, end in zip(self._keys, markers, [*markers[1:], None], strict=True):
             self._runs[key].append(kernels[begin + 1 : end])
 
-    def microseconds(self, key: Hashable) -> float:
-        return statistics.median(map(busy_time, self._runs[key]))
+    def microseconds(self, key: Hashable, pattern: str = "") -> float:
+        """The median time of a call, or of its kernels whose names match."""
+        matching = ([kernel for kernel in run if re.search(pattern, kernel.name)] for run in self._runs[key])
+        return statistics.median(map(busy_time, matching))
 
     def kernels(self, key: Hashable) -> list[Kernel]:
         """Those of the last call."""

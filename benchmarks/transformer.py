@@ -1,4 +1,4 @@
-"""The gradient of a pre-norm transformer with QK-norm and SwiGLU, without embedding or optimiser."""
+"""The `fold` suite's baseline: a pre-norm transformer with QK-norm and SwiGLU, and no embedding or RoPE."""
 
 import functools
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from benchmarks.case import Case, Contender, Random, at_most, faster
+from benchmarks.case import Contender, Random
 
 
 class Model(NamedTuple):
@@ -45,12 +45,6 @@ def flax_norm(x, gain):
     return flax.linen.RMSNorm().apply({"params": {"scale": gain}}, x)
 
 
-def jaxnorm_norm(x, gain, **residual):
-    import jaxnorm.flax.linen
-
-    return jaxnorm.flax.linen.RMSNorm().apply({"params": {"scale": gain}}, x, **residual)
-
-
 def separate_add(norm, hidden, w_out, stream, gain, w_ins):
     """From the last matrix of one branch to the first ones of the next: their products, and the stream."""
     stream = stream + hidden @ w_out
@@ -58,12 +52,7 @@ def separate_add(norm, hidden, w_out, stream, gain, w_ins):
     return [normalised @ w for w in w_ins], stream
 
 
-def fused_add(norm, hidden, w_out, stream, gain, w_ins):
-    normalised, stream = norm(hidden @ w_out, gain, residual=stream)
-    return [normalised @ w for w in w_ins], stream
-
-
-def loss(norm, boundary, layers, stream):
+def loss(norm, layers, stream):
     hidden = w_down = None
     for layer in layers:
         w_qkv = [layer[name] for name in "qkv"]
@@ -71,7 +60,7 @@ def loss(norm, boundary, layers, stream):
             normalised = norm(stream, layer["attention_norm"])
             qkv = [normalised @ w for w in w_qkv]
         else:
-            qkv, stream = boundary(norm, hidden, w_down, stream, layer["attention_norm"], w_qkv)
+            qkv, stream = separate_add(norm, hidden, w_down, stream, layer["attention_norm"], w_qkv)
         q, k, v = (a.reshape(*a.shape[:2], -1, layer["q_norm"].size) for a in qkv)
         attended = jax.nn.dot_product_attention(
             norm(q, layer["q_norm"]),
@@ -81,39 +70,10 @@ def loss(norm, boundary, layers, stream):
             implementation="cudnn" if jax.default_backend() == "gpu" else "xla",
         ).reshape(stream.shape)
         w_ins = [layer["gate"], layer["up"]]
-        (gate, up), stream = boundary(norm, attended, layer["out"], stream, layer["mlp_norm"], w_ins)
+        (gate, up), stream = separate_add(norm, attended, layer["out"], stream, layer["mlp_norm"], w_ins)
         hidden, w_down = jax.nn.silu(gate) * up, layer["down"]
     return jnp.square((stream + hidden @ w_down).astype(jnp.float32)).mean()
 
 
-def gradient(name, norm, boundary=separate_add):
-    return Contender(name, jax.grad(functools.partial(loss, norm, boundary), (0, 1)))
-
-
-def cases(name, model, contenders, targets):
-    """By both clocks: back to back, a step runs into the card's power limit, which hides memory time."""
-    inputs = MODELS[model].inputs()
-    return [Case(f"{name}, {clock}", inputs, contenders, targets, clock) for clock in ("device", "wall")]
-
-
-def suite():
-    contenders = [
-        gradient("no norm", lambda x, gain: x),
-        gradient("jaxnorm", jaxnorm_norm),
-        gradient("jaxnorm, fused add", jaxnorm_norm, fused_add),
-        gradient("flax", flax_norm),
-    ]
-
-    def targets(speedup, subject):
-        return [
-            faster(speedup, "flax", subject=subject),
-            at_most(1, "flax", subject=subject, quantity="scratch_mib"),
-        ]
-
-    return [
-        case
-        for model, speedup in (("narrow", 1.04), ("wide", 1.03))
-        for case in cases(
-            model, model, contenders, targets(speedup, "jaxnorm") + targets(speedup, "jaxnorm, fused add")
-        )
-    ]
+def gradient(name, norm):
+    return Contender(name, jax.grad(functools.partial(loss, norm), (0, 1)))

@@ -1,5 +1,6 @@
 """The benchmarks' own arithmetic and bookkeeping. Nothing here depends on a measured time."""
 
+import functools
 import json
 
 import jax
@@ -7,15 +8,21 @@ import numpy as np
 import pytest
 
 import jaxnorm
-from benchmarks import norm, programs, report, run, timing, transformer, xla
-from benchmarks.case import Case, Contender, Probe, Random, at_most, faster
+from benchmarks import fuse, models, norm, programs, report, run, timing, xla
+from benchmarks.case import Case, Contender, Integers, Probe, Random, types_of
 from benchmarks.suites import SUITES
 from benchmarks.timing import Kernel
 
 
 def draw(inputs):
     rng = np.random.default_rng(0)
-    return jax.tree.map(lambda leaf: rng.normal(leaf.mean, leaf.scale, leaf.shape).astype(np.float32), inputs)
+
+    def array(leaf):
+        if isinstance(leaf, Integers):
+            return rng.integers(0, leaf.below, leaf.shape)
+        return rng.normal(leaf.mean, leaf.scale, leaf.shape).astype(np.float32)
+
+    return jax.tree.map(array, inputs)
 
 
 def assert_close(actual, expected):
@@ -40,30 +47,30 @@ def test_markers_cut_a_trace_into_calls():
         clock.attribute(trace[2:])
     clock.attribute(trace)
     assert (clock.microseconds("short"), clock.microseconds("long")) == (3, 7)
+    assert (clock.microseconds("long", "gemm|work"), clock.microseconds("long", "gemm")) == (7, 0)
 
 
-def test_a_run_reports_the_best_spelling_each_target_and_a_failing_peer(monkeypatch, tmp_path):
+def test_a_run_reports_the_best_spelling_its_ratios_and_a_failing_peer(monkeypatch, tmp_path):
     contenders = [
         Contender("jaxnorm", jaxnorm.rms_norm),
         Contender("xla", xla.rms_norm),
         Contender("xla", xla.rms_norm, factor=3),
         Contender("broken", lambda x, weight: x @ x),
     ]
-    targets = [faster(2, "xla"), at_most(0.4, "xla"), faster(1, "broken")]
-    case = Case("tiny", (Random((2, 8)), Random((8,))), contenders, targets, "wall")
-    monkeypatch.setitem(SUITES, "trial", lambda: [case, Probe("probe", lambda: [("figure", 5, 4)])])
+    case = Case("tiny", (Random((2, 8)), Random((8,))), contenders, clock="wall", scratch=True)
+    probes = [Probe("probe", lambda: [("figure", 5)]), Probe("faulty", lambda: 1 / 0, alone=True)]
+    monkeypatch.setitem(SUITES, "trial", lambda: [case, *probes])
     monkeypatch.setattr(programs, "on_gpu", lambda: False)
     monkeypatch.setattr(timing, "wall_times", lambda calls: {key: 20 if key[2] else 10 for key in calls})
 
-    report.save(
-        {"environment": {}, "suites": dict(run.run(["trial"], "", (), False, 600))}, tmp_path / "out.json"
-    )
-    results = json.loads((tmp_path / "out.json").read_text())
-    row = results["suites"]["trial"]["tiny"]
-    assert row["microseconds"] == {"jaxnorm": 10, "xla": 20}
-    assert [verdict[1:] for verdict in row["targets"]] == [[2, True], [0.5, False], [None, None]]
-    assert report.tally(results) == "Targets: 1 met, 2 missed, 1 not measured."
-    assert "broken failed on tiny: TypeError" in report.table("trial", results["suites"]["trial"])
+    (_, cases), (_, figures) = run.run(["trial"], "", (), False, 600)
+    report.save({"environment": {}, "suites": {"trial": cases | figures}}, tmp_path / "out.json")
+    rows = json.loads((tmp_path / "out.json").read_text())["suites"]["trial"]
+    assert rows["tiny"]["microseconds"] == {"jaxnorm": 10, "xla": 20}
+    assert rows["tiny"]["scratch_mib"].keys() == {"jaxnorm", "xla"} and rows["figure"] == {"value": 5}
+    table = report.table("trial", rows)
+    assert "| 2.000x as fast as xla |" in table and "| figure | 5 |" in table
+    assert "broken failed on tiny: TypeError" in table and "failed on faulty: ZeroDivisionError" in table
 
 
 @pytest.mark.parametrize("name", norm.SPELLINGS)
@@ -80,10 +87,26 @@ def test_the_backward_spellings_agree():
     )
 
 
-def test_the_transformers_agree(monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "millions"),
+    [("Qwen3-0.6B", 596), ("Gemma3-1B", 1000), ("Llama-1B", 1236), ("Llama-8B", 8030 - 525)],
+)
+def test_the_models_have_their_published_sizes(name, millions):
+    """Llama-8B's own head, of 525 million parameters, is tied here."""
+    model = models.MODELS[name]
+    step = fuse.gradient(functools.partial(models.whole_loss, model), 0, fused=False)
+    gradients = jax.eval_shape(step, *types_of(models.whole_inputs(model)))
+    assert round(sum(leaf.size for leaf in jax.tree.leaves(gradients)) / 1e6) == millions
+
+
+def test_a_models_stackings_agree(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")  # cuDNN's attention has no float32
-    inputs = draw(transformer.Model(16, 24, layers=2, batch=2, sequence=4, head_width=8).inputs())
-    flax = transformer.gradient("flax", transformer.flax_norm)
-    fused = transformer.gradient("jaxnorm", transformer.jaxnorm_norm, transformer.fused_add)
+    model = models.Model(
+        16, 24, 2, 1, 8, layers=2, vocabulary=32, batch=2, sequence=4, qk_norm=True, gemma=True
+    )
+    layers, x = draw(models.layers_inputs(model, "unrolled"))
+    stacked = jax.tree.map(lambda *weights: np.stack(weights), *layers)
+    run_layers = jax.jit(models.run_layers, static_argnums=(0, 1))
     with jax.default_matmul_precision("highest"):
-        assert_close(jax.jit(fused.function)(*inputs), jax.jit(flax.function)(*inputs))
+        for stacking in ("scan", "checkpointed"):
+            assert_close(run_layers(model, stacking, stacked, x), run_layers(model, "unrolled", layers, x))
