@@ -16,10 +16,15 @@ def partitions(array: Any) -> tuple[Any, ...]:
     return (*aval.sharding.spec.partitions, *[None] * aval.ndim)[: aval.ndim]
 
 
+def mesh_axes(array: Any) -> list[tuple[Any, ...]]:
+    """The Explicit mesh axes that shard each axis of an array or of its type."""
+    return [tuple(jax.tree.leaves(entry)) for entry in partitions(array)]
+
+
 def shard_counts(array: Any) -> list[int]:
     """Into how many parts an Explicit mesh cuts each axis of an array or of its type."""
     mesh = _type_of(array).sharding.mesh
-    return [math.prod(mesh.shape[name] for name in jax.tree.leaves(entry)) for entry in partitions(array)]
+    return [math.prod(mesh.shape[name] for name in names) for names in mesh_axes(array)]
 
 
 def explicit_sharding(wanted: tuple[Any, ...], *arrays: jax.Array) -> NamedSharding | None:

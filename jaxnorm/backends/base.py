@@ -1,9 +1,11 @@
 """What a kernel back end offers."""
 
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import jax
 
+from jaxnorm.spec.gemm import GemmCall
 from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, ForwardOutputs, NormSpec, Rows
 
 Type = jax.ShapeDtypeStruct
@@ -22,6 +24,9 @@ class Backend(Protocol):
 
     def unavailable(self) -> str | None:
         """Why this back end can serve nothing on this machine, with the remedy."""
+
+    def fingerprint(self) -> str:
+        """What its kernels depend on beside the call and jaxnorm's source: the chip and the compiler."""
 
     def why_not(
         self,
@@ -46,3 +51,9 @@ class Backend(Protocol):
         rounded_to: jax.typing.DTypeLike | None,
     ) -> BackwardOutputs[jax.Array]:
         """`rounded_to` is the dtype that `round_before_weight` rounded the normalised value to."""
+
+    def gemm(self, call: GemmCall, automatic: bool) -> Callable[[Sequence[jax.Array]], Sequence[jax.Array]]:
+        """The launch of a GEMM, from `a`, `b` and the program's operands to the program's results.
+
+        Raises `Unsupported` if no kernel serves the call or, where `automatic`, if XLA should be faster.
+        """

@@ -6,11 +6,14 @@ import os
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 
 from jaxnorm.backends.base import Backend, BackendError
+from jaxnorm.compiler.layout import Unsupported
+
+Found = TypeVar("Found")
 
 
 class Registration(NamedTuple):
@@ -21,13 +24,15 @@ class Registration(NamedTuple):
 
 KERNEL_BACKENDS = {
     "cuda": Registration("jaxnorm.backends.cuda.backend:BACKEND", ("cuda",)),
-    "ascend": Registration("jaxnorm.backends.ascend.backend:BACKEND", ("npu", "ascend")),
+    "ascend": Registration("jaxnorm.backends.ascend.backend:BACKEND", ("npu", "ascend", "ASCEND")),
     "ascend-emulator": Registration("jaxnorm.backends.ascend.emulator:BACKEND", ("cpu",), automatic=False),
 }
 
 # Unlike plain variables, these are part of jit's cache key. JAX wants them made before anything is traced.
 _ambient = jax.make_user_context(default_value=None)
-explaining = jax.make_user_context(default_value=False)
+explaining = jax.make_user_context(default_value=None)
+# One `custom_vjp` inside another's rules would rule out forward over reverse mode.
+inside_derivative = jax.make_user_context(default_value=False)
 
 
 class Choice(NamedTuple):
@@ -57,12 +62,15 @@ def load(name: str) -> Backend:
     return getattr(importlib.import_module(module), attribute)
 
 
-def choose(requested: str, platform: str, why_not: Callable[[str], str | None]) -> Choice:
-    """Settles a request on a platform. `why_not(name)` says why an available back end declines the call."""
+def choose(requested: str, platform: str, attempt: Callable[[Backend], Found]) -> tuple[Choice, Found | None]:
+    """Settles a request on a platform, and returns what `attempt` made of the chosen back end.
+
+    `attempt` raises `Unsupported` if an available back end declines the call.
+    """
     if requested == "auto":
         names = [name for name, b in KERNEL_BACKENDS.items() if b.automatic and platform in b.platforms]
         if not names:
-            return Choice("reference", f"there is no kernel for the {platform} platform")
+            return Choice("reference", f"there is no kernel for the {platform} platform"), None
         name = names[0]
     else:
         name, platforms = requested, KERNEL_BACKENDS[requested].platforms
@@ -72,16 +80,21 @@ def choose(requested: str, platform: str, why_not: Callable[[str], str | None]) 
                 f"for {platform}. Move its arrays there, or use backend='auto'."
             )
     backend = load(name)
-    unavailable = backend.unavailable()
-    reason = unavailable or why_not(name)
-    if reason is None:
-        caveat = getattr(backend, "caveat", None)
-        return Choice(name, f"a kernel serves this call; {caveat}" if caveat else "a kernel serves this call")
+    if not (reason := (unavailable := backend.unavailable())):
+        try:
+            return served_by(name, "this call"), attempt(backend)
+        except Unsupported as error:
+            reason = str(error)
     if requested != "auto":
         raise BackendError(f"backend={name!r} cannot serve this call: {reason}.")
     if unavailable:
         _warn_once(f"jaxnorm runs its slower jax.numpy reference on {platform}: {unavailable}.")
-    return Choice("reference", reason)
+    return Choice("reference", reason), None
+
+
+def served_by(name: str, what: str) -> Choice:
+    caveat = getattr(load(name), "caveat", None)
+    return Choice(name, f"a kernel serves {what}" + (f"; {caveat}" if caveat else ""))
 
 
 @functools.cache

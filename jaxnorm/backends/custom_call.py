@@ -38,16 +38,6 @@ def custom_call(
     )
 
 
-def free_devices(ctx: mlir.LoweringRuleContext) -> int:
-    """How many ways XLA may still split an operation: 1 on one device, and under a full `shard_map`."""
-    context: Any = ctx.module_context.axis_context
-    if isinstance(context, mlir.SPMDAxisContext):
-        operand: Any = ctx.avals_in[0]
-        manual = {*context.manual_axes, *operand.sharding.mesh.manual_axes}
-        return math.prod(size for axis, size in context.mesh.shape.items() if axis not in manual)
-    return getattr(context, "num_devices", 1)
-
-
 def _lower(
     ctx: mlir.LoweringRuleContext,
     *operands: Any,

@@ -15,6 +15,15 @@ _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", 
 _IDENTITIES = {"copy", "stop_gradient", "name", "pvary", "reshard", "sharding_constraint"}
 
 
+def trace(function: Callable[..., Any], *types: Any) -> tuple[Any, Any]:
+    """The closed jaxpr of the function, and the shapes of its results.
+
+    JAX caches traces by function object, and would hand back the values that a closure held on an earlier
+    call. So each call wraps the function in a new object.
+    """
+    return jax.make_jaxpr(lambda *inputs: function(*inputs), return_shape=True)(*types)
+
+
 @dataclass(eq=False)
 class Value:
     shape: tuple[int, ...]
@@ -57,13 +66,13 @@ class Operation:
 
 
 class Graph:
-    """A traced function from the accumulator and the captured arrays to a list of arrays.
+    """A traced function from arrays to a list of arrays. An epilogue's first input is the accumulator.
 
-    Epilogues that compute the same are equal, so that a call outside `jit` is compiled only once.
+    Graphs that compute the same values are equal, so that a call outside `jit` is compiled only once.
     """
 
     def __init__(self, function: Callable[..., Sequence[Any]], *types: Any) -> None:
-        self.jaxpr = jax.make_jaxpr(function)(*types)
+        self.jaxpr = trace(function, *types)[0]
         self._operations: list[Operation] = []
         self._key: list[Any] = [*self.jaxpr.in_avals]
         self._numbers: dict[Value, int] = {}
@@ -71,8 +80,39 @@ class Graph:
         self.outputs = self._inline(self.jaxpr, self.inputs, caller=None)
         self._key += [self._numbers[value] for value in self.outputs]
 
-    def __call__(self, acc: jax.Array, *captured: jax.Array) -> list[jax.Array]:
-        return core.jaxpr_as_fun(self.jaxpr)(acc, *captured)
+    def __call__(self, *inputs: jax.Array) -> list[jax.Array]:
+        return core.jaxpr_as_fun(self.jaxpr)(*inputs)
+
+    @classmethod
+    def closure_converted(cls, function: Callable[..., Any], *types: Any) -> tuple[Graph, list[Any], Any]:
+        """A user's function as it is now, with the arrays that it closes over as further inputs.
+
+        Returns the graph, those arrays, and the pytree structure of the function's results.
+        """
+        closed, shapes = trace(function, *types)
+
+        def explicit(*inputs: jax.Array) -> list[jax.Array]:
+            return jax.core.eval_jaxpr(closed.jaxpr, inputs[len(types) :], *inputs[: len(types)])
+
+        return cls(explicit, *types, *closed.consts), list(closed.consts), jax.tree.structure(shapes)
+
+    def mapped(self, inputs: Sequence[Any], is_mapped: Sequence[bool]) -> Graph:
+        """Its `vmap` over the first axis of some of these arrays or types."""
+        return Graph(jax.vmap(self.__call__, tuple(0 if flag else None for flag in is_mapped)), *inputs)
+
+    def pullback(self, inputs: Sequence[Any], free: Sequence[int], cotangents: Sequence[Any]) -> list[Any]:
+        """The gradients of the inputs at the `free` positions, with None for the others.
+
+        Results whose cotangent is None stay out of it, since differentiating a quantised one would raise.
+        """
+        live = {i: cotangent for i, cotangent in enumerate(cotangents) if cotangent is not None}
+
+        def live_results(varied: dict[int, jax.Array]) -> dict[int, jax.Array]:
+            results = self(*(varied.get(i, fixed) for i, fixed in enumerate(inputs)))
+            return {i: results[i] for i in live}
+
+        (gradients,) = jax.vjp(live_results, {i: inputs[i] for i in free})[1](live)
+        return [gradients.get(i) for i in range(len(inputs))]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Graph) and self._key == other._key

@@ -11,8 +11,8 @@ from flax.linen.dtypes import canonicalize_dtype
 
 from jaxnorm.backends.choice import requested_backend
 from jaxnorm.ops import checks
-from jaxnorm.ops.explain import mark_reference
 from jaxnorm.ops.norm import api
+from jaxnorm.ops.notes import mark_reference
 
 Result = Any  # y, or with a residual (y, new_residual)
 

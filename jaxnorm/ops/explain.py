@@ -1,31 +1,49 @@
 """Lists the jaxnorm calls of a function, with the back end that lowering will give each."""
 
-import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import collections
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
-from jax.extend.core import Primitive, jaxprs_in_params
-from jax.interpreters import ad, batching
+from jax.extend import source_info_util
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
-from jaxnorm.backends.base import BackendError
 from jaxnorm.backends.choice import Choice, explaining
-from jaxnorm.ops.lowering import NO_MESH, PLANNERS, Plan, register_planner
+from jaxnorm.ops import auto_mesh
+from jaxnorm.ops.calls import PlannedCall, equations, plan_all, without_dead_code
+from jaxnorm.ops.kernel_call import NO_MESH
+from jaxnorm.ops.planning import Target
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+_PARTITION_ONLY = {"xla_backend_optimization_level": 0, "xla_gpu_autotune_level": 0}
 
 
-class Call(NamedTuple):
+class _Fields(NamedTuple):
     operation: str  # such as "rms_norm" or "layer_norm_backward"
     shape: tuple[Any, ...]  # of the first operand
     dtype: np.dtype
     backend: str
     reason: str
 
+
+class Call(_Fields):
+    """One line of an explanation. It unpacks into the five fields, and has two more attributes."""
+
+    sizes: str = ""  # those that `shape` does not show, such as "N = 4096, K = 1024"
+    source: str = ""  # the user's file, line and function
+
+    @classmethod
+    def of(cls, call: PlannedCall, choice: Choice) -> Self:
+        (operation, sizes), first = call.op.describe(call.types), jax.tree.leaves(call.types)[0]
+        line = cls(operation, first.shape, first.dtype, *choice)
+        line.sizes, line.source = sizes, source_info_util.summarize(call.source)
+        return line
+
     def __str__(self) -> str:
-        return f"{self.operation} of {self.dtype}{list(self.shape)}: {self.backend} ({self.reason})"
+        what = f"{self.operation} of {self.dtype}{list(self.shape)}" + (self.sizes and f", {self.sizes}")
+        return f"{what}: {self.backend} ({self.reason})" + (self.source and f" at {self.source}")
 
 
 class Explanation(list[Call]):
@@ -35,8 +53,19 @@ class Explanation(list[Call]):
         return "\n".join(map(str, self)) or "no jaxnorm calls"
 
 
-def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> Explanation:
-    """Each jaxnorm call in `fn(*args)`, with its back end and the reason. Nothing is compiled or run.
+class _Inquiry:
+    """While `explain` runs, lowering plans for `platform`, and reports what an Auto mesh decides."""
+
+    def __init__(self) -> None:
+        self.platform = ""
+        self.choices: dict[str | None, list[Choice]] = collections.defaultdict(list)
+
+
+def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None, **kwargs: Any) -> Explanation:
+    """Each jaxnorm call in `fn(*args, **kwargs)`, with its back end, the reason and its source line.
+
+    Nothing is run, and no kernel is built. On an Auto mesh the answer depends on how XLA shards the
+    program, so there the program is compiled to find that out.
 
     A call in a loop body is listed once. Explain `jax.grad(fn)` to see the backward passes too.
 
@@ -50,52 +79,33 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
     Example:
         print(jaxnorm.explain(jax.grad(loss), parameters, batch))
     """
-    leaves, tree = jax.tree.flatten(args)
+    leaves, tree = jax.tree.flatten((args, kwargs))
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, _ARRAYS)}
 
-    def of_arrays(given: dict[int, Any]) -> None:
-        fn(*jax.tree.unflatten(tree, [given.get(i, leaf) for i, leaf in enumerate(leaves)]))
+    def of_arrays(given: dict[int, Any]) -> list[jax.Array]:
+        args, kwargs = jax.tree.unflatten(tree, [given.get(i, leaf) for i, leaf in enumerate(leaves)])
+        # The arguments count as results, since a Flax NNX training step changes them in place.
+        results = jax.tree.leaves((fn(*args, **kwargs), args, kwargs))
+        return [leaf for leaf in results if isinstance(leaf, jax.core.Tracer)]
 
-    with explaining(True):
-        traced = jax.make_jaxpr(of_arrays)(arrays)
-    equations = list(_equations(traced.jaxpr))
-    placed: list[Any] = [a for a in (*arrays.values(), *traced.consts) if _is_placed(a)]
-    settings = jax.tree.leaves([list(equation.params.values()) for equation in equations])
-    placements = [*(a.sharding for a in placed), *settings, jax.sharding.get_abstract_mesh()]
-    devices = max(map(_device_count, placements))
-    platform = "cuda" if platform == "gpu" else platform or _platform(placements)
-
-    calls = Explanation()
-    for equation in equations:
-        if planner := PLANNERS.get(equation.primitive):
-            types = [operand.aval for operand in equation.invars]
-            mesh = types[0].sharding.mesh
-            manual = math.prod(mesh.shape[axis] for axis in mesh.manual_axes)
-            with jax.sharding.use_abstract_mesh(NO_MESH):
-                plan = planner(types, platform, max(1, devices // manual), **equation.params)
-            calls.append(Call(plan.operation, types[0].shape, types[0].dtype, *plan.choice))
-    return calls
-
-
-def mark_reference(array: jax.Array, operation: str, requested: str, reason: str = "") -> jax.Array:
-    """Passes on the first operand of a call that goes straight to plain JAX, so that `explain` lists it.
-
-    Args:
-        requested: The back end asked for. If it is a kernel's, this raises.
-        reason: Why no kernel serves the call, unless the reference was asked for.
-    """
-    if requested == "reference":
-        reason = "backend='reference' was asked for"
-    elif requested != "auto":
-        raise BackendError(f"backend={requested!r} cannot serve this call: {reason}.")
-    return _marker_p.bind(array, operation=operation, reason=reason) if explaining.value else array
-
-
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        yield equation
-        for body in jaxprs_in_params(equation.params):
-            yield from _equations(body)
+    with explaining(inquiry := _Inquiry()):
+        traced = jax.jit(of_arrays).trace(arrays)
+        jaxpr = without_dead_code(traced.jaxpr.jaxpr)
+        placed: list[Any] = [a for a in (*arrays.values(), *traced.jaxpr.consts) if _is_placed(a)]
+        settings = jax.tree.leaves([list(equation.params.values()) for equation, _ in equations(jaxpr)])
+        placements = [*(a.sharding for a in placed), *settings, jax.sharding.get_abstract_mesh()]
+        inquiry.platform = "cuda" if platform == "gpu" else platform or _platform(placements)
+        target = Target(inquiry.platform, max(map(_device_count, placements)), auto_mesh.why_hidden())
+        calls = list(plan_all(jaxpr, target, NO_MESH))
+        if any(call.plan.call and not call.plan.launch for call in calls):
+            # A program for another platform may not compile here. Its calls then stay undecided.
+            with contextlib.suppress(NotImplementedError, RuntimeError):
+                traced.lower().compile(_PARTITION_ONLY)
+    return Explanation(
+        Call.of(call, choice)
+        for call in calls
+        for choice in dict.fromkeys(inquiry.choices[call.site]) or [call.plan.choice]
+    )
 
 
 def _is_placed(array: Any) -> bool:
@@ -123,16 +133,3 @@ def _platform(placements: list[Any]) -> str:
     if device.platform != "gpu":
         return device.platform
     return "rocm" if "rocm" in device.client.platform_version else "cuda"
-
-
-def _plan_marker(*_: Any, operation: str, reason: str) -> Plan:
-    return Plan(operation, Choice("reference", reason), lambda array: array)
-
-
-_marker_p = Primitive("jaxnorm_reference_marker")
-_marker_p.def_impl(lambda array, **_: array)
-_marker_p.def_abstract_eval(lambda array, **_: array)
-ad.defjvp(_marker_p, lambda tangent, array, **_: tangent)
-ad.primitive_transposes[_marker_p] = lambda cotangent, array, **_: [cotangent]
-batching.defvectorized(_marker_p)
-register_planner(_marker_p, _plan_marker)

@@ -1,55 +1,73 @@
-"""What the lowering of every operation shares."""
+"""Lowers an op as its plan says."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
 from jax.extend.mlir import lower_with_sharding_in_types
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh
 
-from jaxnorm.backends.choice import Choice
-from jaxnorm.backends.custom_call import free_devices
+from jaxnorm.backends.choice import explaining
+from jaxnorm.ops import auto_mesh, planning
+from jaxnorm.ops.kernel_call import NO_MESH
 
-
-class Plan(NamedTuple):
-    """How one call runs on one platform. Making a plan compiles nothing; tracing `run` does."""
-
-    operation: str  # what `explain` calls it
-    choice: Choice
-    run: Callable[..., Any]
-    keeps_sharding: bool = False  # whether `run` needs the shardings in its operands' types
+if TYPE_CHECKING:
+    from jaxnorm.ops.op import Op
 
 
-# (operand types, platform, devices, **parameters) -> a plan that runs on the flat operands
-Planner = Callable[..., Plan]
+def lower(
+    ctx: mlir.LoweringRuleContext,
+    operands: Sequence[Any],
+    op: "Op",
+    tree: Any,
+    reference: Callable[..., list[jax.Array]],
+    site: str | None,
+) -> Sequence[Any]:
+    """`tree` is that of the op's inputs, and `reference` takes and returns leaves."""
+    inquiry, types = explaining.value, list[Any](ctx.avals_in)
+    chosen, call, launch = planning.plan(op, tree.unflatten(types), target_of(ctx))
+    if call is None or (inquiry and launch):  # `explain` builds no kernel
+        return mlir.lower_fun(reference)(ctx, *operands)
 
-PLANNERS: dict[Primitive, Planner] = {}
-NO_MESH = AbstractMesh((), ())
+    def untyped(function: Callable[..., Any], ctx: Any, values: Sequence[Any], avals: Sequence[Any]) -> Any:
+        """With no sharding in its types a function may reshape freely. XLA propagates through it."""
+        with jax.sharding.use_abstract_mesh(NO_MESH):
+            plain = ctx.replace(avals_in=[ShapedArray(aval.shape, aval.dtype) for aval in avals])
+            return mlir.lower_fun(lambda *flat: jax.tree.leaves(function(*flat)))(plain, *values)
 
+    def with_kernel(launch: Callable[..., Any], flat: Sequence[jax.Array]) -> Any:
+        inputs = tree.unflatten(flat)
+        return call.after(inputs, launch(*call.before(inputs)))
 
-def register_planner(primitive: Primitive, plan: Planner) -> None:
-    """Lowers `primitive` as `plan` says for the platform being lowered for, and makes `explain` list it."""
-    PLANNERS[primitive] = plan
-    mlir.register_lowering(primitive, partial(_lower, plan))
-    mlir.register_lowering(primitive, partial(_lower, plan), platform="cuda")  # a branch of its own in export
+    if launch is not None:
+        results = untyped(lambda *flat: with_kernel(launch, flat), ctx, operands, types)
+    else:
+        decision = auto_mesh.Decision(call, chosen.name, op.backend == "auto", planning.mesh_of(types), site)
+        fallback = mlir.lower_fun(reference)(ctx.replace(), *operands)
 
+        def either(*flat: jax.Array) -> list[jax.Array]:
+            return decision.select(with_kernel(decision.launch, flat[: len(types)]), flat[len(types) :])
 
-def _lower(planner: Planner, ctx: mlir.LoweringRuleContext, *operands: Any, **parameters: Any) -> list[Any]:
-    platform = " or ".join(ctx.platforms or ctx.module_context.platforms)
-    types: Any = ctx.avals_in
-    with jax.sharding.use_abstract_mesh(NO_MESH):
-        plan = planner(types, platform, free_devices(ctx), **parameters)
-    rule = mlir.lower_fun(lambda *flat: jax.tree.leaves(plan.run(*flat)))
-    if plan.keeps_sharding:
-        return list(rule(ctx, *operands))
-    # Traced without sharding in its types, the function may reshape freely. XLA propagates the
-    # shardings through it, between the constraints on the operands and on the results.
-    with jax.sharding.use_abstract_mesh(NO_MESH):
-        results = rule(ctx.replace(avals_in=[ShapedArray(a.shape, a.dtype) for a in types]), *operands)
+        context = decision.with_devices(ctx)
+        results = untyped(either, context, [*operands, *fallback], [*types, *ctx.avals_out])
     return [
         lower_with_sharding_in_types(ctx, r, aval) for r, aval in zip(results, ctx.avals_out, strict=True)
     ]
+
+
+def target_of(ctx: mlir.LoweringRuleContext) -> planning.Target:
+    inquiry, devices = explaining.value, _free_devices(ctx)
+    platform = inquiry.platform if inquiry else " or ".join(ctx.platforms or ctx.module_context.platforms)
+    return planning.Target(platform, devices, auto_mesh.why_hidden(ctx) if devices > 1 else None)
+
+
+def _free_devices(ctx: mlir.LoweringRuleContext) -> int:
+    """How many ways an operation may still be split: 1 on one device, and under a full `shard_map`."""
+    context: Any = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        operand: Any = ctx.avals_in[0]
+        manual = {*context.manual_axes, *operand.sharding.mesh.manual_axes}
+        return math.prod(size for axis, size in context.mesh.shape.items() if axis not in manual)
+    return getattr(context, "num_devices", 1)

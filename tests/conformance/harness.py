@@ -159,10 +159,10 @@ def check(case, backend, given=None):
 
 
 def _reads_rounded_stream(case, backend):
-    """The backward pass of a fused add reads the returned stream, unless an input is finer than that."""
+    """The backward pass of a fused add reads the returned sum only where all three are bfloat16."""
     if backend == "reference" or "residual" not in case.types:
         return False
-    return case.types["x"].dtype == case.types["residual"].dtype == case.result_dtypes[1] != F32
+    return case.types["x"].dtype == case.types["residual"].dtype == case.result_dtypes[1] == BF16
 
 
 def assert_quantized(quantized, y):

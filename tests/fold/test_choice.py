@@ -12,8 +12,9 @@ import jaxnorm
 from jaxnorm import fold
 from tests.fold import model
 
-FOLDED = ["flex_gemm"] * 2
-SEPARATE = ["rms_norm"]
+FOLDED = [("flex_gemm", "cuda")] * 2
+SEPARATE = [("fused_add_rms_norm", "cuda")]
+UNFUSED = [("dot_general", "reference"), *SEPARATE, ("dot_general", "reference")]
 
 
 def chain_types(rows=16384, width=1024, dtype=jnp.bfloat16):
@@ -22,36 +23,51 @@ def chain_types(rows=16384, width=1024, dtype=jnp.bfloat16):
 
 
 @pytest.mark.parametrize(
-    ("arch", "types", "options", "expected"),
+    ("arch", "types", "options", "expected", "reason"),
     [
-        ("sm_90a", chain_types(), {}, FOLDED),
-        ("sm_90a", chain_types(), {"fold": False}, SEPARATE),
-        ("sm_90a", chain_types(dtype=jnp.float16), {"fold": True}, SEPARATE),
-        ("sm_90a", chain_types(dtype=jnp.float32), {}, SEPARATE),
-        ("sm_90a", chain_types(width=1028), {}, SEPARATE),
-        ("sm_80", chain_types(), {}, SEPARATE),
+        ("sm_90a", chain_types(), {}, FOLDED, "a kernel serves"),
+        ("sm_90a", chain_types(), {"fold": False}, SEPARATE, "a kernel serves"),
+        ("sm_90a", chain_types(dtype=jnp.float16), {"fold": True}, SEPARATE, "a kernel serves"),
+        ("sm_90a", chain_types(dtype=jnp.float32), {}, UNFUSED, "the matrices are float32"),
+        ("sm_90a", chain_types(width=1028), {}, UNFUSED, "multiples of 8"),
+        ("sm_90a", chain_types(rows=8, width=8192), {}, UNFUSED, "XLA should be faster"),
+        ("sm_80", chain_types(), {}, UNFUSED, "is for Hopper"),
     ],
-    ids=["hopper", "on request", "float16", "float32", "unaligned", "ampere"],
+    ids=["hopper", "on request", "float16", "float32", "unaligned", "decoding", "ampere"],
 )
-def test_auto_folds_only_where_the_gemm_kernel_runs(monkeypatch, arch, types, options, expected):
+def test_auto_folds_only_where_the_gemm_kernel_runs(monkeypatch, arch, types, options, expected, reason):
     pytest.importorskip("cutlass")
     monkeypatch.setenv("JAXNORM_CUDA_ARCH", arch)
     calls = jaxnorm.explain(partial(fold.linear_norm_linear, **options), *types, platform="cuda")
-    assert [(call.operation, call.backend) for call in calls] == [(name, "cuda") for name in expected]
+    assert [(call.operation, call.backend) for call in calls] == expected
+    assert reason in calls[0].reason
 
 
-@pytest.mark.parametrize(
-    ("axis_type", "backend", "expected"),
-    [(AxisType.Explicit, "auto", FOLDED), (AxisType.Auto, "auto", SEPARATE), (AxisType.Auto, "cuda", FOLDED)],
-    ids=["explicit", "auto", "auto on request"],
-)
-def test_an_auto_mesh_folds_only_on_request(monkeypatch, axis_type, backend, expected):
-    pytest.importorskip("cutlass")
-    monkeypatch.setenv("JAXNORM_CUDA_ARCH", "sm_90a")
+def test_float32_weights_beside_bfloat16_rows_are_explained(hopper):
+    (*_, x, _, _), (*_, gain, kernel) = chain_types(), chain_types(dtype=jnp.float32)
+    _, gemm = jaxnorm.explain(fold.norm_linear, x, gain, kernel, platform="cuda")
+    assert gemm.backend == "reference" and "the matrices are float32" in gemm.reason
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto], ids=str)
+def test_fsdp_folds_on_any_mesh(hopper, axis_type):
     fsdp = NamedSharding(jax.make_mesh((2,), ("data",), (axis_type,), devices=jax.devices("cpu")), P("data"))
     types = [jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=fsdp) for t in chain_types()]
-    calls = jaxnorm.explain(partial(fold.linear_norm_linear, backend=backend), *types, platform="cuda")
-    assert [(call.operation, call.backend) for call in calls] == [(name, "cuda") for name in expected]
+    calls = jaxnorm.explain(fold.linear_norm_linear, *types, platform="cuda")
+    assert [(call.operation, call.backend) for call in calls] == FOLDED
+
+
+def test_a_program_holds_each_kernel_once(hopper):
+    def layers(count, x, linear, residual, gain, kernel):
+        for _ in range(count):
+            x, residual = fold.linear_norm_linear(x, linear, residual, gain, kernel[:, :1024])
+        return x
+
+    def kernels(count):
+        traced = jax.jit(partial(layers, count)).trace(*chain_types())
+        return traced.lower(lowering_platforms=("cuda",)).as_text().count("custom_call @jaxnorm_cuda")
+
+    assert 2 <= kernels(2) == kernels(6)
 
 
 def test_a_training_step_compiles_to_kernels(monkeypatch):

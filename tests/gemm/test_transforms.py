@@ -1,5 +1,6 @@
 """flex_gemm under JAX's transforms, on the kernel's path with the kernel emulated."""
 
+import math
 from functools import partial
 
 import jax
@@ -161,12 +162,6 @@ def test_quantised_results_pass_gradients_or_refuse_them():
         jax.jit(jax.grad(partial(loss, keep=False)))(a)
 
 
-@pytest.fixture
-def any_size_pays(monkeypatch):
-    """Then only the sharding decides what "auto" takes."""
-    monkeypatch.setattr("jaxnorm.backends.cuda.gemm.backend.why_slower", lambda call: None)
-
-
 def moves_shards(compiled):
     return any(word in compiled.as_text() for word in ("all-gather", "all-to-all", "collective-permute"))
 
@@ -195,7 +190,7 @@ def test_sharded_rows_are_not_gathered(emulated, kind, rows):
         compiled = jax.jit(lambda *args: layer(*args)).lower(*placed).compile()
         got = compiled(*placed), jax.jit(gradient(layer))(*placed)
     assert not moves_shards(compiled)
-    assert emulated[0].batch > 1
+    assert emulated[0].rows == math.prod(placed[0].sharding.shard_shape(args[0].shape)[:-1])
     assert_same(got[0], plain_layer(*args))
     assert_gradients(got[1], jax.jit(gradient(plain_layer))(*args))
 
@@ -224,23 +219,37 @@ def test_auto_gathers_no_sharded_sequence(emulated, any_size_pays, kind):
         compiled = jax.jit(function).lower(*placed).compile()
         assert_same(compiled(*placed), plain_layer(*args))
     assert not moves_shards(compiled)
-    assert call.backend == ("reference" if kind == AxisType.Auto else "cuda")
-    assert bool(emulated) == (kind == AxisType.Explicit)
+    assert call.backend == "cuda"
+    assert [launch.rows for launch in emulated] == [4 * 16 // 8]
 
 
 def test_auto_sees_a_mesh_that_only_a_result_names(emulated, any_size_pays):
     mesh = jax.make_mesh((8,), ("x",), axis_types=(AxisType.Auto,), devices=jax.devices("cpu"))
     function = partial(layer, backend="auto")
-    jax.jit(function, out_shardings=NamedSharding(mesh, P(None, "x"))).lower(*arguments(4, 16))
-    assert not emulated
-    jax.jit(function).lower(*arguments(4, 16))
-    assert emulated
+    jax.jit(function, out_shardings=NamedSharding(mesh, P(None, "x"))).lower(*arguments(4, 16)).compile()
+    assert [call.rows for call in emulated] == [4 * 16 // 8]
 
 
-def test_groups_of_rows_do_not_cross_devices(emulated):
-    mesh, placed = sharded(arguments(M)[:2], (P(("x", "y")), P()), AxisType.Auto)
-    with jax.set_mesh(mesh), pytest.raises(jaxnorm.BackendError, match="16 rows would cross devices"):
-        jaxnorm.flex_gemm(*placed, lambda acc: acc.reshape(-1, 16, N).sum(1), backend="cuda")
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_groups_of_rows_do_not_cross_devices(emulated, any_size_pays, kind):
+    def function(a, b, backend="auto"):
+        def epilogue(acc):
+            groups = acc.reshape(4, -1, 16, N, out_sharding=P("x") if kind == AxisType.Explicit else None)
+            return groups.sum(2)
+
+        return jaxnorm.flex_gemm(a, b, epilogue, backend=backend)
+
+    args = arguments(4, 16)[:2]
+    mesh, placed = sharded(args, (P("x", "y"), P()), kind)
+    with jax.set_mesh(mesh):
+        (call,) = jaxnorm.explain(function, *placed)
+        got = jax.jit(function)(*placed)
+    assert (call.backend, call.reason, emulated) == (
+        "reference",
+        "a group of 16 rows would cross devices",
+        [],
+    )
+    assert_same(got, jnp.dot(*args, preferred_element_type=F32).sum(1, keepdims=True))
 
 
 def test_shard_map(emulated):

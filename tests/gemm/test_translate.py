@@ -15,7 +15,7 @@ import jaxnorm
 from jaxnorm import epilogues
 from jaxnorm.compiler.markers import keep_in_kernel
 from jaxnorm.compiler.translate import translate
-from jaxnorm.ops.gemm import plan
+from jaxnorm.ops.gemm import kernel_call as plan
 from tests.gemm import cases
 from tests.gemm.cases import BF16, F16, F32, cols, rows
 

@@ -158,7 +158,7 @@ def test_checkpoint_policies(policy, forward_passes):
 
     step, shapes = with_gradients(jax.checkpoint(block, policy=policy)), [(3, N), (N,), (N, N)]
     operations = [call.operation for call in jaxnorm.explain(step, *normal(*shapes))]
-    assert operations == ["rms_norm"] * forward_passes + ["rms_norm_backward"]
+    assert operations == ["fused_add_rms_norm"] * forward_passes + ["fused_add_rms_norm_backward"]
     assert (
         2 <= checked_run(step, *shapes).work.launches <= len(operations)
     )  # XLA's CPU compiler may merge two

@@ -106,7 +106,7 @@ def test_explain_finds_calls_at_any_depth():
         return jax.vmap(jaxnorm.layer_norm)(x.astype(jnp.bfloat16)[:0])
 
     before = jaxnorm.cache_info()
-    assert str(jaxnorm.explain(model, X, 3)).splitlines() == [
+    assert [line.partition(" at ")[0] for line in str(jaxnorm.explain(model, X, 3)).splitlines()] == [
         "rms_norm of float32[4, 128]: opaque (a kernel serves this call)",
         "rms_norm of float32[4, 128]: reference (backend='reference' was asked for)",
         "layer_norm of float32[4, 128]: reference (the normalised axes (-2,) are not the last ones)",
@@ -136,8 +136,8 @@ def test_explain_neither_reuses_nor_spoils_a_trace():
 
 
 @pytest.mark.parametrize("how", ["one device", "argument", "in_shardings", "ambient mesh", "shard_map"])
-def test_explain_counts_devices_as_lowering_does(how):
-    """An odd middle axis needs too many slots once XLA may split it."""
+def test_explain_counts_devices_as_lowering_does(persistent_cache, how):
+    """With JAX's cache on, an odd middle axis needs too many slots once XLA may split it."""
     mesh, x, weight = make_mesh("auto"), np.ones((8, 4 * 77 + 2, 2, 4), np.float32), np.ones(4, np.float32)
     rows, function = NamedSharding(mesh, P(("a", "b"))), with_gradients(jaxnorm.rms_norm)
     if how == "argument":
@@ -153,6 +153,27 @@ def test_explain_counts_devices_as_lowering_does(how):
         ran = Run(function, x, weight).work.launches > 0
     assert ran == (how in ("one device", "shard_map"))
     assert backends == ["opaque" if ran else "reference"] * 2
+
+
+def test_explain_takes_keywords_and_names_the_line_and_the_sizes():
+    def model(x, *, weight, eps):
+        y, _ = jaxnorm.fused_add_rms_norm(x, x, eps=eps)
+        return jaxnorm.flex_gemm(y, weight, jnp.tanh)
+
+    norm, gemm = jaxnorm.explain(model, X, weight=np.ones((128, 16), np.float32), eps=0.1)
+    line = model.__code__.co_firstlineno
+    assert norm.operation == "fused_add_rms_norm" and f"test_choice.py:{line + 1}:" in norm.source
+    assert gemm.sizes == "N = 16, K = 128" and f"test_choice.py:{line + 2}:" in str(gemm)
+    assert tuple(gemm) == ("flex_gemm", X.shape, X.dtype, "reference", "the opaque back end has no GEMM")
+
+
+def test_explain_ignores_what_jit_would_drop(hopper):
+    def model(a, b):
+        jaxnorm.rms_norm(a)
+        return jaxnorm.flex_gemm(a, b, lambda acc: (jnp.tanh(acc), acc.cumsum(-1)))[0]
+
+    types = [jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)] * 2
+    assert [call[::3] for call in jaxnorm.explain(model, *types, platform="cuda")] == [("flex_gemm", "cuda")]
 
 
 def test_explain_for_another_platform(monkeypatch):

@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxnorm
+from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.ops.norm.rows import arrange
 from tests.support.meshes import (
     MESH_KINDS,
@@ -238,10 +239,7 @@ def test_a_mesh_need_not_include_the_first_device():
 
 
 def test_slots_stay_a_small_share_of_the_rows_on_large_meshes():
-    def slots(shape, shards):
-        layout = arrange(shape, 1, [(1, 1, N)], shards, devices=512)
-        return layout if isinstance(layout, str) else math.prod(layout.parameter_axes)
-
-    assert slots((512, 4096, N), (512, 1, 1)) == 512  # Explicit axes are known exactly
-    assert slots((512, 8192, N), (1, 1, 1)) == 512 * 8192 // 16
-    assert "too many copies" in slots((512, 1024, N), (1, 1, 1))
+    layout = arrange((512, 8192, N), 1, [(1, 1, N)], devices=512)
+    assert math.prod(layout.parameter_axes) == 512 * 8192 // 16
+    with pytest.raises(Unsupported, match="too many copies"):
+        arrange((512, 1024, N), 1, [(1, 1, N)], devices=512)

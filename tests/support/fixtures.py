@@ -4,12 +4,13 @@ import dataclasses
 
 import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 import jaxnorm
 from jaxnorm.backends import choice
 from jaxnorm.backends.cuda import device
 from jaxnorm.backends.cuda.gemm import backend
-from tests.support import emulated_gemm, opaque
+from tests.support import emulated_gemm, emulated_norm, opaque
 
 
 @pytest.fixture
@@ -31,6 +32,21 @@ def automatic_kernels(monkeypatch):
 
 
 @pytest.fixture
+def persistent_cache(tmp_path):
+    """JAX's own. Without the flag that docs/sharding.md names, it hides an Auto mesh's shardings."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
+    yield
+    jax.config.update("jax_compilation_cache_dir", None)
+    compilation_cache.reset_cache()
+
+
+@pytest.fixture
+def any_size_pays(monkeypatch):
+    """The cost model never declines, so that "auto" takes the GEMM kernel at a test's sizes."""
+    monkeypatch.setattr(backend, "why_slower", lambda call: None)
+
+
+@pytest.fixture
 def hopper(monkeypatch):
     """Lower for an H100, whatever this machine has."""
     pytest.importorskip("cutlass")
@@ -39,7 +55,7 @@ def hopper(monkeypatch):
 
 @pytest.fixture
 def emulated(monkeypatch):
-    """Let `backend="cuda"` run on the CPU, all but the kernel itself. Gives the calls that it launched."""
+    """Let `backend="cuda"` run on the CPU, all but the kernels themselves. Gives the GEMMs launched."""
     calls = []
 
     def launch(call, arrays):
@@ -52,6 +68,8 @@ def emulated(monkeypatch):
     )
     monkeypatch.setattr(choice.load("cuda"), "unavailable", lambda: None)
     monkeypatch.setattr(backend, "launch", launch)
+    monkeypatch.setattr(choice.load("cuda"), "forward", emulated_norm.forward)
+    monkeypatch.setattr(choice.load("cuda"), "backward", emulated_norm.backward)
     with jax.default_device(jax.devices("cpu")[0]):
         yield calls
 

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import importlib.metadata
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 
@@ -12,6 +13,8 @@ from jaxnorm.backends.ascend.description import Kernel, describe_backward, descr
 from jaxnorm.backends.ascend.runtime import AclError, Runtime
 from jaxnorm.backends.ascend.self_test import self_test
 from jaxnorm.backends.base import BackendError, Type
+from jaxnorm.compiler.layout import Unsupported
+from jaxnorm.spec.gemm import GemmCall
 from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, ForwardOutputs, NormSpec, Rows
 
 _MOST_ROWS = 2**28  # the kernels hold the stride of transposed scales, 4 bytes a row, in an int32
@@ -26,6 +29,12 @@ class AscendBackend:
 
     def unavailable(self) -> str | None:
         return "; ".join(self.runtime.missing()) or self._self_test_failure
+
+    def fingerprint(self) -> str:
+        return f"{self.runtime.platforms} TileLang {importlib.metadata.version('tilelang')}"
+
+    def gemm(self, call: GemmCall, automatic: bool) -> NoReturn:
+        raise Unsupported("the ascend back end has no GEMM")
 
     def why_not(self, spec: NormSpec, rows: Rows, inputs: Any, results: Any) -> str | None:
         if rows.outer_rank or rows.inner_rank:

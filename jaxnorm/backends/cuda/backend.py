@@ -1,18 +1,29 @@
 """The CUDA back end. Its kernels, and with them CuTeDSL, are imported when first lowered."""
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from jaxnorm.backends.base import Type
 from jaxnorm.backends.cuda import device
+from jaxnorm.backends.cuda.gemm import backend as gemm
 from jaxnorm.backends.cuda.norm import config
+from jaxnorm.compiler.layout import Unsupported
+from jaxnorm.spec.gemm import GemmCall
 from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, ForwardOutputs, NormSpec, Rows
 
 
 class CudaBackend:
     def unavailable(self) -> str | None:
         return device.unavailable()
+
+    def fingerprint(self) -> str:
+        from jaxnorm.backends.cuda import runtime
+
+        gpu = device.target()
+        return f"{gpu} {gpu.uses_pdl} {runtime.toolchain()}"
 
     def why_not(self, spec: NormSpec, rows: Rows, inputs: Any, results: Any) -> str | None:
         gpu, width = device.target(), inputs[0].shape[-1]
@@ -44,6 +55,11 @@ class CudaBackend:
         from jaxnorm.backends.cuda.norm import calls
 
         return calls.backward(spec, rows, inputs, results, rounded_to, device.target())
+
+    def gemm(self, call: GemmCall, automatic: bool) -> Callable[[Sequence[jax.Array]], Sequence[jax.Array]]:
+        if reason := gemm.why_not(call) or (automatic and gemm.why_slower(call)):
+            raise Unsupported(reason)
+        return functools.partial(gemm.launch, call)
 
 
 BACKEND = CudaBackend()

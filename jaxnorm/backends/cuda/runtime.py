@@ -55,7 +55,7 @@ def build(kernel: Kernel, arch: str, operands: Any, results: Any) -> bytes:
     """The object file of `kernel`, for buffers of these dtypes and ranks. It needs no GPU."""
     buffers, tree = jax.tree.flatten((operands, results))
     signature = jax.tree.unflatten(tree, (f"{b.dtype}[{b.ndim}]" for b in buffers))
-    key = f"{kernel!r} {signature} {arch} {_toolchain()} source {cache.source_digest(*_SOURCES)}"
+    key = f"{kernel!r} {signature} {arch} {toolchain()} source {cache.source_digest(*_SOURCES)}"
 
     def compile_kernel() -> bytes:
         # The object's writer looks up the runtime's symbols, which CuTeDSL loads only for a GPU that it has.
@@ -79,7 +79,7 @@ def register() -> None:
     jax.ffi.register_ffi_target_as_batch_partitionable(TARGET)
 
 
-def _toolchain() -> str:
+def toolchain() -> str:
     """Machines may share a cache, and an object holds host code that calls one version of CUDA's runtime."""
     toolkit = cutlass.CUDA_VERSION
     return f"CuTeDSL {cutlass.__version__} CUDA {toolkit.major}.{toolkit.minor} {platform.machine()}"

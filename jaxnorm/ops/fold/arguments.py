@@ -26,12 +26,12 @@ def rows(name: str, value: Any) -> jax.Array:
     return checked
 
 
-def linear(name: str, value: Any, depth: int, dtype: Any = None) -> Linear:
-    """A `Linear` or a bare matrix, for rows of `depth` elements."""
+def linear(name: str, value: Any, k: int, dtype: Any = None) -> Linear:
+    """A `Linear` or a bare matrix, for rows of `k` elements."""
     kernel, bias = (value.kernel, value.bias) if isinstance(value, Linear) else (value, None)
     kernel = rows(name, kernel)
-    if kernel.shape[:-1] != (depth,):
-        raise ValueError(f"{name} must have shape ({depth}, N), got {kernel.shape}.")
+    if kernel.shape[:-1] != (k,):
+        raise ValueError(f"{name} must have shape ({k}, N), got {kernel.shape}.")
     if dtype is not None and kernel.dtype != dtype:
         raise TypeError(
             f"{name} must be {dtype} like the other factors, got {kernel.dtype}. Cast it with .astype."

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 from jax import lax
 
-from jaxnorm.ops.fold.steps import dot, row, sharded_like, wide
+from jaxnorm.ops.fold.arrays import broadcastable, sharded_like, to_float32
+from jaxnorm.ops.fold.kernels import Kernels
 from jaxnorm.sharding import explicit_sharding, partitions, with_partitions
 
 
@@ -18,10 +19,10 @@ class Linear:
     kernel: Any
     bias: Any = None
 
-    def meeting(self, axis: int, *splits: Any) -> "Linear":
-        """With `axis` of the kernel gathered, if an Explicit mesh splits it unlike the first of `splits`.
+    def gathered_to_match(self, axis: int, *splits: Any) -> "Linear":
+        """Gathers `axis` of the kernel if an Explicit mesh shards it unlike the arrays that it will meet.
 
-        Those are the `PartitionSpec` entries of the arrays that share the axis. None suits any other.
+        `splits` are their `PartitionSpec` entries for that axis. The first that is sharded decides.
         """
         own = list(partitions(self.kernel))
         if own[axis] == next(filter(None, splits), own[axis]):
@@ -30,21 +31,23 @@ class Linear:
         return Linear(with_partitions(self.kernel, tuple(own)), self.bias)
 
     def biased(self, acc: jax.Array) -> jax.Array:
-        return acc if self.bias is None else acc + row(self.bias, acc)
+        return acc if self.bias is None else acc + broadcastable(to_float32(self.bias), acc)
 
-    def apply(self, x: jax.Array) -> jax.Array:
-        return self.biased(wide(dot(x, self.kernel))).astype(x.dtype)
+    def apply(self, x: jax.Array, kernels: Kernels) -> jax.Array:
+        return self.biased(to_float32(kernels.dot(x, self.kernel))).astype(x.dtype)
 
     def gradient(self, x: jax.Array, cotangent: jax.Array) -> "Linear":
         # XLA would merge the GEMMs that share an `x`, by copying their cotangents into one array.
         x, cotangent = lax.optimization_barrier((x, cotangent))
-        # Not by transposing `dot`: that ends in a transpose, with which XLA's CPU back end sums in bfloat16.
+        # JAX's own rule would end in a transpose, and XLA's CPU back end then sums in bfloat16.
         rows = tuple(range(x.ndim - 1))
         out_sharding = explicit_sharding(partitions(self.kernel), self.kernel, x, cotangent)
         dkernel = lax.dot_general(x, cotangent, ((rows, rows), ((), ())), out_sharding=out_sharding)
         if self.bias is None:
             return Linear(dkernel)
-        return Linear(dkernel, sharded_like(wide(cotangent).sum(rows).astype(self.bias.dtype), self.bias))
+        return Linear(
+            dkernel, sharded_like(to_float32(cotangent).sum(rows).astype(self.bias.dtype), self.bias)
+        )
 
 
 def is_linear(node: Any) -> bool:

@@ -4,19 +4,20 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxnorm.backends.reference.gemm import product
+from jaxnorm.backends.reference.gemm import product_type
+from jaxnorm.compiler.graph import Graph
 from jaxnorm.ops import checks
 from jaxnorm.ops.fold import arguments
-from jaxnorm.ops.fold.gated import Gated, swiglu, swiglu_backward
+from jaxnorm.ops.fold.arrays import broadcastable, sharded_like, split_last, to_float32
+from jaxnorm.ops.fold.gated import GatedArrays, swiglu
+from jaxnorm.ops.fold.kernels import Kernels
 from jaxnorm.ops.fold.linear import Linear
-from jaxnorm.ops.fold.steps import Steps, given, or_zeros, row, sharded_like, split_last, wide
 from jaxnorm.sharding import partitions
 
 _STATIC = {"static": True}
@@ -28,45 +29,53 @@ class Normalised(NamedTuple):
     rows: jax.Array
     rstd: jax.Array
     folded: bool
-    steps: Steps
+    kernels: Kernels
 
     def project(self, linear: Linear, epilogue: Callable[[jax.Array], Any] | None = None) -> Any:
         """`epilogue` of the layer's float32 result; by default, that result rounded."""
         if epilogue is None and not self.folded:
-            return linear.apply(self.rows)
+            return linear.apply(self.rows, self.kernels)
 
         def whole(acc: jax.Array) -> Any:
             z = linear.biased(acc * self.rstd if self.folded else acc)
             return z.astype(self.rows.dtype) if epilogue is None else epilogue(z)
 
-        return self.steps.gemm(self.rows, linear.kernel, whole)
+        return self.kernels.gemm(self.rows, linear.kernel, whole)
+
+    def saved(self, z: jax.Array) -> jax.Array:
+        """A layer's result for the backward pass. float16 could overflow where the epilogue does not."""
+        return z if self.rows.dtype == jnp.float16 else z.astype(self.rows.dtype)
 
 
 class Projection(ABC):
     """A pytree of parameters."""
 
     @abstractmethod
-    def checked(self, name: str, depth: int, dtype: Any) -> "Projection":
+    def checked(self, name: str, k: int, dtype: Any) -> "Projection":
         """With its arrays checked for normalised rows of this length and dtype."""
 
-    def explicit(self, stream: jax.Array) -> "Projection":
+    def traced(self, residual: jax.Array) -> "Projection":
         """With every array that it reads as a leaf, so that gradients reach them all."""
         return self
+
+    def batched(self, mapped: Any, residual: jax.Array) -> "Projection | None":
+        """For the rows of a whole `vmap`, or None if each example has parameters of its own."""
+        return None if any(jax.tree.leaves(mapped)) else self
 
     @abstractmethod
     def forward(self, normalised: Normalised) -> tuple[Any, Any]:
         """The result, and what `backward` needs."""
 
     @abstractmethod
-    def backward(self, saved: Any, cotangent: Any, steps: Steps) -> tuple[Self, jax.Array | None]:
+    def backward(self, saved: Any, cotangent: Any, kernels: Kernels) -> tuple[Self, jax.Array | None]:
         """The gradient, in which each `Linear` still holds the cotangent `dz` of its result `z`.
 
-        Beside it each row's `sum(dz * (z - bias))`, if that takes no pass over memory.
+        It also returns each row's `sum(dz * (z - bias))`, if that takes no pass over memory.
         """
 
 
-def checked(name: str, value: Any, depth: int, dtype: Any) -> Projection:
-    return (value if isinstance(value, Projection) else Plain(value)).checked(name, depth, dtype)
+def checked(name: str, value: Any, k: int, dtype: Any) -> Projection:
+    return (value if isinstance(value, Projection) else Plain(value)).checked(name, k, dtype)
 
 
 @jax.tree_util.register_dataclass
@@ -74,13 +83,13 @@ def checked(name: str, value: Any, depth: int, dtype: Any) -> Projection:
 class Plain(Projection):
     linear: Any
 
-    def checked(self, name: str, depth: int, dtype: Any) -> Projection:
-        return Plain(arguments.linear(name, self.linear, depth, dtype))
+    def checked(self, name: str, k: int, dtype: Any) -> Projection:
+        return Plain(arguments.linear(name, self.linear, k, dtype))
 
     def forward(self, normalised: Normalised) -> tuple[Any, Any]:
         return normalised.project(self.linear), None
 
-    def backward(self, saved: Any, cotangent: Any, steps: Steps) -> tuple["Plain", None]:
+    def backward(self, saved: Any, cotangent: Any, kernels: Kernels) -> tuple["Plain", None]:
         return Plain(Linear(cotangent)), None
 
 
@@ -93,9 +102,9 @@ class HeadNorm(Projection):
     gain: Any
     eps: float = dataclasses.field(default=1e-6, metadata=_STATIC)
 
-    def checked(self, name: str, depth: int, dtype: Any) -> Projection:
+    def checked(self, name: str, k: int, dtype: Any) -> Projection:
         linear, gain = (
-            arguments.linear(name, self.linear, depth, dtype),
+            arguments.linear(name, self.linear, k, dtype),
             arguments.rows(f"the gain of {name}", self.gain),
         )
         heads, rest = divmod(linear.kernel.shape[1], gain.shape[-1])
@@ -108,18 +117,20 @@ class HeadNorm(Projection):
 
     def forward(self, normalised: Normalised) -> tuple[Any, Any]:
         def epilogue(z: jax.Array) -> tuple[Any, Any]:
-            heads, dtype = split_last(z, self.gain.shape[-1]), normalised.rows.dtype
+            heads = split_last(z, self.gain.shape[-1])
             rstd = lax.rsqrt(jnp.mean(heads * heads, -1, keepdims=True) + self.eps)
-            y = heads * rstd * row(self.gain, heads)
-            return y.reshape(z.shape).astype(dtype), (z.astype(dtype), rstd)
+            y = heads * rstd * broadcastable(to_float32(self.gain), heads)
+            return y.reshape(z.shape).astype(normalised.rows.dtype), (normalised.saved(z), rstd)
 
         return normalised.project(self.linear, epilogue)
 
-    def backward(self, saved: Any, cotangent: Any, steps: Steps) -> tuple["HeadNorm", None]:
+    def backward(self, saved: Any, cotangent: Any, kernels: Kernels) -> tuple["HeadNorm", None]:
+        if cotangent is None:
+            return HeadNorm(Linear(None), None, self.eps), None
         z, rstd = saved
-        heads, dy = (split_last(a, self.gain.shape[-1]) for a in (z, or_zeros(cotangent, z)))
-        dz, _, dgain = steps.norm_backward(heads, rstd, self.gain, dy, None)
-        return HeadNorm(Linear(dz.reshape(z.shape)), sharded_like(dgain, self.gain), self.eps), None
+        heads, dy = (split_last(a, self.gain.shape[-1]) for a in (z, cotangent))
+        dz, _, dweight = kernels.norm_backward(heads, rstd, self.gain, dy, None)
+        return HeadNorm(Linear(dz.reshape(z.shape)), sharded_like(dweight, self.gain), self.eps), None
 
 
 @jax.tree_util.register_dataclass
@@ -130,10 +141,10 @@ class SwiGLU(Projection):
     gate: Any
     up: Any
 
-    def checked(self, name: str, depth: int, dtype: Any) -> Projection:
+    def checked(self, name: str, k: int, dtype: Any) -> Projection:
         gate, up = (
-            arguments.linear(f"{name}.gate", self.gate, depth, dtype),
-            arguments.linear(f"{name}.up", self.up, depth, dtype),
+            arguments.linear(f"{name}.gate", self.gate, k, dtype),
+            arguments.linear(f"{name}.up", self.up, k, dtype),
         )
         arguments.array(f"{name}.up", up.kernel, gate.kernel.shape)
         return SwiGLU(gate, up)
@@ -142,22 +153,21 @@ class SwiGLU(Projection):
         # One GEMM for both would need a copy of the weights, and training stores `up` anyway.
         up = normalised.project(self.up)
         value, gate = normalised.project(
-            self.gate.meeting(1, partitions(up)[-1]),
-            lambda z: (swiglu(z, wide(up)).astype(up.dtype), z.astype(up.dtype)),
+            self.gate.gathered_to_match(1, partitions(up)[-1]),
+            lambda z: (swiglu(z, up).astype(up.dtype), normalised.saved(z)),
         )
-        return Gated.of(value, gate, up, jnp.ones_like(normalised.rstd), normalised.steps), (gate, up)
+        return GatedArrays(value, gate, up, jnp.ones_like(normalised.rstd)), (gate, up)
 
-    def backward(self, saved: Any, cotangent: Any, steps: Steps) -> tuple["SwiGLU", jax.Array | None]:
-        gate, up = saved
-        dgate, dup = or_zeros(cotangent._gate, gate), or_zeros(cotangent._up, up)
-        dots = given(cotangent._unit) if self.gate.bias is None and self.up.bias is None else None
-        if given(cotangent.value) is not None:
-            terms = swiglu_backward(wide(gate), wide(up), wide(cotangent.value))
+    def backward(self, saved: Any, cotangent: Any, kernels: Kernels) -> tuple["SwiGLU", jax.Array | None]:
+        (gate, up), (dvalue, dgate, dup, dots) = saved, cotangent
+        if dvalue is not None:  # something read the value without fusing its derivative
+            terms = jax.vjp(swiglu, to_float32(gate), to_float32(up))[1](to_float32(dvalue))
             dgate, dup = (
-                (wide(d) + term).astype(up.dtype) for d, term in zip((dgate, dup), terms, strict=True)
+                t if d is None else t + to_float32(d) for t, d in zip(terms, (dgate, dup), strict=True)
             )
-            dots = None
-        return SwiGLU(Linear(dgate), Linear(dup)), dots
+        has_dots = dvalue is None and self.gate.bias is None and self.up.bias is None
+        dgate, dup = (Linear(None if d is None else d.astype(up.dtype)) for d in (dgate, dup))
+        return SwiGLU(dgate, dup), dots if has_dots else None
 
 
 @jax.tree_util.register_dataclass
@@ -166,35 +176,36 @@ class Fused(Projection):
     """A linear layer, then a `flex_gemm` epilogue of its float32 result. XLA runs the derivative."""
 
     linear: Any
-    epilogue: Callable[..., Any] = dataclasses.field(metadata=_STATIC)
+    epilogue: Any = dataclasses.field(metadata=_STATIC)  # a function, which `traced` turns into a `Graph`
     _captured: Any = ()
+    _tree: Any = dataclasses.field(default=None, metadata=_STATIC)  # of the epilogue's results
 
-    def checked(self, name: str, depth: int, dtype: Any) -> Projection:
+    def checked(self, name: str, k: int, dtype: Any) -> Projection:
         if not callable(self.epilogue):
             raise TypeError(f"the epilogue of {name} must be a function, got {type(self.epilogue).__name__}.")
-        return Fused(arguments.linear(name, self.linear, depth, dtype), self.epilogue)
+        return Fused(arguments.linear(name, self.linear, k, dtype), self.epilogue)
 
-    def explicit(self, stream: jax.Array) -> Projection:
-        (z,) = jax.make_jaxpr(partial(product, transpose_b=False))(stream, self.linear.kernel).out_avals
-        closed, shapes = jax.make_jaxpr(self.epilogue, return_shape=True)(z)
-        jaxpr, tree = closed.jaxpr, jax.tree.structure(shapes)
+    def traced(self, residual: jax.Array) -> Projection:
+        z = product_type(residual, self.linear.kernel, False)
+        graph, captured, tree = Graph.closure_converted(self.epilogue, z)
+        return Fused(self.linear, graph, captured, tree)
 
-        def epilogue(z: jax.Array, *captured: jax.Array) -> Any:
-            return jax.tree.unflatten(tree, jax.core.eval_jaxpr(jaxpr, captured, z))
-
-        return Fused(self.linear, epilogue, tuple(closed.consts))
+    def batched(self, mapped: Any, residual: jax.Array) -> Projection | None:
+        if any(jax.tree.leaves(mapped.linear)):
+            return None
+        z = product_type(residual, self.linear.kernel, False)
+        graph = self.epilogue.mapped([z, *self._captured], [True, *mapped._captured])
+        return dataclasses.replace(self, epilogue=graph)
 
     def forward(self, normalised: Normalised) -> tuple[Any, Any]:
-        dtype = normalised.rows.dtype
-        return normalised.project(self.linear, lambda z: (self.epilogue(z, *self._captured), z.astype(dtype)))
+        results, z = normalised.project(
+            self.linear, lambda z: (self.epilogue(z, *self._captured), normalised.saved(z))
+        )
+        return self._tree.unflatten(results), z
 
-    def backward(self, saved: Any, cotangent: Any, steps: Steps) -> tuple["Fused", None]:
-        # Results without a cotangent stay out of it: differentiating a quantised one would raise.
-        live = {i: leaf for i, leaf in enumerate(jax.tree.leaves(cotangent)) if given(leaf) is not None}
-
-        def live_results(z: jax.Array, captured: Any) -> dict[int, jax.Array]:
-            results = jax.tree.leaves(self.epilogue(wide(z), *captured))
-            return {i: results[i] for i in live}
-
-        dz, dcaptured = jax.vjp(live_results, saved, self._captured)[1](live)
-        return Fused(Linear(dz), self.epilogue, dcaptured), None
+    def backward(self, saved: Any, cotangent: Any, kernels: Kernels) -> tuple["Fused", None]:
+        inputs = [to_float32(saved), *self._captured]
+        free = [i for i, array in enumerate(inputs) if jnp.issubdtype(array.dtype, jnp.inexact)]
+        dz, *dcaptured = self.epilogue.pullback(inputs, free, self._tree.flatten_up_to(cotangent))
+        dlinear = Linear(dz.astype(self.linear.kernel.dtype))
+        return dataclasses.replace(self, linear=dlinear, _captured=dcaptured), None

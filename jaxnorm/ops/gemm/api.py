@@ -1,7 +1,6 @@
 """The public `flex_gemm`."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -9,11 +8,11 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from jaxnorm.backends.choice import requested_backend
-from jaxnorm.backends.reference.gemm import product
+from jaxnorm.backends.reference.gemm import product, product_type
 from jaxnorm.compiler.graph import Graph
 from jaxnorm.ops import checks
-from jaxnorm.ops.explain import mark_reference
-from jaxnorm.ops.gemm.vjp import CHECKPOINT_NAME, Options, differentiable_gemm
+from jaxnorm.ops.gemm.op import CHECKPOINT_NAME, Gemm, GemmInputs, gemm_sizes
+from jaxnorm.ops.notes import mark_reference
 from jaxnorm.sharding import varying_alike
 
 Result = TypeVar("Result")
@@ -25,6 +24,7 @@ def flex_gemm(
     epilogue: Callable[[jax.Array], Result],
     *,
     transpose_b: bool = False,
+    fast_math: bool = False,
     backend: str | None = None,
 ) -> Result:
     """`epilogue(jnp.dot(a, b, preferred_element_type=jnp.float32))`, in one kernel on Hopper GPUs.
@@ -35,6 +35,7 @@ def flex_gemm(
         epilogue: A `jax.numpy` function from the float32 `(..., N)` product to any pytree of arrays. It
             may close over arrays, and gradients reach them. docs/flex_gemm.md lists what can be fused.
         transpose_b: `b` is `(N, K)`. Unlike passing `b.T`, this copies nothing.
+        fast_math: The kernel may keep float32 where the epilogue rounds, and approximate `tanh`.
         backend: `"auto"`, `"cuda"` or `"reference"`; `None` takes the ambient choice.
 
     Example:
@@ -44,42 +45,23 @@ def flex_gemm(
 
         out, amax = jaxnorm.flex_gemm(a, b, epilogue)
     """
-    return call(differentiable_gemm, a, b, epilogue, transpose_b, backend)
-
-
-def call(
-    gemm: Callable[..., list[jax.Array]],
-    a: ArrayLike,
-    b: ArrayLike,
-    epilogue: Callable[[jax.Array], Result],
-    transpose_b: bool,
-    backend: str | None,
-) -> Result:
-    """`flex_gemm` through `differentiable_gemm`, or `bare_gemm` for a caller with a gradient of its own."""
     backend, transpose_b = requested_backend(backend), checks.switch("transpose_b", transpose_b)
+    fast_math = checks.switch("fast_math", fast_math)
     a, b = varying_alike(_checked_factors(a, b, transpose_b))
     if not callable(epilogue):
         raise TypeError(f"epilogue must be a function of the product, got {type(epilogue).__name__}.")
-    if backend == "reference":
-        a = mark_reference(a, "flex_gemm", backend)
+    if backend == "reference":  # plain JAX, which has forward mode too
+        a = mark_reference(a, "flex_gemm", backend, sizes=gemm_sizes(b, transpose_b))
         return _named(epilogue(_named(product(a, b, transpose_b))))
 
-    (acc_type,) = jax.make_jaxpr(partial(product, transpose_b=transpose_b))(a, b).out_avals
-    closed, shapes = jax.make_jaxpr(epilogue, return_shape=True)(acc_type)
-
-    def explicit(acc: jax.Array, *captured: jax.Array) -> list[jax.Array]:
-        return jax.core.eval_jaxpr(closed.jaxpr, captured, acc)
-
-    if culprits := sorted({equation.primitive.name for equation in closed.eqns if equation.effects}):
+    graph, captured, tree = Graph.closure_converted(epilogue, product_type(a, b, transpose_b))
+    if culprits := sorted({equation.primitive.name for equation in graph.jaxpr.eqns if equation.effects}):
         reason = f"the epilogue has side effects or collectives ({', '.join(culprits)})"
-        a = mark_reference(a, "flex_gemm", backend, reason)
-        results = explicit(_named(product(a, b, transpose_b)), *closed.consts)
+        a = mark_reference(a, "flex_gemm", backend, reason, gemm_sizes(b, transpose_b))
+        results = graph(_named(product(a, b, transpose_b)), *captured)
     else:
-        traced = Graph(explicit, acc_type, *closed.consts)
-        # The product is traced again later, when a `with jax.default_matmul_precision` may have ended.
-        options = Options(transpose_b, jax.default_matmul_precision.value, backend)
-        results = gemm(traced, options, a, b, *closed.consts)
-    return jax.tree.unflatten(jax.tree.structure(shapes), _named(results))
+        results = Gemm(graph, transpose_b, backend, fast_math)(GemmInputs(a, b, captured))
+    return jax.tree.unflatten(tree, _named(results))
 
 
 def _named(tree: Any) -> Any:

@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
+from jaxnorm.compiler.graph import Graph, trace
 from jaxnorm.sharding import varying_alike
 
 _REGISTER_TYPES = ("float32", "int32", "uint32")
@@ -39,7 +41,7 @@ def inline_ptx(instructions: str, *args: ArrayLike, reference: Callable[..., jax
             f"for {instructions!r}."
         )
     arrays = varying_alike(jnp.broadcast_arrays(*args))
-    traced = jax.make_jaxpr(reference)(*arrays)
+    traced = trace(reference, *arrays)[0]
     if [aval.shape for aval in traced.out_avals] != [arrays[0].shape]:
         raise ValueError(
             f"reference must return one array of shape {arrays[0].shape}, got {traced.out_avals}."
@@ -50,11 +52,20 @@ def inline_ptx(instructions: str, *args: ArrayLike, reference: Callable[..., jax
     for found in (dtype, *(array.dtype for array in arrays)):
         if found.name not in _REGISTER_TYPES:
             raise TypeError(f"inline_ptx takes and returns {', '.join(_REGISTER_TYPES)}, got {found}.")
-    return _inline_ptx_p.bind(*arrays, instructions=instructions, reference=reference, dtype=dtype)
+    # What the reference closes over may change before the call is lowered, so it is fixed now. Traced on
+    # scalars, it serves any shape that a transform gives the arguments.
+    scalars = (
+        t.update(shape=(), sharding=t.sharding.update(spec=PartitionSpec())) for t in map(jax.typeof, arrays)
+    )
+    element = Graph(lambda *values: [reference(*values)], *scalars)
+    return _inline_ptx_p.bind(*arrays, instructions=instructions, reference=element, dtype=dtype)
 
 
-def _meaning(*args: Any, reference: Callable[..., jax.Array], **_: Any) -> jax.Array:
-    return reference(*args)
+def _meaning(*args: Any, reference: Graph, **_: Any) -> jax.Array:
+    function: Callable[..., Any] = reference.__call__
+    for _axis in args[0].shape:
+        function = jax.vmap(function)
+    return function(*args)[0]
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **parameters: Any) -> Any:

@@ -1,17 +1,14 @@
-"""The six public norms. Each only names its arguments; `call` does the rest."""
-
-from typing import Any
+"""The six public norms. They differ only in centring, in the residual and in one default."""
 
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorm.ops.norm.call import call
+from jaxnorm.ops.norm.arguments import Add, Options, call
+from jaxnorm.ops.norm.overloads import Axes, Normalised, typed_as_fused_add, typed_as_norm
 from jaxnorm.spec.fp8 import Fp8
 
-Axes = int | tuple[int, ...]
-Normalised = Any  # a jax.Array, or with `quantize` a Quantized
 
-
+@typed_as_norm
 def rms_norm(
     x: ArrayLike,
     weight: ArrayLike | None = None,
@@ -52,9 +49,11 @@ def rms_norm(
     Example:
         y = jaxnorm.rms_norm(jnp.ones((8, 4096), jnp.bfloat16), jnp.ones(4096))
     """
-    return call(locals(), center=False)[0]
+    options = Options(eps, axis, weight_offset, x_scale, out_scale, out_dtype, round_before_weight, quantize)
+    return call(x, x2, None, weight, bias, options, backend, center=False)[0]
 
 
+@typed_as_norm
 def layer_norm(
     x: ArrayLike,
     weight: ArrayLike | None = None,
@@ -75,9 +74,11 @@ def layer_norm(
 
     The variance is taken after centring, so a large mean costs no precision.
     """
-    return call(locals(), center=True)[0]
+    options = Options(eps, axis, weight_offset, x_scale, out_scale, out_dtype, round_before_weight, quantize)
+    return call(x, x2, None, weight, bias, options, backend, center=True)[0]
 
 
+@typed_as_fused_add
 def fused_add_rms_norm(
     x: ArrayLike,
     residual: ArrayLike,
@@ -105,11 +106,14 @@ def fused_add_rms_norm(
         round_residual: Normalise the returned, rounded sum, as an unfused add and norm would.
 
     Example:
-        y, stream = jaxnorm.fused_add_rms_norm(attention_output, stream, weight)
+        y, residual = jaxnorm.fused_add_rms_norm(attention_output, residual, weight)
     """
-    return call(locals(), center=False)
+    options = Options(eps, axis, weight_offset, x_scale, out_scale, out_dtype, round_before_weight, quantize)
+    add = Add(residual, residual_dtype, round_residual)
+    return call(x, x2, add, weight, bias, options, backend, center=False)
 
 
+@typed_as_fused_add
 def fused_add_layer_norm(
     x: ArrayLike,
     residual: ArrayLike,
@@ -130,9 +134,12 @@ def fused_add_layer_norm(
     backend: str | None = None,
 ) -> tuple[Normalised, jax.Array]:
     """`(layer_norm(x + residual), x + residual)`, with the arguments of `fused_add_rms_norm`."""
-    return call(locals(), center=True)
+    options = Options(eps, axis, weight_offset, x_scale, out_scale, out_dtype, round_before_weight, quantize)
+    add = Add(residual, residual_dtype, round_residual)
+    return call(x, x2, add, weight, bias, options, backend, center=True)
 
 
+@typed_as_norm
 def gemma_rms_norm(
     x: ArrayLike,
     weight: ArrayLike,
@@ -150,9 +157,11 @@ def gemma_rms_norm(
     backend: str | None = None,
 ) -> Normalised:
     """`rms_norm` with a zero-centred weight: it multiplies by `1 + weight`, formed in float32."""
-    return call(locals(), center=False)[0]
+    options = Options(eps, axis, weight_offset, x_scale, out_scale, out_dtype, round_before_weight, quantize)
+    return call(x, x2, None, weight, bias, options, backend, center=False)[0]
 
 
+@typed_as_fused_add
 def gemma_fused_add_rms_norm(
     x: ArrayLike,
     residual: ArrayLike,
@@ -173,4 +182,6 @@ def gemma_fused_add_rms_norm(
     backend: str | None = None,
 ) -> tuple[Normalised, jax.Array]:
     """`fused_add_rms_norm` with the zero-centred weight of `gemma_rms_norm`."""
-    return call(locals(), center=False)
+    options = Options(eps, axis, weight_offset, x_scale, out_scale, out_dtype, round_before_weight, quantize)
+    add = Add(residual, residual_dtype, round_residual)
+    return call(x, x2, add, weight, bias, options, backend, center=False)

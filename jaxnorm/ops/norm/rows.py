@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.spec.norm import Rows
 
 Shape = tuple[Any, ...]  # extents may be symbolic
@@ -18,7 +19,7 @@ _FEW_SLOTS = 1024
 
 
 @dataclass(frozen=True)
-class Arrangement:
+class RowLayout:
     """The leading axes of activations and of parameters, as a kernel gets them."""
 
     rows: Rows
@@ -43,15 +44,8 @@ class Arrangement:
         return gradient.reshape(self.expanded).sum(axes, keepdims=True, promote_integers=False)
 
 
-def arrange(
-    shape: Shape, normalised_rank: int, parameters: Sequence[Shape], shards: Sequence[int], devices: int
-) -> Arrangement | str:
-    """The arrangement, or why there is none.
-
-    Args:
-        shards: How many ways Explicit mesh axes split each axis.
-        devices: The product of `shards`, and of the mesh axes that XLA may place as it likes.
-    """
+def arrange(shape: Shape, normalised_rank: int, parameters: Sequence[Shape], devices: int) -> RowLayout:
+    """For an array that XLA may still split over `devices` as it likes. Raises `Unsupported` if it cannot."""
     lead, normalised = shape[:-normalised_rank], shape[-normalised_rank:]
     start, stop = _shared_run(lead, parameters)
     if devices == 1 or not lead:
@@ -59,12 +53,10 @@ def arrange(
         before, after = ((extent,) if extent != 1 else () for extent in (outer, inner))
         expanded = (*lead[:start], *[1] * (stop - start), *lead[stop:], *normalised)
         rows = Rows(len(before), 1, len(after))
-        return Arrangement(
+        return RowLayout(
             rows, math.prod(normalised), (*before, shared, *after), (*before, 1, *after), expanded
         )
-    if not all(isinstance(extent, int) for extent in lead):
-        return "a symbolic shape cannot be split over devices"
-    return _arrange_with_slots(lead, normalised, start, stop, shards, devices)
+    return _arrange_with_slots(lead, normalised, start, stop, devices)
 
 
 def _shared_run(lead: Shape, parameters: Sequence[Shape]) -> tuple[int, int]:
@@ -83,14 +75,14 @@ def _shared_run(lead: Shape, parameters: Sequence[Shape]) -> tuple[int, int]:
     return max(runs, key=rows_in)
 
 
-def _arrange_with_slots(
-    lead: Shape, normalised: Shape, start: int, stop: int, shards: Sequence[int], devices: int
-) -> Arrangement | str:
-    """XLA splits a custom call only along axes that every operand has, so parameters get a slot a shard."""
-    auto = devices // math.prod(shards) if devices % math.prod(shards) == 0 else devices
+def _arrange_with_slots(lead: Shape, normalised: Shape, start: int, stop: int, devices: int) -> RowLayout:
+    """XLA splits a custom call only along axes that every operand has.
+
+    So the parameters are broadcast to one copy, a slot, for each shard that XLA could make.
+    """
     slots = list(lead)
     for axis in range(start, stop):
-        slots[axis] = shards[axis] * math.gcd(lead[axis] // shards[axis], auto)
+        slots[axis] = math.gcd(lead[axis], devices)
 
     # The last axis can be cut into (slots, rest), of which XLA sees only the slots.
     cut = start < stop == len(lead)
@@ -99,24 +91,24 @@ def _arrange_with_slots(
     # An axis whose shards could mix real rows with padding gets a parameter of its own for each index.
     own_rows = math.prod(lead[:start]) * math.prod(lead[stop:])
     for axis in range(start, stop):
-        if _may_mix_padding(extents[axis] // shards[axis], slots[axis] // shards[axis], auto):
+        if _may_mix_padding(extents[axis], slots[axis], devices):
             slots[start : axis + 1] = extents[start : axis + 1]
             start = axis + 1
     if math.prod(slots) > max(_FEW_SLOTS, own_rows, _MAX_SLOT_SHARE * math.prod(lead)):
-        return (
+        raise Unsupported(
             f"splitting rows of shape {lead} over {devices} devices needs too many copies of the parameters"
         )
 
     rows = Rows(start, stop - start + cut, len(lead) - stop, batch_rank=len(lead), devices=devices)
     parameter_axes = (*slots, 1) if cut else tuple(slots)
-    return Arrangement(rows, math.prod(normalised), extents, parameter_axes, (*slots, *normalised))
+    return RowLayout(rows, math.prod(normalised), extents, parameter_axes, (*slots, *normalised))
 
 
-def _may_mix_padding(extent: int, slots: int, auto: int) -> bool:
+def _may_mix_padding(extent: int, slots: int, devices: int) -> bool:
     """Whether some device could hold both real and padding rows of an axis.
 
     Auto mesh axes may shard unevenly, and padding rows hold garbage. XLA masks padding slots out of a
     gradient's sum, which is enough only if each device has either real rows and slots alone, or none.
     """
-    splits = [ways for ways in range(2, auto + 1) if auto % ways == 0 and extent % ways]
+    splits = [ways for ways in range(2, devices + 1) if devices % ways == 0 and extent % ways]
     return any(slots != extent or extent % math.ceil(extent / ways) for ways in splits)

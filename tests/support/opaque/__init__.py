@@ -18,6 +18,7 @@ from jaxnorm.backends import cache, choice
 from jaxnorm.backends.custom_call import custom_call
 from jaxnorm.backends.reference.fp8 import quantize
 from jaxnorm.backends.reference.rounding import round_to
+from jaxnorm.compiler.layout import Unsupported
 
 REGISTRATION = choice.Registration(f"{__name__}:BACKEND", ("cpu",), automatic=False)
 TARGETS = ("opaque_forward", "opaque_backward")
@@ -61,6 +62,12 @@ def library():
 class OpaqueBackend:
     def unavailable(self):
         return None
+
+    def fingerprint(self):
+        return cache.source_digest(_SOURCE)
+
+    def gemm(self, call, automatic):
+        raise Unsupported("the opaque back end has no GEMM")
 
     def why_not(self, spec, rows, inputs, results):
         return "the handler does not round" if spec.round_before_weight or spec.round_residual else None

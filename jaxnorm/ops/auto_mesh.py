@@ -1,0 +1,234 @@
+"""Chooses between the kernel and the reference while XLA partitions a program for an Auto mesh.
+
+Only then are the shardings known. So the program holds both, and selects one by a flag. A callback of
+`custom_partitioning` sees the shardings, builds the kernel for one shard if that adds no traffic, and
+makes the flag a constant. XLA then removes the other side. Since the reference takes part in sharding
+propagation, the rest of the model is sharded as it would be without jaxnorm.
+"""
+
+import dataclasses
+import hashlib
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from jaxnorm.backends import cache, choice
+from jaxnorm.backends.choice import Choice
+from jaxnorm.compiler.layout import Unsupported
+from jaxnorm.ops.kernel_call import NO_MESH, Buffer, KernelCall, Launch, Split, per_shard
+
+logger = logging.getLogger("jaxnorm")
+
+UNDECIDED = "on an Auto mesh that is settled for each shard when XLA partitions the program"
+PARTLY_MANUAL = "XLA does not tell how it shards the Auto axes that a partial shard_map leaves"
+_CACHE_FLAG = "jax_remove_custom_partitioning_ptr_from_cache_key"
+
+Axes = tuple[tuple[str, ...], ...]  # for each axis of an array, the mesh axes that shard it
+
+
+def why_hidden(ctx: mlir.LoweringRuleContext | None = None) -> str | None:
+    """Why XLA cannot call us back with the shardings: in this process, or in the program being lowered."""
+    settings = jax.config.values
+    has_cache = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
+    if has_cache and not settings[_CACHE_FLAG]:  # the callback's address would be part of the cache key
+        return (
+            "asking XLA for an Auto mesh's shardings would defeat JAX's persistent cache; "
+            f"set {_CACHE_FLAG}=True to have both"
+        )
+    if not settings["jax_use_shardy_partitioner"]:
+        return "an Auto mesh's shardings can be asked for only with jax_use_shardy_partitioner=True"
+    if ctx is None:
+        return None
+    context: Any = ctx.module_context.axis_context
+    if ctx.module_context.lowering_parameters.for_export:
+        return "an export cannot ask for an Auto mesh's shardings; use Explicit axes or shard_map"
+    if not isinstance(context, mlir.ShardingContext):
+        return PARTLY_MANUAL
+    return "the mesh's devices are not here" if len(_devices(ctx)) < context.num_devices else None
+
+
+class Decision:
+    """One call's kernel, which runs where XLA's shardings suit it.
+
+    A back end that was asked for by name always runs, after XLA has gathered what the kernel needs whole.
+    """
+
+    def __init__(
+        self, call: KernelCall, backend: str, automatic: bool, mesh: AbstractMesh, site: str | None
+    ) -> None:
+        self._call, self._backend, self._automatic, self._sizes = call, backend, automatic, mesh.axis_sizes
+        self._site, self._inquiry = site, choice.explaining.value
+
+    def with_devices(self, ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+        """The context in which to lower `launch`.
+
+        JAX gives the devices only to programs that hold `custom_partitioning` when they are traced. Any
+        will do, since XLA's shardings name devices by their position.
+        """
+        context: Any = ctx.module_context.axis_context
+        devices = tuple(_devices(ctx)[: context.num_devices])
+        # XLA may shard by a part of a mesh axis, so each axis is cut into its prime factors.
+        sizes = self._sizes if math.prod(self._sizes) == len(devices) else [len(devices)]
+        primes = [prime for size in sizes for prime in _prime_factors(size)]
+        self._mesh = Mesh(np.reshape(np.array(devices), primes), [f"axis{i}" for i in range(len(primes))])
+        context = dataclasses.replace(context, device_assignment=devices)
+        return ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
+
+    def launch(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        """The kernel's results, or zeros where the reference is chosen."""
+        call = self._call
+        partitioned = custom_partitioning(lambda *_: [*_zeros(call.results), jnp.bool_(False)])
+        rule = _sharding_rule([*call.operands, _FINGERPRINT], [*call.results, _FLAG])
+        partitioned.def_partition(self._partition, decode_shardings=False, sharding_rule=rule)
+        *results, self._uses_kernel = partitioned(*operands, self._fingerprint())
+        return results
+
+    def select(self, of_kernel: Any, of_reference: Sequence[jax.Array]) -> list[jax.Array]:
+        pairs = zip(jax.tree.leaves(of_kernel), of_reference, strict=True)
+        return [lax.select(self._uses_kernel, *pair) for pair in pairs]
+
+    def _fingerprint(self) -> np.ndarray:
+        """JAX's cache hashes the program before the kernel is in it, so this operand stands in for it."""
+        source = cache.source_digest(Path(__file__).parents[1])
+        parts = (
+            self._call.key,
+            self._automatic,
+            choice.load(self._backend).fingerprint(),
+            source,
+            self._site,
+        )
+        return np.frombuffer(hashlib.sha256(repr(parts).encode()).digest(), _FINGERPRINT.dtype)
+
+    def _partition(self, _: Any, operands: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
+        """XLA's callback. It returns the mesh, one device's function, and the shardings that this needs."""
+        call, mesh = self._call, self._mesh
+        try:
+            with jax.sharding.use_abstract_mesh(NO_MESH):
+                split, launch = self._kernel([_axes(a, mesh) for a in (*operands[:-1], *results[:-1])])
+        except Unsupported as error:
+            chosen = Choice("reference", str(error))
+            wanted = [[array.sharding for array in side[:-1]] for side in (operands, results)]
+        else:
+            chosen = choice.served_by(self._backend, "each shard of this call")
+            wanted = [
+                [NamedSharding(mesh, b.spec(split)) for b in side] for side in (call.operands, call.results)
+            ]
+        logger.info("a call on %s takes %s: %s", [array.shape for array in operands[:-1]], *chosen)
+        if self._inquiry:
+            self._inquiry.choices[self._site].append(chosen)
+        uses_kernel = chosen.name != "reference" and not self._inquiry
+
+        def on_one_device(*shards: jax.Array) -> list[jax.Array]:
+            if uses_kernel:
+                return [*launch(*shards[:-1]), jnp.bool_(True)]
+            shapes = map(_shard_shape, call.results, wanted[1])
+            return [*map(jnp.zeros, shapes, (result.dtype for result in call.results)), jnp.bool_(False)]
+
+        replicated = NamedSharding(mesh, PartitionSpec())
+        return mesh, on_one_device, [*wanted[1], replicated], (*wanted[0], replicated)
+
+    def _kernel(self, found: Sequence[Axes | None]) -> tuple[Split, Launch]:
+        """How to split the call, given how XLA has sharded its operands and then its results."""
+        call, backend, sizes = self._call, choice.load(self._backend), self._mesh.shape
+        try:
+            split = _split(call, found, sizes, strict=self._automatic)
+            return split, per_shard(call, backend, split, sizes, 1, self._automatic)
+        except Unsupported:
+            if self._automatic:
+                raise
+            return {}, per_shard(call, backend, {}, sizes, 1, False)
+
+
+def _split(call: KernelCall, found: Sequence[Axes | None], sizes: Any, strict: bool) -> Split:
+    """Splits the call as its results are. If `strict`, raises where the kernel would need more traffic."""
+    known = [axes for axes in found if axes is not None]
+    if len(known) < len(found):
+        raise Unsupported("its arrays are sharded over different meshes")
+    arrays = list(zip((*call.operands, *call.results), known, strict=True))
+    operands, results = arrays[: len(call.operands)], arrays[len(call.operands) :]
+    cuttable = {factor for buffer, _ in arrays for factor in buffer.factors if factor} - set(call.whole)
+    # A sum, such as a weight's gradient, is sharded like that weight and says nothing about the rows.
+    leaders = [result for result in results if cuttable <= set(result[0].factors)]
+
+    split: dict[str, tuple[str, ...]] = {}
+    for side in (leaders, operands):
+        for buffer, sharded in sorted(side, key=lambda array: -math.prod(array[0].shape)):
+            for factor, extent, axes in zip(buffer.factors, buffer.shape, sharded, strict=True):
+                # The padding of uneven shards holds garbage, which must stay out of sums.
+                is_summed = any(factor not in result.factors for result in call.results)
+                is_uneven = is_summed and extent % math.prod(sizes[axis] for axis in axes)
+                if factor in cuttable and not is_uneven:
+                    split.setdefault(factor, () if set(axes) & set(sum(split.values(), ())) else axes)
+                elif axes and strict and (side is leaders or factor in cuttable):
+                    raise Unsupported(call.whole.get(factor or "", "it is sharded unevenly"))
+
+    for operand, sharded in operands if strict else ():
+        # As with an FSDP weight, XLA too gathers an operand that all of the result's shards need.
+        gathered = {axis for factor, axes in split.items() if factor not in operand.factors for axis in axes}
+        for factor, axes in zip(operand.factors, sharded, strict=True):
+            kept = tuple(axis for axis in axes if axis not in gathered)
+            if kept != split.get(factor or "", ())[: len(kept)]:
+                raise Unsupported(call.whole.get(factor or "", "an operand is sharded unlike the result"))
+    return split
+
+
+def _axes(array: Any, mesh: Mesh) -> Axes | None:
+    """The mesh axes that shard each axis of the array, or None if the mesh cannot express its sharding."""
+    blocks = array.sharding.devices_indices_map((mesh.size,) * array.ndim)
+    steps: list[dict[int, str]] = [{} for _ in array.shape]
+    for position, name in enumerate(mesh.axis_names):
+        neighbour = mesh.devices[tuple(int(i == position) for i in range(mesh.devices.ndim))]
+        for own, block in zip(steps, blocks[neighbour], strict=True):
+            if block.start:
+                own[block.start] = name
+                break
+    axes = tuple(tuple(own[start] for start in sorted(own, reverse=True)) for own in steps)
+    decoded = NamedSharding(mesh, PartitionSpec(*(names or None for names in axes)))
+    return axes if decoded.devices_indices_map((mesh.size,) * array.ndim) == blocks else None
+
+
+def _shard_shape(buffer: Buffer, sharding: Any) -> tuple[int, ...]:
+    """Unlike `Sharding.shard_shape`, it rounds an uneven shard up, as XLA does."""
+    devices = sharding.num_devices
+    ways = (devices // part for part in sharding.shard_shape((devices,) * len(buffer.shape)))
+    return tuple(math.ceil(extent / count) for extent, count in zip(buffer.shape, ways, strict=True))
+
+
+def _sharding_rule(*sides: Sequence[Buffer]) -> SdyShardingRule:
+    """Shardy wants a factor on every axis, so each axis without one gets its own."""
+    fresh = (f"own{i}" for i in range(sum(len(buffer.shape) for side in sides for buffer in side)))
+    operands, results = (
+        tuple(ArrayMapping(*(factor or next(fresh) for factor in buffer.factors)) for buffer in side)
+        for side in sides
+    )
+    return SdyShardingRule(operands, results)
+
+
+def _zeros(buffers: Sequence[Buffer]) -> list[jax.Array]:
+    return [jnp.zeros(buffer.shape, buffer.dtype) for buffer in buffers]
+
+
+def _devices(ctx: mlir.LoweringRuleContext) -> Sequence[Any]:
+    context: Any = ctx.module_context.axis_context
+    return context.device_assignment or (ctx.module_context.backend or jax).devices()
+
+
+def _prime_factors(number: int) -> Iterator[int]:
+    for candidate in range(2, number + 1):
+        while number % candidate == 0:
+            number //= candidate
+            yield candidate
+
+
+_FINGERPRINT = Buffer((8,), np.dtype(np.uint32), (None,))
+_FLAG = Buffer((), np.dtype(bool), ())

@@ -1,0 +1,65 @@
+"""Finds the ops in a traced program, and plans each as lowering will."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import Primitive, jaxprs_in_params
+from jax.interpreters import partial_eval
+
+from jaxnorm.compiler.graph import trace
+from jaxnorm.ops import planning
+from jaxnorm.ops.op import Composite, Op, expand, op_p
+from jaxnorm.ops.planning import Plan, Target
+
+# Primitives that become ops only when lowered, with the jaxpr that an equation becomes on a target.
+EXPANSIONS: dict[Primitive, Callable[[Any, Target], Any]] = {}
+
+
+class PlannedCall(NamedTuple):
+    op: Op
+    types: Any  # of its inputs
+    plan: Plan
+    source: Any  # JAX's `SourceInfo` of the user's call
+    site: str | None
+
+
+def planned_calls(function: Callable[..., Any], *args: Any) -> list[PlannedCall]:
+    """The calls in `function(*args)`, planned for the likely target. The arguments may be arrays or types."""
+    jaxpr = trace(function, *args)[0].jaxpr
+    return list(
+        plan_all(without_dead_code(jaxpr), planning.likely_target(), jax.sharding.get_abstract_mesh())
+    )
+
+
+def plan_all(jaxpr: Any, target: Target, outer_mesh: Any) -> Iterator[PlannedCall]:
+    """In program order. `target` counts the devices outside any `shard_map` that is not in `outer_mesh`."""
+    for equation, source in equations(jaxpr, target):
+        if equation.primitive is op_p and not isinstance(op := equation.params["op"], Composite):
+            binding, avals = equation.params["binding"], [operand.aval for operand in equation.invars]
+            mesh, types = planning.mesh_of(avals), binding.tree.unflatten(avals)
+            manual = math.prod(mesh.shape[a] for a in mesh.manual_axes if a not in outer_mesh.manual_axes)
+            plan = planning.plan(op, types, target._replace(devices=max(1, target.devices // manual)))
+            yield PlannedCall(op, types, plan, source, binding.site)
+
+
+def equations(jaxpr: Any, target: Target | None = None, caller: Any = None) -> Iterator[tuple[Any, Any]]:
+    """Every equation at any depth, with its source. Inside a composite, that is the composite's."""
+    for equation in jaxpr.eqns:
+        source, params = caller or equation.source_info, equation.params
+        yield equation, source
+        if equation.primitive is op_p and isinstance(params["op"], Composite):
+            with equation.ctx.manager:
+                body = expand(params["op"], params["binding"], [operand.aval for operand in equation.invars])
+            yield from equations(body.jaxpr, target, source)
+        elif target and equation.primitive in EXPANSIONS:
+            yield from equations(EXPANSIONS[equation.primitive](equation, target), target, caller)
+        else:
+            for body in jaxprs_in_params(params):
+                yield from equations(body, target, caller)
+
+
+def without_dead_code(jaxpr: Any, used: Sequence[bool] | None = None) -> Any:
+    """As `jit` removes it before lowering, which also drops the results of an op that nothing reads."""
+    return partial_eval.dce_jaxpr(jaxpr, used or [True] * len(jaxpr.outvars), instantiate=True)[0]

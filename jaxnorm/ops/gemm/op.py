@@ -1,0 +1,82 @@
+"""A GEMM with an epilogue, as an op."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import compress
+from typing import Any, NamedTuple
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxnorm.backends.reference.gemm import product, product_type
+from jaxnorm.compiler.graph import Graph
+from jaxnorm.ops.gemm.kernel_call import GemmKernelCall
+from jaxnorm.ops.op import Broadcast, Op
+from jaxnorm.sharding import varying_alike
+
+CHECKPOINT_NAME = "flex_gemm"
+
+
+class GemmInputs(NamedTuple):
+    """The leading axes that `vmap` gives `b` are the first of `a`."""
+
+    a: Any
+    b: Any
+    captured: Sequence[Any]  # the epilogue's inputs after the accumulator
+
+
+@dataclass(frozen=True)
+class Gemm(Op):
+    """From `GemmInputs` to the list of the epilogue's results."""
+
+    epilogue: Graph
+    transpose_b: bool
+    backend: str
+    fast_math: bool = False
+
+    def reference(self, inputs: GemmInputs) -> list[jax.Array]:
+        return self.epilogue(product(inputs.a, inputs.b, self.transpose_b), *inputs.captured)
+
+    def describe(self, types: GemmInputs) -> tuple[str, str]:
+        return "flex_gemm", gemm_sizes(types.b, self.transpose_b)
+
+    def kernel_call(self, types: GemmInputs, on_mesh: bool) -> GemmKernelCall:
+        return GemmKernelCall(types.a, types.b, self.epilogue, self.transpose_b, self.fast_math, on_mesh)
+
+    def batch(self, inputs: GemmInputs, mapped: GemmInputs, broadcast: Broadcast) -> tuple[Op, GemmInputs]:
+        """The mapped axis becomes one more leading axis of `a`, and of `b` only if it must."""
+        a = inputs.a if mapped.a else broadcast(inputs.a)
+        b = inputs.b if mapped.b or inputs.b.ndim == 2 else broadcast(inputs.b)
+        a, b = varying_alike((a, b))
+        acc = product_type(a, b, self.transpose_b)
+        epilogue = self.epilogue.mapped([acc, *inputs.captured], [True, *mapped.captured])
+        return dataclasses.replace(self, epilogue=epilogue), GemmInputs(a, b, inputs.captured)
+
+    def forward(self, inputs: GemmInputs, wanted: GemmInputs) -> tuple[Any, Any]:
+        """The kernel stores the product too. Under `jit` that is dropped if the gradient does not read it."""
+        acc, *results = self._with_epilogue(lambda acc, *rest: [acc, *self.epilogue(acc, *rest)])(inputs)
+        return results, (checkpoint_name(acc, CHECKPOINT_NAME), inputs)
+
+    def backward(self, saved: Any, cotangents: Sequence[Any], wanted: GemmInputs) -> GemmInputs:
+        """The epilogue's own derivative, and then two of XLA's GEMMs."""
+        acc, (a, b, captured) = saved
+        free = [0, *(1 + i for i, aval in enumerate(wanted.captured) if aval is not None)]
+        dacc, *dcaptured = self.epilogue.pullback([acc, *captured], free, cotangents)
+        dacc = dacc.astype(a.dtype)  # as for an unfused layer; in float32 the GEMMs would run at half speed
+        dot = partial(product, transpose_b=self.transpose_b, dtype=a.dtype)
+        (da,) = jax.linear_transpose(lambda a: dot(a, b), a)(dacc) if wanted.a else (None,)
+        (db,) = jax.linear_transpose(lambda b: dot(a, b), b)(dacc) if wanted.b else (None,)
+        return GemmInputs(da, db, dcaptured)
+
+    def keeping(self, used: Sequence[bool], types: GemmInputs) -> Op:
+        return self._with_epilogue(lambda *inputs: list(compress(self.epilogue(*inputs), used)))
+
+    def _with_epilogue(self, function: Any) -> "Gemm":
+        return dataclasses.replace(self, epilogue=Graph(function, *self.epilogue.jaxpr.in_avals))
+
+
+def gemm_sizes(b: Any, transpose_b: bool) -> str:
+    k, n = reversed(b.shape[-2:]) if transpose_b else b.shape[-2:]
+    return f"N = {n}, K = {k}"

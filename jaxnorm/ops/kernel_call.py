@@ -1,0 +1,120 @@
+"""An op's arrays as a kernel takes them, and how that call is cut into one for each device."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec
+
+from jaxnorm.backends.base import Backend, Type
+
+NO_MESH = AbstractMesh((), ())
+
+Split = Mapping[str, tuple[Any, ...]]  # the mesh axes that shard each factor, from the major to the minor
+Launch = Callable[..., Sequence[jax.Array]]  # from the operands to the results, on one device
+
+
+class Buffer(NamedTuple):
+    """An operand or a result. As in `einsum`, axes with the same factor are sharded alike.
+
+    An axis that is broadcast has no factor. A result that lacks a factor is a sum over it, and the shards'
+    parts are added up after the kernel, unless it is `complete` already.
+    """
+
+    shape: tuple[Any, ...]
+    dtype: np.dtype
+    factors: tuple[str | None, ...]
+    complete: bool = False
+
+    def spec(self, split: Split) -> PartitionSpec:
+        return PartitionSpec(*((factor and split.get(factor)) or None for factor in self.factors))
+
+    def summed_axes(self, split: Split) -> tuple[Any, ...]:
+        lacking = [] if self.complete else [axes for f, axes in split.items() if f not in self.factors]
+        return sum(lacking, ())
+
+
+class Shard(NamedTuple):
+    """One device's part of a call."""
+
+    operands: Sequence[Type]
+    results: Sequence[Type]
+    split: Split  # collectives may name these mesh axes
+    devices: int  # above 1, XLA may still cut the shard that many ways, and does not tell us how
+    automatic: bool  # whether "auto" chose the back end, which then declines what XLA does faster
+
+
+class KernelCall(ABC):
+    """Made from the types of the whole arrays. Its methods are traced with no sharding in the types."""
+
+    operands: Sequence[Buffer]
+    results: Sequence[Buffer]
+    # The factors that a kernel needs whole, each with the words that `explain` uses where it is sharded.
+    whole: Mapping[str, str]
+    explicit: Split  # what the types say. Raise `Unsupported` if they shard a factor that must stay whole.
+    key: str  # all that the kernel depends on beside its buffers' types, the same in every process
+
+    def before(self, inputs: Any) -> Sequence[jax.Array]:
+        """XLA's work before the kernel: from the op's inputs to the operands."""
+        return jax.tree.leaves(inputs)
+
+    def after(self, inputs: Any, results: Sequence[jax.Array]) -> Any:
+        """XLA's work after it: from the kernel's results to the op's."""
+        return results
+
+    @abstractmethod
+    def local(self, backend: Backend, shard: Shard) -> Launch:
+        """The kernel for one shard, or `Unsupported` with the reason. Only tracing it compiles anything."""
+
+
+def per_shard(
+    call: KernelCall, backend: Backend, split: Split, sizes: Mapping[Any, int], devices: int, automatic: bool
+) -> Launch:
+    """What each device runs when the mesh axes, of these `sizes`, shard the factors as `split` says."""
+
+    def shard(buffer: Buffer, dtype: Any) -> Type:
+        ways = (math.prod(sizes[axis] for axis in jax.tree.leaves(entry)) for entry in buffer.spec(split))
+        return Type(tuple(-(-n // w) if w > 1 else n for n, w in zip(buffer.shape, ways, strict=True)), dtype)
+
+    def partial_dtype(result: Buffer) -> Any:
+        return jnp.promote_types(result.dtype, np.float32) if result.summed_axes(split) else result.dtype
+
+    operands = [shard(operand, operand.dtype) for operand in call.operands]
+    results = [shard(result, partial_dtype(result)) for result in call.results]
+    launch = call.local(backend, Shard(operands, results, split, devices, automatic))
+
+    def run(*shards: jax.Array) -> list[jax.Array]:
+        return [
+            lax.psum(part, axes).astype(result.dtype) if (axes := result.summed_axes(split)) else part
+            for part, result in zip(launch(*shards), call.results, strict=True)
+        ]
+
+    return run
+
+
+def over_explicit_axes(call: KernelCall, launch: Launch, mesh: AbstractMesh) -> Launch:
+    """Runs `launch` on each shard that the mesh's Explicit axes make."""
+    if not any(call.explicit.values()):
+        return launch
+    # With Auto axes in their place, `shard_map` gathers an FSDP weight instead of refusing it.
+    kinds = tuple(AxisType.Auto if kind == AxisType.Explicit else kind for kind in mesh.axis_types)
+    loosened = AbstractMesh(mesh.axis_sizes, mesh.axis_names, kinds)
+    mapped = jax.shard_map(
+        launch,
+        mesh=loosened,
+        in_specs=tuple(operand.spec(call.explicit) for operand in call.operands),
+        out_specs=[result.spec(call.explicit) for result in call.results],
+        axis_names=set(mesh.explicit_axes),
+        check_vma=False,
+    )
+
+    def run(*operands: jax.Array) -> Sequence[jax.Array]:
+        with jax.sharding.use_abstract_mesh(loosened):
+            return mapped(*operands)
+
+    return run

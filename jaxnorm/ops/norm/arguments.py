@@ -1,0 +1,137 @@
+"""From a user's arguments to a checked spec, and from the spec to results."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxnorm.backends.choice import requested_backend
+from jaxnorm.backends.reference import norm as reference
+from jaxnorm.ops import checks
+from jaxnorm.ops.norm.op import Norm
+from jaxnorm.ops.notes import mark_reference
+from jaxnorm.ops.quantized import Quantized
+from jaxnorm.sharding import partitions, varying_alike, with_partitions
+from jaxnorm.spec.fp8 import Fp8
+from jaxnorm.spec.norm import ForwardInputs, ForwardOutputs, NormSpec
+
+_LARGEST_USUAL_EPS = 1e-3  # other libraries take eps by position, where we take the weight or the bias
+
+
+class Options(NamedTuple):
+    """The keywords that all the norms take, as the user gave them."""
+
+    eps: Any
+    axis: Any
+    weight_offset: Any
+    x_scale: Any
+    out_scale: Any
+    out_dtype: Any
+    round_before_weight: Any
+    quantize: Any
+
+
+class Add(NamedTuple):
+    """The further arguments of a fused add."""
+
+    residual: Any
+    residual_dtype: Any
+    round_residual: Any
+
+
+def call(
+    x: Any, x2: Any, add: Add | None, weight: Any, bias: Any, options: Options, backend: Any, *, center: bool
+) -> tuple[Any, Any]:
+    """`(y, new_residual)` for the arguments of a public norm."""
+    inputs = _checked_inputs(x, x2, add, weight, bias)
+    op = Norm(_checked_spec(center, inputs, options, add), requested_backend(backend))
+    outputs, spec = (_apply if op.backend == "reference" else _apply_compiled)(op, inputs), op.spec
+    if spec.quantize is None:
+        return outputs.y, outputs.new_residual
+    assert outputs.values is not None and outputs.scales is not None
+    return Quantized(outputs.values, outputs.scales, outputs.y, spec.quantize), outputs.new_residual
+
+
+def _apply(op: Norm, inputs: ForwardInputs[jax.Array]) -> ForwardOutputs[jax.Array]:
+    inputs = aligned(inputs)
+    if op.backend == "reference":  # plain JAX, which has forward mode too
+        return op.reference(inputs._replace(x=mark_reference(inputs.x, op.describe(inputs)[0], op.backend)))
+    return op(varying_alike(inputs))
+
+
+_apply_compiled = jax.jit(_apply, static_argnums=0, inline=True)  # one dispatch when eager
+
+
+def aligned(inputs: ForwardInputs[jax.Array]) -> ForwardInputs[jax.Array]:
+    """Gives every input the rank of `x`, and on an Explicit mesh its sharding. FSDP weights get gathered."""
+    rank = inputs.x.ndim
+    activations = jax.tree.leaves(inputs.activations)
+    leader = next((a for a in activations if any(partitions(a))), inputs.x)
+    meshes = (jax.typeof(array).sharding.mesh for array in (leader, *jax.tree.leaves(inputs)))
+    mesh = next((mesh for mesh in meshes if not mesh.empty), None)  # a host array has none
+
+    def align(array: jax.Array) -> jax.Array:
+        array = lax.expand_dims(array, range(rank - array.ndim))
+        entries = zip(array.shape, partitions(leader), strict=True)
+        return with_partitions(
+            array, tuple(None if extent == 1 else entry for extent, entry in entries), mesh
+        )
+
+    return jax.tree.map(align, inputs)
+
+
+def _checked_inputs(x: Any, x2: Any, add: Add | None, weight: Any, bias: Any) -> ForwardInputs[jax.Array]:
+    x = checks.float_array("x", x)
+    if x.ndim == 0:
+        raise ValueError("x must have at least one axis to normalise over, got a 0-d array.")
+    for name, value in (("weight", weight), ("bias", bias)):
+        if isinstance(value, float | np.floating) and 0 < value <= _LARGEST_USUAL_EPS:
+            message = (
+                f"{name} got the number {value}, which looks like an eps. Pass eps={value} by keyword, or an "
+                f"array if a constant {name} is meant."
+            )
+            if name == "bias" and isinstance(value, float):
+                raise TypeError(message)
+            warnings.warn(message, stacklevel=4)
+
+    def checked(name: str, value: Any, fits: Any) -> jax.Array:
+        fits(name, array := checks.float_array(name, value), x.shape)
+        return array
+
+    return ForwardInputs(
+        x,
+        None if x2 is None else checked("x2", x2, checks.same_shape),
+        None if add is None else checked("residual", add.residual, checks.same_shape),
+        None if weight is None else checked("weight", weight, checks.broadcasts),
+        None if bias is None else checked("bias", bias, checks.broadcasts),
+    )
+
+
+def _checked_spec(center: bool, inputs: ForwardInputs[Any], options: Options, add: Add | None) -> NormSpec:
+    def dtype_or(name: str, dtype: Any, default: Any) -> Any:
+        return default.dtype if dtype is None else checks.float_dtype(name, dtype)
+
+    numbers = {"eps": checks.eps(options.eps)}
+    numbers |= {n: checks.constant(n, getattr(options, n)) for n in ("weight_offset", "x_scale", "out_scale")}
+    if (quantize := options.quantize) is not None:
+        if not isinstance(quantize, Fp8):
+            raise TypeError(f"quantize must be a jaxnorm.Fp8 or None, got {quantize!r}.")
+        quantize.scales_shape(inputs.x.shape)
+    spec = NormSpec(
+        center=center,
+        axes=checks.negative_axes(options.axis, inputs.x.shape),
+        out_dtype=dtype_or("out_dtype", options.out_dtype, inputs.x),
+        residual_dtype=None
+        if add is None
+        else dtype_or("residual_dtype", add.residual_dtype, inputs.residual),
+        round_before_weight=checks.switch("round_before_weight", options.round_before_weight),
+        round_residual=add is not None and checks.switch("round_residual", add.round_residual),
+        quantize=quantize,
+        **numbers,
+    )
+    if reference.compute_dtype(inputs, spec) == np.float32:
+        for name, number in numbers.items():
+            checks.fits_float32(name, number)
+    return spec

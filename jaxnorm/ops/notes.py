@@ -1,0 +1,47 @@
+"""Lines in `explain` for work that goes straight to plain JAX."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jaxnorm.backends.base import BackendError
+from jaxnorm.backends.choice import explaining
+from jaxnorm.ops.kernel_call import KernelCall
+from jaxnorm.ops.op import Broadcast, Op
+
+
+def note(array: jax.Array, operation: str, reason: str, sizes: str = "") -> jax.Array:
+    """Returns `array`, the first operand of some work that no kernel does. Only `explain` sees the call."""
+    return Note(operation, reason, sizes)(array) if explaining.value else array
+
+
+def mark_reference(
+    array: jax.Array, operation: str, requested: str, reason: str = "", sizes: str = ""
+) -> jax.Array:
+    """A `note` for a call that asked for the back end `requested`. If that is a kernel's, this raises."""
+    if requested == "reference":
+        reason = "backend='reference' was asked for"
+    elif requested != "auto":
+        raise BackendError(f"backend={requested!r} cannot serve this call: {reason}.")
+    return note(array, operation, reason, sizes)
+
+
+@dataclass(frozen=True)
+class Note(Op):
+    operation: str
+    reason: str
+    sizes: str
+    backend: str = "reference"
+
+    def reference(self, array: jax.Array) -> jax.Array:
+        return array
+
+    def describe(self, types: Any) -> tuple[str, str]:
+        return self.operation, self.sizes
+
+    def kernel_call(self, types: Any, on_mesh: bool) -> KernelCall:
+        raise NotImplementedError("A note has no kernel.")
+
+    def batch(self, array: jax.Array, mapped: bool, broadcast: Broadcast) -> tuple[Op, jax.Array]:
+        return self, array

@@ -1,0 +1,297 @@
+"""The one way to define an op. docs/architecture.md shows how to add one.
+
+An op states its reference, its kernel call, its batching and its `custom_vjp`. From those, the rules in
+this file give it types, JAX's transforms and a lowering.
+"""
+
+import contextlib
+import functools
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any, ClassVar
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend import source_info_util
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
+
+import jaxnorm
+from jaxnorm.backends.choice import explaining, inside_derivative
+from jaxnorm.compiler.graph import Graph
+from jaxnorm.ops import lowering
+from jaxnorm.ops.kernel_call import KernelCall
+
+source_info_util.register_exclusion(os.path.join(jaxnorm.__path__[0], ""))  # name the user's lines, not ours
+
+Broadcast = Callable[[jax.Array], jax.Array]
+
+
+class Op(ABC):
+    """A frozen dataclass that holds a call's options and no arrays. Its inputs and results are pytrees."""
+
+    backend: str  # the name that was asked for
+
+    def __call__(self, inputs: Any) -> Any:
+        return _bind(self, inputs, not inside_derivative.value)
+
+    def bare(self, inputs: Any) -> Any:
+        """The call with the reference's derivatives. Inside `forward` and `backward`, every call is bare."""
+        return _bind(self, inputs, False)
+
+    @abstractmethod
+    def reference(self, inputs: Any) -> Any:
+        """What the op means, in plain JAX. It also gives the results' types and the higher derivatives."""
+
+    @abstractmethod
+    def describe(self, types: Any) -> tuple[str, str]:
+        """The op's name in `explain`, and any sizes that its first operand does not show."""
+
+    @abstractmethod
+    def kernel_call(self, types: Any, on_mesh: bool) -> KernelCall:
+        """How inputs of these types reach a kernel. Raises `Unsupported` if no back end can take them."""
+
+    @abstractmethod
+    def batch(self, inputs: Any, mapped: Any, broadcast: Broadcast) -> "tuple[Op, Any] | None":
+        """The op and the inputs that compute a whole `vmap` at once, with the mapped axis first.
+
+        The inputs for which the pytree `mapped` holds True have that axis already, and `broadcast`
+        gives it to another. None maps the reference instead.
+        """
+
+    def forward(self, inputs: Any, wanted: Any) -> tuple[Any, Any]:
+        """The results, and a pytree for `backward`. In `wanted`, an input is its type, or None if fixed."""
+        raise NotImplementedError
+
+    def backward(self, saved: Any, cotangents: Any, wanted: Any) -> Any:
+        """The inputs' gradients, in any float dtype. Among these and the cotangents, None means zero."""
+        raise NotImplementedError
+
+    def keeping(self, used: Sequence[bool], types: Any) -> "Op | None":
+        """An op that gives only the `used` leaves of the results, if that saves work."""
+        return None
+
+
+class Composite(Op):
+    """An op whose reference calls other ops. It is lowered, and explained, as those."""
+
+    backend: ClassVar[str] = "auto"  # type: ignore[misc]
+
+    def describe(self, types: Any) -> tuple[str, str]:
+        raise NotImplementedError("A composite is explained through the ops that it calls.")
+
+    def kernel_call(self, types: Any, on_mesh: bool) -> KernelCall:
+        raise NotImplementedError("A composite has no kernel of its own.")
+
+    def batch(self, inputs: Any, mapped: Any, broadcast: Broadcast) -> tuple[Op, Any] | None:
+        return None
+
+    def keeping(self, used: Sequence[bool], types: Any) -> Op:
+        def kept(inputs: Any) -> list[jax.Array]:
+            return list(compress(jax.tree.leaves(self.reference(inputs)), used))
+
+        return _Pruned(Graph(kept, types))
+
+
+@dataclass(frozen=True)
+class _Pruned(Composite):
+    graph: Graph
+
+    def reference(self, inputs: Any) -> Any:
+        return self.graph(*jax.tree.leaves(inputs))
+
+
+@dataclass(frozen=True)
+class _Pullback(Composite):
+    """A composite's backward pass. Only as a whole is it linear in the cotangents, and so transposable."""
+
+    op: Op
+    request: "_Request"
+
+    def reference(self, inputs: Any) -> Any:
+        saved, cotangents = inputs
+        with inside_derivative(True):
+            return self.op.backward(saved, cotangents, self.request.inputs.unflatten(self.request.wanted))
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Request:
+    """What a backward pass is asked for."""
+
+    inputs: Any  # their tree
+    wanted: tuple[Any, ...]  # the type of each input that is differentiated, else None
+    results: Any  # their tree
+
+
+@dataclass(frozen=True)
+class Binding:
+    """The rest of what an equation holds beside its op."""
+
+    tree: Any  # of the inputs
+    with_vjp: bool
+    # Rules are traced later, when a `with jax.default_matmul_precision` around the call may have ended.
+    precision: str | None
+    site: str | None  # tells equal calls apart while `explain` runs
+
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        """In which to trace the reference."""
+        with jax.default_matmul_precision(self.precision), inside_derivative(not self.with_vjp):
+            yield
+
+    def __repr__(self) -> str:
+        return "custom_vjp" if self.with_vjp else "bare"
+
+
+def expand(op: Op, binding: Binding, operands: Sequence[Any]) -> Any:
+    """The closed jaxpr of the reference on these arrays or types, without its dead code."""
+    closed = _trace(op, binding, *operands)[0]
+    jaxpr, _ = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)
+    return closed.replace(jaxpr=jaxpr)
+
+
+def _reference(op: Op, binding: Binding, *flat: Any) -> Any:
+    with binding.context():
+        return op.reference(binding.tree.unflatten(flat))
+
+
+def _flat_reference(op: Op, binding: Binding) -> Callable[..., list[jax.Array]]:
+    return lambda *flat: jax.tree.leaves(_reference(op, binding, *flat))
+
+
+_trace = jax.make_jaxpr(_reference, static_argnums=(0, 1), return_shape=True)  # JAX caches it
+
+
+def _bind(op: Op, inputs: Any, with_vjp: bool) -> Any:
+    flat, tree = jax.tree.flatten(inputs)
+    site = os.urandom(8).hex() if explaining.value else None
+    binding = Binding(tree, with_vjp, jax.default_matmul_precision.value, site)
+    results: Any = jax.tree.structure(_trace(op, binding, *map(jax.typeof, flat))[1])
+    return results.unflatten(op_p.bind(*flat, op=op, binding=binding))
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, op: Op, binding: Binding) -> Any:
+    """The `custom_vjp` enters only here, after any inner `vmap` has made its examples into rows.
+
+    Mapping a `custom_vjp` would give each example a weight gradient of its own, and only then sum them.
+    """
+    live = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    is_custom = binding.with_vjp and type(op).backward is not Op.backward
+    function = functools.partial(_with_vjp, op, binding) if is_custom else _flat_reference(op, binding)
+    results, result_tangents = jax.jvp(
+        _restricted(function, primals, live), [primals[i] for i in live], [tangents[i] for i in live]
+    )
+    return results if is_custom else op_p.bind(*primals, op=op, binding=binding), result_tangents
+
+
+def _restricted(function: Callable[..., Any], arguments: Sequence[Any], free: list[int]) -> Any:
+    """`function` of the arguments at the `free` positions, with the others fixed."""
+
+    def restricted(*values: Any) -> Any:
+        given = dict(zip(free, values, strict=True))
+        return function(*(given.get(i, fixed) for i, fixed in enumerate(arguments)))
+
+    return restricted
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _with_vjp(op: Op, binding: Binding, *flat: Any) -> list[jax.Array]:
+    return op_p.bind(*flat, op=op, binding=binding)
+
+
+def _forward(op: Op, binding: Binding, *primals: Any) -> Any:
+    types = tuple(jax.typeof(primal.value) if primal.perturbed else None for primal in primals)
+    inputs, wanted = binding.tree.unflatten([p.value for p in primals]), binding.tree.unflatten(types)
+    with jax.default_matmul_precision(binding.precision), inside_derivative(True):
+        results, saved = op.forward(inputs, wanted)
+    flat, tree = jax.tree.flatten(results)
+    return flat, (saved, _Request(binding.tree, types, tree))
+
+
+def _backward(op: Op, binding: Binding, residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    saved, request = residuals
+    given = request.results.unflatten([None if isinstance(c, SymbolicZero) else c for c in cotangents])
+    with jax.default_matmul_precision(binding.precision):
+        pullback = _Pullback(op, request)
+        gradients = (pullback.bare if isinstance(op, Composite) else pullback.reference)((saved, given))
+    # None may stand for a whole part of the inputs.
+    flat = jax.tree.broadcast(
+        gradients, request.inputs.unflatten([0] * len(request.wanted)), lambda g: g is None
+    )
+    return tuple(
+        None if gradient is None or aval is None else gradient.astype(aval.dtype)
+        for gradient, aval in zip(request.inputs.flatten_up_to(flat), request.wanted, strict=True)
+    )
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, op: Op, binding: Binding) -> list[Any]:
+    linear = {i: a.aval for i, a in enumerate(operands) if ad.is_undefined_primal(a)}
+    function = _restricted(_flat_reference(op, binding), operands, list(linear))
+    if isinstance(op, _Pullback):  # the derivative of a linear function is that function, at any point
+        transposed = jax.vjp(function, *(ad.instantiate_zeros(ad.Zero(aval)) for aval in linear.values()))[1]
+    else:
+        transposed = jax.linear_transpose(function, *linear.values())
+    results = dict(zip(linear, transposed([ad.instantiate_zeros(c) for c in cotangents]), strict=True))
+    return [results.get(i) for i in range(len(operands))]
+
+
+def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, op: Op, binding: Binding) -> Any:
+    if all(dim is None for dim in dims):
+        results = op_p.bind(*operands, op=op, binding=binding)
+        return results, [None] * len(results)
+
+    def front(operand: jax.Array, dim: int | None = None) -> jax.Array:
+        return batching.bdim_at_front(operand, dim, axis.size, axis.explicit_mesh_axis)
+
+    mapped = [dim is not None for dim in dims]
+    flat = [
+        operand if dim is None else front(operand, dim) for operand, dim in zip(operands, dims, strict=True)
+    ]
+    with jax.default_matmul_precision(binding.precision):
+        if whole := op.batch(binding.tree.unflatten(flat), binding.tree.unflatten(mapped), front):
+            results = jax.tree.leaves(_bind(*whole, binding.with_vjp))
+        else:
+            in_axes = tuple(0 if is_mapped else None for is_mapped in mapped)
+            results = jax.vmap(_flat_reference(op, binding), in_axes)(*flat)
+    return results, [0] * len(results)
+
+
+def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    """XLA cannot see into a kernel, so results that nothing reads are removed here."""
+    equation = rest[-1]  # JAX 0.12 passes one more argument before it
+    if not any(used):
+        return [False] * len(equation.invars), None
+    op, binding = equation.params["op"], equation.params["binding"]
+    if not all(used):
+        types = binding.tree.unflatten([operand.aval for operand in equation.invars])
+        with equation.ctx.manager, binding.context():
+            pruned = op.keeping(used, types)
+        if pruned is not None:
+            outvars = list(compress(equation.outvars, used))
+            equation = equation.replace(outvars=outvars, params={"op": pruned, "binding": binding})
+    return [True] * len(equation.invars), equation
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, op: Op, binding: Binding) -> Any:
+    if isinstance(op, Composite):
+        return mlir.lower_fun(jaxpr_as_fun(expand(op, binding, ctx.avals_in)))(ctx, *operands)
+    return lowering.lower(ctx, operands, op, binding.tree, _flat_reference(op, binding), binding.site)
+
+
+_with_vjp.defvjp(_forward, _backward, symbolic_zeros=True)
+
+op_p = Primitive("jaxnorm")
+op_p.multiple_results = True
+op_p.def_impl(functools.partial(xla.apply_primitive, op_p))
+op_p.def_abstract_eval(lambda *types, op, binding: _trace(op, binding, *types)[0].out_avals)
+ad.primitive_jvps[op_p] = _jvp
+ad.primitive_transposes[op_p] = _transpose
+batching.fancy_primitive_batchers[op_p] = _batch
+partial_eval.dce_rules[op_p] = _drop_unused
+# Equal calls share one function, so that a program holds each kernel once and not once a layer.
+mlir.register_lowering(op_p, _lower, inline=False)
+mlir.register_lowering(op_p, _lower, platform="cuda", inline=False)  # a branch of its own in an export

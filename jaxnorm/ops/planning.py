@@ -1,0 +1,88 @@
+"""The one planner. Lowering, `explain` and the ops that choose between forms all ask `plan`."""
+
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+from jax.sharding import AbstractMesh
+
+from jaxnorm.backends import choice
+from jaxnorm.backends.base import Backend
+from jaxnorm.backends.choice import Choice
+from jaxnorm.compiler.layout import Unsupported
+from jaxnorm.ops import auto_mesh
+from jaxnorm.ops.kernel_call import NO_MESH, KernelCall, Launch, over_explicit_axes, per_shard
+
+if TYPE_CHECKING:
+    from jaxnorm.ops.op import Op
+
+
+class Target(NamedTuple):
+    """Where a call will run."""
+
+    platform: str
+    devices: int = 1  # over which it may be split: those of a `shard_map`'s manual axes count as one
+    why_hidden: str | None = None  # why XLA cannot be asked how it shards Auto axes, if it cannot
+
+
+class Plan(NamedTuple):
+    """How one call runs. Making a plan compiles nothing."""
+
+    choice: Choice
+    call: KernelCall | None = None  # None: the reference runs
+    launch: Launch | None = None  # None beside a call: each shard's kernel is chosen while XLA partitions
+
+
+def plan(op: "Op", types: Any, target: Target) -> Plan:
+    """The plan for inputs of these types. Raises `BackendError` if a named back end cannot serve them."""
+    leaves = jax.tree.leaves(types)
+    if reason := getattr(op, "reason", None):  # it is a `Note`
+        return Plan(Choice("reference", reason))
+    if any(extent == 0 for extent in leaves[0].shape):  # no back end fails at this
+        return Plan(Choice("reference", "there are no rows"))
+    mesh = mesh_of(leaves)
+    # Explicit axes are known. XLA may use the other devices as it likes.
+    unnamed = target.devices // math.prod(mesh.shape[axis] for axis in mesh.explicit_axes)
+    free = max(unnamed, math.prod(mesh.shape[axis] for axis in mesh.auto_axes))
+    why_hidden = target.why_hidden or (auto_mesh.PARTLY_MANUAL if mesh.manual_axes else None)
+    automatic = op.backend == "auto"
+
+    def attempt(backend: Backend) -> tuple[KernelCall, Launch | None]:
+        call = op.kernel_call(types, free > 1 or bool(mesh.explicit_axes))
+        is_split = free > 1 or any(call.explicit.values())
+        if is_split and not all(isinstance(n, int) for buffer in call.operands for n in buffer.shape):
+            raise Unsupported("a symbolic shape cannot be split over devices")
+        if free > 1 and not why_hidden:
+            per_shard(call, backend, call.explicit, mesh.shape, 1, automatic)  # raises if no shard could do
+            return call, None
+        try:
+            launch = per_shard(call, backend, call.explicit, mesh.shape, free, automatic)
+        except Unsupported as error:
+            raise Unsupported(f"{error}; {why_hidden}") if free > 1 else error from None
+        return call, over_explicit_axes(call, launch, mesh)
+
+    with jax.sharding.use_abstract_mesh(NO_MESH):
+        chosen, found = choice.choose(op.backend, target.platform, attempt)
+    if found is None:
+        return Plan(chosen)
+    if free > 1:
+        caveat = f"a sharded hidden axis would be gathered for it, since {why_hidden}"
+        chosen = chosen._replace(reason=f"{chosen.reason}; {caveat if why_hidden else auto_mesh.UNDECIDED}")
+    return Plan(chosen, *found)
+
+
+def likely_target() -> Target:
+    """A guess at the target while tracing, for an op that must choose between forms that are all right.
+
+    It is this process's GPU, or the one that `JAXNORM_CUDA_ARCH` names, and else JAX's default platform.
+    """
+    has_gpu = not choice.load("cuda").unavailable()
+    mesh = jax.sharding.get_abstract_mesh()
+    devices = math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
+    platform = choice.KERNEL_BACKENDS["cuda"].platforms[0] if has_gpu else jax.default_backend()
+    return Target(platform, devices, auto_mesh.why_hidden())
+
+
+def mesh_of(types: list[Any]) -> AbstractMesh:
+    """The first mesh that these types name. A host array has none."""
+    return next((t.sharding.mesh for t in types if not t.sharding.mesh.empty), NO_MESH)
