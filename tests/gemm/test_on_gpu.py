@@ -13,7 +13,7 @@ import jaxnorm
 from jaxnorm import epilogues
 from jaxnorm.backends.cuda import device
 from jaxnorm.backends.cuda.gemm import tuning
-from tests.gemm import cases, test_transforms
+from tests.gemm import cases, test_pairs, test_transforms
 from tests.gemm.cases import BF16, F16, F32
 from tests.gemm.test_translate import RandomEpilogue
 
@@ -53,6 +53,11 @@ def test_several_tiles_a_block(monkeypatch, tiling, dtype, transpose_b):
 @pytest.mark.parametrize("seed", range(4))
 def test_random_epilogue(seed):
     run(cases.Problem(RandomEpilogue(seed), (2, 144, 768), depth=8, seed=seed))
+
+
+@pytest.mark.parametrize(("dtype", "reach"), [(BF16, 70), (F16, 12)])
+def test_pairs_round_as_single_steps_do(dtype, reach):
+    test_pairs.check_bits(dtype, reach)
 
 
 def test_smallest_shapes():

@@ -5,6 +5,7 @@ import numpy as np
 from jax import lax
 
 from jaxnorm import epilogues
+from jaxnorm.backends.cuda.gemm.pairs import PAIR_BIT, with_pairs
 from jaxnorm.backends.reference.rounding import divide_exactly
 from jaxnorm.spec.program import compress
 
@@ -31,14 +32,16 @@ def launch(call, arrays):
     acc = jnp.einsum(spec, a, b, preferred_element_type=jnp.float32)
     assert acc.shape == (call.batch, call.rows, call.program.halves, call.cols)
     values = []
-    for step in call.program.steps:
+    program = with_pairs(call.program)
+    for step in program.steps:
         value = _evaluate(step, [values[arg] for arg in step.args], acc, operands)
-        values.append(jnp.broadcast_to(value, acc.shape).astype(step.dtype))
+        value = jnp.broadcast_to(value, acc.shape).astype(step.dtype.removesuffix("x2"))
+        values.append(lax.optimization_barrier(value) if step.dtype.endswith("x2") else value)
     results = [
         _moved(values[number], lambda index, mask: index[index & ~mask == 0], matrix.varies).astype(
             matrix.dtype
         )
-        for number, matrix in zip(call.program.stored, call.program.results, strict=True)
+        for number, matrix in zip(program.stored, program.results, strict=True)
     ]
     assert tuple(result.shape for result in results) == call.result_shapes
     return results
@@ -61,7 +64,10 @@ def _evaluate(step, args, acc, operands):
         case "constant":
             return bool(step.detail) if step.dtype == "bool" else np.uint32(step.detail).view(step.dtype)
         case "load":
-            return _moved(operands[step.detail], compress, step.varies, acc.shape)
+            varies = step.varies | PAIR_BIT if step.dtype.endswith("x2") else step.varies
+            return _moved(operands[step.detail], compress, varies, acc.shape)
+        case "pair" | "unpair":  # a pair is emulated as a matrix of its 16-bit type
+            return args[0]
         case "reduce":
             (total,), (op, bits) = args, step.detail
             for bit in bits.singles():

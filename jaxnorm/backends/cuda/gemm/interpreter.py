@@ -12,6 +12,7 @@ from cutlass import Int32, cute
 
 from jaxnorm.backends.cuda import control
 from jaxnorm.backends.cuda.gemm.config import LANE_BITS, REGISTER_BITS, SLAB_ROWS, WARP_BITS, Config
+from jaxnorm.backends.cuda.gemm.pairs import PAIR_BIT, with_pairs
 from jaxnorm.backends.cuda.gemm.transfer import Thread, Words
 from jaxnorm.backends.cuda.ptx import assembly, memory, pointwise
 from jaxnorm.backends.cuda.ptx.assembly import Scalar
@@ -42,7 +43,8 @@ class Interpreter:
         fetch: Callable[[int, Bits], Words],
     ) -> None:
         self._config, self._thread, self._slabs, self._fetch = config, thread, slabs, fetch
-        self._steps = config.program.steps
+        self._program = with_pairs(config.program)
+        self._steps = self._program.steps
         self._known: dict[tuple[int, Bits], Scalar] = {}
         self._totals: dict[tuple[int, Bits], Scalar] = {}  # of reductions, so far
         self._added: set[tuple[int, Bits]] = set()
@@ -50,17 +52,19 @@ class Interpreter:
     def accumulate(self, unit: Bits) -> None:
         """Add a unit to every reduction now, lest what its terms are made of wait in registers."""
         for number, step in enumerate(self._steps):
-            for term in (unit, unit | Bits(cols=1)) if step.op == "reduce" else ():
+            for term in (unit, unit | PAIR_BIT) if step.op == "reduce" else ():
                 if not term & ~(step.varies | step.detail[1]) and (number, term) not in self._added:
                     self._add(number, term & step.varies, [term])
 
     def result(self, index: int, unit: Bits) -> Words:
         """A unit of a result, packed for memory."""
-        matrix, number = self._config.program.results[index], self._config.program.stored[index]
+        matrix, number = self._program.results[index], self._program.stored[index]
         step = self._steps[number]
+        if step.op == "unpair" and step.detail == matrix.dtype:
+            return [self._value(step.args[0], unit)]
         packing_rounds = step.op in ("narrow", "saturate") and step.detail == matrix.dtype
         source = step.args[0] if packing_rounds else number
-        values = [self._value(source, unit | col) for col in _subsets(matrix.varies & Bits(cols=1))]
+        values = [self._value(source, unit | col) for col in _subsets(matrix.varies & PAIR_BIT)]
         return pointwise.pack(matrix.dtype, values, saturate=packing_rounds and step.op == "saturate")
 
     def _value(self, number: int, position: Bits) -> Scalar:
@@ -81,6 +85,8 @@ class Interpreter:
         args, positions = step.args, [position]
         if step.op == "reduce":
             positions = self._terms(number, position)
+        elif step.op == "pair":
+            positions = [position, position | PAIR_BIT]
         elif step.op == "pick" and step.detail[1]:
             positions = [position | step.detail[0] & REGISTER_BITS]
         elif step.op == "join" and not step.detail & LANE_BITS:
@@ -96,10 +102,19 @@ class Interpreter:
                 return self._slabs[slab][col // 8 * 4 + row // 8 * 2 + col % 2]
             case "constant":
                 return pointwise.constant(step.dtype, step.detail)
+            case "load" if step.dtype.endswith("x2"):
+                return self._fetch(step.detail, position)[0]
+            case "pair":
+                columns = _subsets(self._steps[step.args[0]].varies & PAIR_BIT)
+                return pointwise.pack(
+                    step.detail, [self._value(step.args[0], position | c) for c in columns]
+                )[0]
+            case "unpair":
+                return pointwise.unpack(step.detail, [self._value(step.args[0], position)], position.cols & 1)
             case "load":
-                dtype = self._config.program.operands[step.detail].dtype
+                dtype = self._program.operands[step.detail].dtype
                 return pointwise.unpack(
-                    dtype, self._fetch(step.detail, position & ~Bits(cols=1)), position.cols & 1
+                    dtype, self._fetch(step.detail, position & ~PAIR_BIT), position.cols & 1
                 )
             case "reduce" if step.detail[1] & WARP_BITS:
                 self._reduce_across_warps(number)
@@ -155,7 +170,7 @@ class Interpreter:
         """
         step, thread, config = self._steps[number], self._thread, self._config
         kind, row_bytes = pointwise.REGISTER_TYPES[step.dtype], 4 * config.tiling.tile_n
-        pair = _subsets(step.varies & Bits(cols=1))
+        pair = _subsets(step.varies & PAIR_BIT)
         warp, partners = thread.warp & 3, (step.detail[1] & WARP_BITS).rows >> 4
 
         def address(of_warp: Int32, unit: Bits) -> Int32:

@@ -13,8 +13,9 @@ from jaxnorm.backends.cuda.ptx.assembly import Scalar, pure
 from jaxnorm.spec.program import Step
 
 REGISTER_TYPES = {"float32": Float32, "int32": Int32, "uint32": Int32, "bool": Boolean}
+REGISTER_TYPES |= {"bfloat16x2": Int32, "float16x2": Int32}
 PTX_TYPES = {"float32": "f32", "int32": "s32", "uint32": "u32", "int16": "s16", "uint16": "u16"}
-PTX_TYPES |= {"int8": "s8", "uint8": "u8", "bool": "pred"}
+PTX_TYPES |= {"int8": "s8", "uint8": "u8", "bool": "pred", "bfloat16x2": "bf16x2", "float16x2": "f16x2"}
 
 _LOG2_E = "0f3FB8AA3B"
 _ONE = "0f3F800000"
@@ -65,7 +66,11 @@ _INTEGER = {
 _ANY_NUMBER = {op: f"setp.{op}.{{t}} $0, $1, $2;" for op in ("eq", "ne", "lt", "le", "gt", "ge")}
 _ANY_NUMBER["bitcast_convert_type"] = "mov.b32 $0, $1;"
 _BOOL = {op: f"{op}.pred $0, $1, $2;" for op in ("and", "or", "xor")} | {"not": "not.pred $0, $1;"}
+# The suffix keeps ptxas from fusing these, which would skip a rounding.
+_PAIR = {op: f"{op}.rn.{{t}} $0, $1, $2;" for op in ("add", "sub", "mul")}
 _INSTRUCTIONS = {
+    "bfloat16x2": _PAIR,
+    "float16x2": _PAIR,
     "float32": _ANY_NUMBER | _FLOAT,
     "int32": _ANY_NUMBER | _INTEGER,
     "uint32": _ANY_NUMBER | _INTEGER,
