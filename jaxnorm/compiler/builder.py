@@ -15,7 +15,9 @@ from jaxnorm.compiler.graph import Operation
 from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.spec.program import HALF_TYPES, Bits, Step
 
-_NARROW_FLOATS = (*HALF_TYPES, "float8_e4m3fn", "float8_e5m2")
+_FP8_TYPES = ("float8_e4m3fn", "float8_e5m2")
+_EXPONENT_TYPE = "float8_e8m0fnu"  # for scales: it has only positive powers of two, and NaN
+_NARROW_FLOATS = (*HALF_TYPES, *_FP8_TYPES, _EXPONENT_TYPE)
 _NARROW_INTEGERS = ("int8", "uint8", "int16", "uint16")
 _WIDENED = {dtype: dtype for dtype in ("float32", "int32", "uint32", "bool")}
 _WIDENED |= dict.fromkeys(_NARROW_FLOATS, "float32") | dict.fromkeys(_NARROW_INTEGERS, "int32")
@@ -81,6 +83,10 @@ class Builder:
     def operation(self, operation: Operation, args: Sequence[int]) -> int:
         """A pointwise operation of an epilogue, on the steps of its inputs."""
         source, target = operation.inputs[-1].dtype, operation.outputs[0].dtype
+        if operation.name == "inline_ptx":
+            dtypes = tuple(str(value.dtype) for value in (*operation.outputs, *operation.inputs))
+            detail = operation.params["instructions"], dtypes
+            return self.add(operation.name, widened(target), *args, detail=detail)
         if operation.params.get("accuracy") is not None:
             raise Unsupported("the kernel has one accuracy for each function; leave out accuracy=")
         if operation.params.get("out_dtype") is not None:  # JAX casts the arguments, not the result
@@ -100,12 +106,12 @@ class Builder:
                 return self.convert(args[0], source, target)
             case "bitcast_convert_type" if {str(source), str(target)} <= {"float32", "int32", "uint32"}:
                 return self.add(op, result, *args)
+            case "bitcast_convert_type" if {str(source), str(target)} == {"uint8", _EXPONENT_TYPE}:
+                return self.add("to_exponent" if result == "int32" else "from_exponent", result, *args)
             case "reduce_precision":
                 return self._reduced(args[0], source, (params["exponent_bits"], params["mantissa_bits"]))
             case "select_n" if len(args) == 3 and self.steps[args[0]].dtype == "bool":
                 return self.add(op, result, *args)
-            case "inline_ptx":
-                return self.add(op, result, *args, detail=params["instructions"])
             case "tanh" if self._fast_math:
                 return self.rounded(self.add("fast_tanh", result, *args), target)
             case "clamp":
@@ -148,7 +154,7 @@ class Builder:
             return self.add("convert", "int32", arg, detail=dtype)
         if dtype not in _NARROW_FLOATS or (self._fast_math and dtype in HALF_TYPES):
             return arg
-        if dtype.startswith("float8") and (unclamped := self._unclamped(arg, float(jnp.finfo(dtype).max))):
+        if dtype in _FP8_TYPES and (unclamped := self._unclamped(arg, float(jnp.finfo(dtype).max))):
             return self.add("saturate", "float32", *unclamped, detail=dtype)
         return self.add("narrow", "float32", arg, detail=dtype)
 
@@ -159,6 +165,8 @@ class Builder:
 
     def _apply(self, op: str, args: Sequence[int], target: Any) -> int:
         types = {self.steps[arg].dtype for arg in args}
+        if str(target) == _EXPONENT_TYPE:
+            raise Unsupported(f"the kernel has no arithmetic in {target}; cast to float32 first")
         if len(types) > 1 or op not in POINTWISE[min(types)]:
             raise Unsupported(
                 f"the kernel lacks it for {' and '.join(sorted(types))}; try jaxnorm.inline_ptx"

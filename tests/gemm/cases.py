@@ -13,7 +13,7 @@ from jaxnorm import epilogues
 from jaxnorm.compiler.markers import keep_in_kernel
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
-E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
+E4M3, E5M2, E8M0 = jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float8_e8m0fnu
 _KEEP_NAN = {"xla_cpu_experimental_ynn_fusion_type": ""}  # YNNPACK's max and min skip it
 
 
@@ -163,6 +163,15 @@ def ptx(acc, draw):
     return jaxnorm.inline_ptx("fma.rn.f32 $0, $1, $2, 0f3F800000;", acc.astype(F32), scale, reference=fused)
 
 
+def e8m0_scales(acc, draw):
+    """As in MXFP8, with a scale from a cast and one from its bits. Negative values and zero cast to NaN."""
+    groups = cols(acc.astype(F32), 32)
+    scale = (jnp.abs(groups).max(-1, keepdims=True) / 256).astype(E8M0)
+    doubled = lax.bitcast_convert_type(lax.bitcast_convert_type(scale, jnp.uint8) + 1, E8M0)
+    values = (groups / doubled.astype(F32)).astype(E4M3).reshape(acc.shape)
+    return values, scale.squeeze(-1), acc.astype(E8M0), acc * draw(acc.shape[-1:], E8M0).astype(F32)
+
+
 def whole_rows(acc, draw):
     """XLA finishes what the kernel has made compact."""
     return lax.rsqrt(epilogues.sum_of_squares(acc).sum(-1))
@@ -245,6 +254,7 @@ CASES = SHIPPED | {
     rotary: (1, 64),
     grouped_operands: (16, 32),
     ptx: (1, 8),
+    e8m0_scales: (1, 32),
     whole_rows: (1, 128),
     long_sums: (4, 192),
     kept: (1, 8),

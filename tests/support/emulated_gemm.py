@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxnorm import epilogues
+from jaxnorm.backends.cuda.ptx.division import EXACT_DIVISION
 from jaxnorm.backends.cuda.gemm.pairs import PAIR_BIT, with_pairs
 from jaxnorm.backends.reference.rounding import divide_exactly
 from jaxnorm.spec.program import compress
@@ -19,8 +19,11 @@ _ALIASES = {
     "round_even": jnp.round,
 }
 _INLINE_PTX = {
-    epilogues._EXACT_DIVISION: divide_exactly,
+    EXACT_DIVISION: divide_exactly,
     "fma.rn.f32 $0, $1, $2, 0f3F800000;": lambda x, y: x * y + 1,
+    "max.bf16 $0, $1, $2;": jnp.maximum,
+    "cvt.f32.f16 $0, $1;": lambda x: x,
+    "cvt.rzi.s16.f32 $0, $1;": lambda x: x,
 }
 
 
@@ -89,5 +92,11 @@ def _evaluate(step, args, acc, operands):
         case "bitcast_convert_type":
             return lax.bitcast_convert_type(args[0], step.dtype)
         case "inline_ptx":
-            return _INLINE_PTX[step.detail](*args)
+            instructions, (result, *dtypes) = step.detail
+            typed = (arg.astype(dtype) for arg, dtype in zip(args, dtypes, strict=True))
+            return lax.optimization_barrier(_INLINE_PTX[instructions](*typed).astype(result))
+        case "to_exponent":
+            return lax.bitcast_convert_type(args[0].astype(jnp.float8_e8m0fnu), jnp.uint8)
+        case "from_exponent":
+            return lax.bitcast_convert_type(args[0].astype(jnp.uint8), jnp.float8_e8m0fnu)
     return (_ALIASES.get(step.op) or getattr(lax, step.op))(*args)

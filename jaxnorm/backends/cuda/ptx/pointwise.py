@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import struct
 from collections.abc import Sequence
 
@@ -10,7 +11,7 @@ from cutlass import Boolean, Float32, Int32, cute
 
 from jaxnorm.backends.cuda.control import select
 from jaxnorm.backends.cuda.ptx.assembly import Scalar, pure
-from jaxnorm.spec.program import Step
+from jaxnorm.spec.program import HALF_TYPES, Step
 
 REGISTER_TYPES = {"float32": Float32, "int32": Int32, "uint32": Int32, "bool": Boolean}
 REGISTER_TYPES |= {"bfloat16x2": Int32, "float16x2": Int32}
@@ -19,6 +20,7 @@ PTX_TYPES |= {"int8": "s8", "uint8": "u8", "bool": "pred", "bfloat16x2": "bf16x2
 
 _LOG2_E = "0f3FB8AA3B"
 _ONE = "0f3F800000"
+_LEAST_POWER = 1 << 22  # the bits of 2^-127, which is the highest bit of the mantissa
 
 # `{t}` is the PTX type of the arguments. Division, exp and the roots are the hardware's, good to 2 ulp
 # as in XLA's own code. Without a rounding suffix ptxas may fuse a multiply and an add.
@@ -106,8 +108,26 @@ def apply(step: Step, arg_dtype: str, args: Sequence[Scalar]) -> Scalar:
         case "narrow" | "saturate":
             return unpack(step.detail, pack(step.detail, args, saturate=step.op == "saturate"), 0)
         case "inline_ptx":
-            return pure(step.detail, result, *args)
+            return _inline(*step.detail, args)
+        case "to_exponent":
+            return _exponent(args[0])
+        case "from_exponent":
+            return unpack("float8_e8m0fnu", args, 0)
     return operate(step.op, arg_dtype, result, *args)
+
+
+def _inline(instructions: str, dtypes: Sequence[str], args: Sequence[Scalar]) -> Scalar:
+    """The user's PTX, which sees each 16-bit value in a 16-bit register. `dtypes[i]` is that of `$i`."""
+    narrow = [i for i, dtype in enumerate(dtypes) if dtype not in REGISTER_TYPES]
+    args = [
+        pack(dtype, [arg])[0] if dtype in HALF_TYPES else arg
+        for dtype, arg in zip(dtypes[1:], args, strict=True)
+    ]
+    before = "".join(f".reg .b16 operand_{i}; " + f"cvt.u16.u32 operand_{i}, ${i}; " * (i > 0) for i in narrow)
+    text = before + re.sub(r"\$(\d+)", lambda m: f"operand_{m[1]}" if int(m[1]) in narrow else m[0], instructions)
+    if 0 not in narrow:
+        return pure(text, REGISTER_TYPES[dtypes[0]], *args)
+    return unpack(dtypes[0], [pure(f"{text} cvt.u32.u16 $0, operand_0;", Int32, *args)], 0)
 
 
 def _convert(value: Scalar, source: str, target: str) -> Scalar:
@@ -144,6 +164,8 @@ def pack(dtype: str, values: Sequence[Scalar], saturate: bool = False) -> list[S
         return [pure(text, Int32, low, high)]
     if dtype == "float8_e5m2":
         low, high = _e5m2(low, saturate), _e5m2(high, saturate)
+    if dtype == "float8_e8m0fnu":
+        low, high = _exponent(low), _exponent(high)
     return [pure(f"prmt.b32 $0, $1, $2, {'0x5410' if dtype.endswith('16') else '0x0040'};", Int32, low, high)]
 
 
@@ -157,6 +179,13 @@ def _e5m2(value: Scalar, saturate: bool) -> Scalar:
         return byte
     overflows = operate("abs", "float32", Float32, value) >= 61440.0
     return select(overflows, byte + 1, byte)  # infinity follows the largest finite value
+
+
+def _exponent(value: Scalar) -> Scalar:
+    """The biased exponent of the nearest power of two, with ties going up. 255 is NaN."""
+    bits = pure("mov.b32 $0, $1;", Int32, value)
+    nearest = select(bits > _LEAST_POWER, (bits + _LEAST_POWER) >> 23, Int32(0))
+    return select(operate("gt", "float32", Boolean, value, Float32(0)), nearest, Int32(255))
 
 
 def unpack(dtype: str, words: Sequence[Scalar], index: int) -> Scalar:
@@ -174,6 +203,10 @@ def unpack(dtype: str, words: Sequence[Scalar], index: int) -> Scalar:
         case "float8_e4m3fn" | "float8_e5m2":
             text = f".reg .b16 h; cvt.u16.u32 h, $1; cvt.rn.f16x2.{dtype[7:11]}x2 $0, h;"
             return unpack("float16", [pure(text, Int32, word)], index)
+        case "float8_e8m0fnu":  # the highest bit of the mantissa makes 2^-127 of 0, and NaN of 255
+            byte = unpack("uint8", words, index)
+            mantissa = select((byte == 0) | (byte == 255), Int32(_LEAST_POWER), Int32(0))
+            return unpack("float32", [byte << 23 | mantissa], 0)
         case "bool":
             return unpack("uint8", words, index) != 0
     sign, width = PTX_TYPES[dtype][0], int(PTX_TYPES[dtype][1:])
