@@ -11,6 +11,8 @@ import jax
 import numpy as np
 from jax.extend import core, source_info_util
 
+from jaxnorm.compiler.lookup import as_reduction
+
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
 _IDENTITIES = {"copy", "stop_gradient", "name", "pvary", "reshard", "sharding_constraint"}
 
@@ -146,6 +148,10 @@ class Graph:
             known.update(zip(operation.outputs, operation.bind(*map(read, operation.inputs)), strict=True))
         return [read(value) for value in wanted]
 
+    def _reads_acc(self, value: Value) -> bool:
+        acc = self.inputs[0]
+        return value is acc or any(acc in operation.inputs for operation in self.needed([value]))
+
     def _new_value(self, aval: Any, producer: Operation | None = None, literal: Any = None) -> Value:
         value = Value(aval.shape, aval.dtype, producer)
         self._numbers[value] = len(self._numbers)
@@ -177,6 +183,9 @@ class Graph:
             if name in _CALLS:
                 body = equation.params["jaxpr" if "jaxpr" in equation.params else "call_jaxpr"]
                 results = self._inline(body, arguments, caller or equation)
+            elif name == "gather" and self._reads_acc(arguments[0]) and (spelled := as_reduction(equation)):
+                types = (jax.ShapeDtypeStruct(value.shape, value.dtype) for value in arguments)
+                results = self._inline(jax.make_jaxpr(spelled)(*types), arguments, caller or equation)
             else:
                 self._key.append((equation.primitive, equation.params, [self._numbers[a] for a in arguments]))
                 if name in _IDENTITIES:

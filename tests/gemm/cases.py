@@ -163,6 +163,27 @@ def ptx(acc, draw):
     return jaxnorm.inline_ptx("fma.rn.f32 $0, $1, $2, 0f3F800000;", acc.astype(F32), scale, reference=fused)
 
 
+def half_ptx(acc, draw):
+    other = draw(acc.shape[-1:], BF16)
+    return (
+        jaxnorm.inline_ptx("max.bf16 $0, $1, $2;", acc.astype(BF16), other, reference=jnp.maximum),
+        jaxnorm.inline_ptx("cvt.f32.f16 $0, $1;", acc.astype(F16), reference=lambda x: x.astype(F32)),
+        jaxnorm.inline_ptx("cvt.rzi.s16.f32 $0, $1;", acc.astype(F32), reference=lambda x: x.astype("int16"))
+        * 2,
+    )
+
+
+def labels(acc, draw):
+    """One column of each row or group. Some indices count from the end, and some lie outside."""
+    index = (draw((*acc.shape[:-1], 1), F32) * (acc.shape[-1] - 7)).astype(jnp.int32)
+    within = (draw((*acc.shape[:-1], acc.shape[-1] // 8, 1), F32) * 4).astype(jnp.int8)
+    return (
+        jnp.take_along_axis(acc, index, -1),
+        jnp.take_along_axis(acc.astype(BF16), index, -1, mode="clip"),
+        cols(acc, 8) - jnp.take_along_axis(cols(acc, 8), within, -1),
+    )
+
+
 def e8m0_scales(acc, draw):
     """As in MXFP8, with a scale from a cast and one from its bits. Negative values and zero cast to NaN."""
     groups = cols(acc.astype(F32), 32)
@@ -254,6 +275,8 @@ CASES = SHIPPED | {
     rotary: (1, 64),
     grouped_operands: (16, 32),
     ptx: (1, 8),
+    half_ptx: (1, 8),
+    labels: (1, 8),
     e8m0_scales: (1, 32),
     whole_rows: (1, 128),
     long_sums: (4, 192),

@@ -26,6 +26,14 @@ def test_case_compiles(hopper, few_multiprocessors, case):
     assert "jaxnorm_cuda" in text and "dot_general" not in text
 
 
+def test_narrow_formats_compile(hopper):
+    def case(acc, draw):
+        few = cases.cols(acc, 8)[..., :2].reshape(8, -1)
+        return cases.half_ptx(few, draw), cases.e8m0_scales(few, draw)
+
+    assert "jaxnorm_cuda" in lower(cases.Problem(case, (8, 2048)))
+
+
 def test_every_pointwise_operation_compiles(hopper):
     assert "jaxnorm_cuda" in lower(cases.Problem(cases.every_operation, (8, 256)))
 

@@ -30,6 +30,7 @@ UNSUPPORTED = {
     r"`exp`.*accuracy=": lambda acc: lax.exp(acc, accuracy=lax.AccuracyMode.HIGHEST),
     r"`broadcast_in_dim`.*empty": lambda acc: jnp.broadcast_to(acc, (0, *acc.shape)).sum(0),
     r"`reduce_precision`.*reduces only": lambda acc: lax.reduce_precision(acc.astype(E4M3), 4, 3),
+    r"`gather`": lambda acc: jnp.take_along_axis(acc, np.ones((256, 2), int), -1),
     r"`cond`.*control flow": lambda acc: lax.cond(True, jnp.abs, jnp.negative, acc),
     r"`reduce_sum`.*spans 768": lambda acc: acc - cols(acc, 128).sum(-1).sum(-1, keepdims=True),
 }
@@ -153,7 +154,7 @@ A, B, ACC = np.ones((4, 8), BF16), np.ones((8, 16), BF16), np.ones((4, 16), np.f
         (ValueError, "even number of columns", lambda: epilogues.swiglu(ACC[:, 1:])),
         (ValueError, "group_size=128 must divide", lambda: epilogues.quantize(ACC)),
         (ValueError, r"must write \$0", lambda: jaxnorm.inline_ptx("neg.f32 $0, $2;", ACC, reference=abs)),
-        (TypeError, "got bfloat16", lambda: jaxnorm.inline_ptx("neg.f32 $0, $1;", A, reference=abs)),
+        (TypeError, "got bool", lambda: jaxnorm.inline_ptx("neg.f32 $0, $1;", A > 0, reference=abs)),
         (
             ValueError,
             "one array of shape",

@@ -179,6 +179,18 @@ def test_long_reductions_are_split(emulated, shape, reduction, stored):
     assert emulated[-1].result_shapes == ((1, stored[0], 1, stored[1]),)
 
 
+@pytest.mark.parametrize("shape", [(1, 64), (2, 1, 3, 72)])
+def test_one_column_a_row_with_any_leading_axes(emulated, shape):
+    run_emulated(cases.Problem(cases.labels, shape, depth=8))
+
+
+def test_a_mapped_index_is_one_column_a_row(emulated):
+    def case(acc, draw):
+        return jax.vmap(lambda row, index: row[index])(acc, (draw((6,), F32) * 30).astype(jnp.int32))
+
+    run_emulated(cases.Problem(case, (6, 128), depth=8))
+
+
 def test_a_kept_value_is_stored_by_the_kernel(emulated):
     results = lowered_program(emulated, cases.kept).program.results
     assert [result.dtype for result in results] == ["float32", "float16"]

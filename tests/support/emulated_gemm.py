@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxnorm.backends.cuda.ptx.division import EXACT_DIVISION
 from jaxnorm.backends.cuda.gemm.pairs import PAIR_BIT, with_pairs
+from jaxnorm.backends.cuda.ptx.division import EXACT_DIVISION
 from jaxnorm.backends.reference.rounding import divide_exactly
 from jaxnorm.spec.program import compress
 

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from jaxnorm.compiler.graph import Graph, trace
 from jaxnorm.sharding import varying_alike
 
-_REGISTER_TYPES = ("float32", "int32", "uint32")
+_REGISTER_TYPES = ("float32", "int32", "uint32", "bfloat16", "float16", "int16", "uint16")
 
 
 def inline_ptx(instructions: str, *args: ArrayLike, reference: Callable[..., jax.Array]) -> jax.Array:
@@ -24,9 +24,9 @@ def inline_ptx(instructions: str, *args: ArrayLike, reference: Callable[..., jax
     Args:
         instructions: PTX that writes `$0` and reads `$1`, `$2`, ... It may declare its own registers,
             and must have no side effects.
-        args: float32, int32 or uint32 arrays that broadcast together.
+        args: Floats or integers of 16 or 32 bits that broadcast together. Each is in a register of its size.
         reference: The same elementwise function in `jax.numpy`, of the arguments alone. It gives the
-            result's dtype, which is one of those three too, and the gradient.
+            result's dtype, which is such a type too, and the gradient.
 
     Example:
         jaxnorm.inline_ptx("tanh.approx.f32 $0, $1;", acc, reference=jnp.tanh)

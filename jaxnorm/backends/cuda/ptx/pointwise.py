@@ -123,8 +123,12 @@ def _inline(instructions: str, dtypes: Sequence[str], args: Sequence[Scalar]) ->
         pack(dtype, [arg])[0] if dtype in HALF_TYPES else arg
         for dtype, arg in zip(dtypes[1:], args, strict=True)
     ]
-    before = "".join(f".reg .b16 operand_{i}; " + f"cvt.u16.u32 operand_{i}, ${i}; " * (i > 0) for i in narrow)
-    text = before + re.sub(r"\$(\d+)", lambda m: f"operand_{m[1]}" if int(m[1]) in narrow else m[0], instructions)
+    before = "".join(
+        f".reg .b16 operand_{i}; " + f"cvt.u16.u32 operand_{i}, ${i}; " * (i > 0) for i in narrow
+    )
+    text = before + re.sub(
+        r"\$(\d+)", lambda m: f"operand_{m[1]}" if int(m[1]) in narrow else m[0], instructions
+    )
     if 0 not in narrow:
         return pure(text, REGISTER_TYPES[dtypes[0]], *args)
     return unpack(dtypes[0], [pure(f"{text} cvt.u32.u16 $0, operand_0;", Int32, *args)], 0)
