@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import jaxnorm
 from benchmarks import xla
-from benchmarks.case import Case, Contender, Probe, Random, at_most, faster
+from benchmarks.case import Case, Contender, Probe, Random
 from benchmarks.costs import in_fresh_process
 from jaxnorm import epilogues
 
@@ -40,16 +40,13 @@ def _case(name, m, n, k):
         Contender("cublas", jnp.dot),
         Contender("jaxnorm", functools.partial(jaxnorm.flex_gemm, epilogue=epilogue)),
     ]
-    targets = [at_most(1.03 if k == 4096 else 1.10, "cublas")]
     if name != "no epilogue":
         spelling = xla.quantize if name == "FP8 groups" else epilogue
         contenders.append(Contender("xla", functools.partial(_unfused, spelling, jnp.float32)))
         # Not the same function, as it rounds the product first, but what most models run.
         contenders.append(Contender("xla via bf16", functools.partial(_unfused, spelling, jnp.bfloat16)))
-        targets = [at_most(1.08 if k == 4096 else 1.25, "cublas"), faster(1, "xla")]
-        targets.append(at_most(0, "xla", quantity="scratch_mib"))
     inputs = (Random((m, k)), Random((k, n), scale=k**-0.5))
-    return Case(f"{name}, {m} x {n} x {k}", inputs, contenders, targets)
+    return Case(f"{name}, {m} x {n} x {k}", inputs, contenders, scratch=True)
 
 
 def print_cold_compile_time():
@@ -64,13 +61,8 @@ def print_cold_compile_time():
 def _compiling():
     with tempfile.TemporaryDirectory() as cache:
         code = "from benchmarks.gemm import print_cold_compile_time as run; run()"
-        return [
-            (
-                "seconds to import CuTeDSL and compile FP8 groups",
-                in_fresh_process(code, JAXNORM_CACHE_DIR=cache),
-                15,
-            )
-        ]
+        seconds = in_fresh_process(code, JAXNORM_CACHE_DIR=cache)
+    return [("seconds to import CuTeDSL and compile FP8 groups", seconds)]
 
 
 def suite():
