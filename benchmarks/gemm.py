@@ -13,6 +13,7 @@ from benchmarks.case import Case, Contender, Probe, Random
 from benchmarks.costs import in_fresh_process
 from jaxnorm import epilogues
 
+GEGLU_SHAPE = (16384, 6912, 1152)  # Gemma3-1B's
 SHAPES = [(8192, 8192, 4096), (8192, 14336, 4096), (16384, 4096, 1024)]  # (M, N, K)
 
 
@@ -49,6 +50,30 @@ def _case(name, m, n, k):
     return Case(f"{name}, {m} x {n} x {k}", inputs, contenders, scratch=True)
 
 
+def _geglu(gate, up):
+    return jax.nn.gelu(_rounded(gate)) * up
+
+
+def _geglu_derivative(acc, gate, up):
+    return jax.vjp(_geglu, gate, up)[1](_rounded(acc))
+
+
+def _geglu_case(name, epilogue, operands):
+    m, n, k = GEGLU_SHAPE
+
+    def fused(fast_math, a, b, *captured):
+        return jaxnorm.flex_gemm(a, b, lambda acc: epilogue(acc, *captured), fast_math=fast_math)
+
+    contenders = [
+        Contender("cublas", jnp.dot, takes=2),
+        Contender("jaxnorm", functools.partial(fused, True)),
+        Contender("jaxnorm, each step rounded", functools.partial(fused, False)),
+        Contender("xla", lambda a, b, *captured: epilogue(jnp.dot(a, b), *captured)),
+    ]
+    inputs = (Random((m, k)), Random((k, n), scale=k**-0.5), *[Random((m, n))] * operands)
+    return Case(f"{name} with fast_math, {m} x {n} x {k}", inputs, contenders)
+
+
 def print_cold_compile_time():
     m, n, k = SHAPES[0]
     types = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((m, k), (k, n)))
@@ -66,4 +91,9 @@ def _compiling():
 
 
 def suite():
-    return [*(_case(name, *shape) for shape in SHAPES for name in EPILOGUES), Probe("compiling", _compiling)]
+    return [
+        *(_case(name, *shape) for shape in SHAPES for name in EPILOGUES),
+        _geglu_case("GeGLU", _geglu, 1),
+        _geglu_case("GeGLU's derivative", _geglu_derivative, 2),
+        Probe("compiling", _compiling),
+    ]

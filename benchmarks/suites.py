@@ -1,6 +1,6 @@
 """The suites by name."""
 
-from benchmarks import costs, fold, fp8, fuse, gemm, norm
+from benchmarks import auto, costs, fold, fp8, fuse, gemm, norm
 
 SUITES = {
     "forward": norm.forward,
@@ -9,6 +9,7 @@ SUITES = {
     "small": norm.small,
     "fp8": fp8.suite,
     "gemm": gemm.suite,
+    "auto": auto.suite,
     "scaling": norm.scaling,
     "chain": norm.chain,
     "fold": fold.suite,
