@@ -11,6 +11,7 @@ from jaxnorm.spec.fp8 import Fp8
 
 if TYPE_CHECKING:
     from jaxnorm import epilogues, fold
+    from jaxnorm.fusion.api import fuse
     from jaxnorm.ops.explain import explain
     from jaxnorm.ops.gemm.api import flex_gemm
     from jaxnorm.ops.gemm.inline_ptx import inline_ptx
@@ -36,6 +37,7 @@ __all__ = [
     "export_checks",
     "flex_gemm",
     "fold",
+    "fuse",
     "fused_add_layer_norm",
     "fused_add_rms_norm",
     "gemma_fused_add_rms_norm",
@@ -55,6 +57,7 @@ _MODULES = {
     "flax": "flax",  # not in __all__, since it needs an extra
     "flex_gemm": "ops.gemm.api",
     "fold": "fold",
+    "fuse": "fusion.api",
     "inline_ptx": "ops.gemm.inline_ptx",
 } | {name: "ops.norm.api" for name in __all__ if name.endswith("_norm")}
 

@@ -1,0 +1,104 @@
+"""The public `fuse`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, overload
+
+import jax
+
+from jaxnorm.backends.choice import KERNEL_BACKENDS, explaining, requested_backend, use_backend
+from jaxnorm.fusion import absorb  # noqa: F401  It gives regions their lowering.
+from jaxnorm.fusion.body import Body, is_plain_call, replacement
+from jaxnorm.fusion.offers import Offers, Remark
+from jaxnorm.fusion.recognise import recognise
+from jaxnorm.fusion.walk import Walk
+from jaxnorm.ops import planning
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+_INSIDE_DERIVATIVE = (
+    "the function differentiates inside, and norms and losses are only found inside the derivative; "
+    "write jax.grad(jaxnorm.fuse(loss)), not jaxnorm.fuse(jax.grad(loss))"
+)
+
+
+@overload
+def fuse(fn: Callable[Parameters, Result], backend: str | None = None) -> Callable[Parameters, Result]: ...
+@overload
+def fuse(
+    *, backend: str | None = None
+) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]: ...
+def fuse(fn: Any = None, backend: str | None = None) -> Any:
+    """`fn`, with its norms, its loss and the cheap work around its GEMMs handed to jaxnorm's kernels.
+
+    The result computes the same function with the same derivatives, up to rounding: it may keep float32
+    where `fn` rounds, as XLA may. What it cannot fuse, or XLA does as fast, it leaves as it is.
+    `jaxnorm.explain` lists both. Put it inside `jax.grad` and `jax.jit`.
+
+    Args:
+        fn: Any function that `jax.jit` could trace, with any arguments. Without it, this is a decorator.
+        backend: `"auto"` fuses what should be faster, `"cuda"` all that a kernel can do, and `"reference"`
+            nothing. `None` takes the ambient choice.
+
+    Example:
+        step = jax.jit(jax.value_and_grad(jaxnorm.fuse(loss)))
+    """
+    if backend is not None:
+        requested_backend(backend)  # A misspelt name fails here, and not at the first call.
+    if fn is None:
+        return functools.partial(fuse, backend=backend)
+    if not callable(fn):
+        raise TypeError(
+            f"fuse takes a function, got {type(fn).__name__}. Write fuse(fn)(*args), not fuse(fn(*args))."
+        )
+
+    @functools.wraps(fn, updated=())
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        return _call(functools.partial(fn, *args, **kwargs), requested_backend(backend))
+
+    return fused
+
+
+def _call(function: Callable[[], Any], backend: str) -> Any:
+    """The arguments are closed over, so they may be of any type. The trace finds the arrays among them."""
+    if backend == "reference" or not (explaining.value or _has_kernels(backend)):
+        return function()
+    returned = []
+
+    def of_arrays() -> list[jax.Array]:
+        returned.extend(jax.tree.flatten(function()))
+        return [leaf for leaf in returned[0] if isinstance(leaf, jax.core.Tracer)]
+
+    closed = jax.make_jaxpr(of_arrays)()
+    jaxpr = Walk(backend, functools.partial(_recognised, backend=backend)).jaxpr(closed.jaxpr)
+    results, (leaves, tree) = iter(jax.core.eval_jaxpr(jaxpr, closed.consts)), returned
+    return tree.unflatten([next(results) if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves])
+
+
+def _has_kernels(backend: str) -> bool:
+    platform = planning.likely_target().platform
+    return backend != "auto" or any(b.automatic and platform in b.platforms for b in KERNEL_BACKENDS.values())
+
+
+def _recognised(body: Body, backend: str) -> tuple[Body, list[Remark]]:
+    """The body with jaxnorm's ops in place of the hand-written norms and losses that a kernel would serve."""
+    offers, replacements = Offers(backend, planning.likely_target()), []
+    matches, misses = recognise(body.eqns, body.outvars, body.consts)
+    for match in matches:
+        like = body.eqns[match.position].replace(source_info=match.source_info)
+        with use_backend(backend):
+            answer = offers.trace(match.compute, match.invars, match.outvars, like)
+        if isinstance(answer, str):
+            offers.remarks.append(Remark(match.name, match.invars[0].aval, answer, match.source_info))
+        else:
+            replacements.append(replacement(answer, match.invars, match.outvars, like))
+    by_source = {id(eqn.source_info): eqn for eqn in body.eqns}
+    for miss in misses:
+        is_differentiated = "jvp(" in str(miss.source_info.name_stack)
+        offers.remark(
+            miss.name,
+            by_source[id(miss.source_info)],
+            _INSIDE_DERIVATIVE if is_differentiated else miss.reason,
+        )
+    return body.pruned(replacements).inlined(is_plain_call), offers.remarks

@@ -1,0 +1,221 @@
+"""A flat list of equations, and the few edits that `fuse` makes to one.
+
+The edits move equations without tracing them again, which keeps `fuse` quick on long programs.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core, source_info_util
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jaxnorm.sharding import partitions
+
+Atom = Var | Literal
+
+_DEBUG_INFO = core.DebugInfo("fuse", "fuse", None, None)
+_SYMBOLIC_EXTENT = 1024  # Sizes only steer choices, so a guess will do for a symbolic dimension.
+_replacement_p = core.Primitive("jaxnorm_replacement")  # `Body.inlined` removes it; it is never bound.
+
+
+@dataclasses.dataclass
+class Body:
+    invars: list[Var]
+    outvars: list[Atom]
+    eqns: list[JaxprEqn]
+    consts: dict[Var, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, closed: Any) -> Body:
+        jaxpr = closed.jaxpr
+        consts = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+        return cls(list(jaxpr.invars), list(jaxpr.outvars), list(jaxpr.eqns), consts)
+
+    def closed(self) -> Any:
+        effects = {effect for eqn in self.eqns for effect in eqn.effects}
+        jaxpr = core.Jaxpr(list(self.consts), self.invars, self.outvars, self.eqns, effects, _DEBUG_INFO)
+        return core.ClosedJaxpr(jaxpr, list(self.consts.values()))
+
+    def makers(self) -> dict[Var, JaxprEqn]:
+        """The equation that defines each variable. If there are several, the last one counts."""
+        return {var: eqn for eqn in self.eqns for var in eqn.outvars}
+
+    def readers(self) -> dict[Var, list[JaxprEqn]]:
+        readers = defaultdict(list)
+        for eqn in self.eqns:
+            for var in variables(eqn.invars):
+                readers[var].append(eqn)
+        return readers
+
+    def inlined(self, is_inlined: Callable[[JaxprEqn], bool]) -> Body:
+        """The body with replacements, and the calls that `is_inlined` accepts, written out in place."""
+        eqns, consts = list[JaxprEqn](), dict(self.consts)
+
+        def copy(body: Body, names: dict[Var, Atom], caller: JaxprEqn | None) -> list[Atom]:
+            def read(atoms: Iterable[Atom]) -> list[Atom]:
+                return [names.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
+
+            for eqn in body.eqns:
+                # One jaxpr may be called many times, so each copy gets variables of its own.
+                outvars = eqn.outvars if caller is None else [Var(var.aval) for var in eqn.outvars]
+                moved = eqn.replace(read(eqn.invars), outvars, source_info=_source(eqn, caller))
+                if eqn.primitive is _replacement_p or is_inlined(eqn):
+                    inner = Body.of(eqn.params.get("call_jaxpr") or eqn.params["jaxpr"])
+                    inner_names = dict(zip(inner.invars, moved.invars, strict=True))
+                    for var, value in inner.consts.items():
+                        inner_names[var] = renamed = Var(var.aval)
+                        consts[renamed] = value
+                    outvars = copy(inner, inner_names, moved)
+                else:
+                    eqns.append(moved)
+                names.update(zip(eqn.outvars, outvars, strict=True))
+            return read(body.outvars)
+
+        return Body(self.invars, copy(self, {}, None), eqns, consts)
+
+    def pruned(self, replacements: Sequence[JaxprEqn] = ()) -> Body:
+        """The equations that the results need, each after those that it needs.
+
+        A variable that is an input, or a result of one of `replacements`, is no longer computed as before.
+        """
+        makers = self.makers() | {var: eqn for eqn in replacements for var in eqn.outvars}
+        for var in self.invars:
+            makers.pop(var, None)
+        # The second pass restores the program's own order, as far as the replacements allow.
+        needed = set(_in_order_of_need(self.outvars, makers))
+        first_results = (var for eqn in self.eqns for var in eqn.outvars if makers.get(var) in needed)
+        eqns = []
+        for eqn in _in_order_of_need(first_results, makers):
+            outvars = [var if makers.get(var) is eqn else Var(var.aval) for var in eqn.outvars]
+            eqns.append(eqn if outvars == eqn.outvars else eqn.replace(outvars=outvars))
+        read = {*variables(self.outvars), *(var for eqn in eqns for var in variables(eqn.invars))}
+        consts = {var: value for var, value in self.consts.items() if var in read}
+        return Body(self.invars, self.outvars, eqns, consts)
+
+    def structure(self) -> tuple[Any, ...]:
+        """A key that is equal for bodies that compute the same, such as those of two layers."""
+        numbers = {var: i for i, var in enumerate(self.invars)}
+
+        def name(atom: Atom) -> Any:
+            return numbers[atom] if isinstance(atom, Var) else (atom.aval, np.asarray(atom.val).tobytes())
+
+        key: list[Any] = [var.aval for var in self.invars]
+        for eqn in self.eqns:
+            key.append((eqn.primitive, tuple(eqn.params.items()), tuple(map(name, eqn.invars))))
+            for var in eqn.outvars:
+                numbers[var] = len(numbers)
+        return (*key, *map(name, self.outvars))
+
+
+def bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> Sequence[Any]:
+    """Applies an equation's primitive to arrays, with some parameters changed."""
+    with source_info_util.user_context(eqn.source_info.traceback):
+        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params | changes))
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def evaluate(body: Body, known: Mapping[Var, Any], apply: Callable[..., Sequence[Any]]) -> list[Any]:
+    """The results of a kernel's body, with each equation applied by `apply(eqn, operands)`.
+
+    A kernel keeps float32 between its steps. A result is the exception: it is rounded before later steps
+    read it, so that they agree with whatever reads it from memory, such as the backward pass.
+    """
+    values: dict[Var, Any] = {}
+    reread = {var for eqn in body.eqns for var in variables(eqn.invars) if var in body.outvars}
+
+    def write(var: Var, value: Any) -> None:
+        is_rounded = var in reread and var.aval.dtype.itemsize == 2
+        values[var] = jax.lax.optimization_barrier(value.astype(var.aval.dtype)) if is_rounded else value
+
+    def read(atoms: Iterable[Atom]) -> list[Any]:
+        return [values[atom] if isinstance(atom, Var) else atom.val for atom in atoms]
+
+    for var, value in known.items():
+        write(var, value)
+    for eqn in body.eqns:
+        for var, value in zip(eqn.outvars, apply(eqn, read(eqn.invars)), strict=True):
+            write(var, value)
+    return read(body.outvars)
+
+
+def traced(function: Callable[..., Sequence[Any]], atoms: Sequence[Atom], like: JaxprEqn) -> Any:
+    """The jaxpr of a function of these atoms, on the mesh and with the settings of the equation `like`."""
+    with like.ctx.manager:
+        return jax.make_jaxpr(function)(*(atom.aval for atom in atoms))
+
+
+def replacement(closed: Any, invars: Sequence[Atom], outvars: Sequence[Var], like: JaxprEqn) -> JaxprEqn:
+    """An equation that computes `outvars` with the jaxpr `closed`, and shows the source line of `like`."""
+    return like.replace(list(invars), list(outvars), _replacement_p, {"jaxpr": closed}, closed.effects)
+
+
+def has_types(closed: Any, outvars: Sequence[Var]) -> bool:
+    """Whether a jaxpr's results could stand in for these variables, shardings included."""
+    pairs = zip(closed.out_avals, (var.aval for var in outvars), strict=True)
+    return all((a.shape, a.dtype, partitions(a)) == (b.shape, b.dtype, partitions(b)) for a, b in pairs)
+
+
+def with_bodies(eqn: JaxprEqn, change: Callable[[Any], Any]) -> JaxprEqn:
+    """The equation with `change` applied to each open jaxpr among its parameters."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, core.ClosedJaxpr):
+            return core.ClosedJaxpr(change(value.jaxpr), value.consts)
+        return change(value) if isinstance(value, core.Jaxpr) else value
+
+    params = {
+        name: tuple(map(changed, value)) if name == "branches" else changed(value)
+        for name, value in eqn.params.items()
+    }
+    return eqn.replace(params=params)
+
+
+def is_plain_call(eqn: JaxprEqn) -> bool:
+    """Whether an equation is a call that means no more than its body, so that it can be inlined."""
+    if eqn.primitive.name != "jit":
+        return eqn.primitive.name in ("closed_call", "eval_jaxpr")
+    placements = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
+    layouts = (*eqn.params["in_layouts"], *eqn.params["out_layouts"])
+    return not any(isinstance(p, jax.sharding.Sharding) for p in placements) and not any(layouts)
+
+
+def variables(atoms: Iterable[Atom]) -> list[Var]:
+    return [atom for atom in atoms if isinstance(atom, Var)]
+
+
+def size(atom: Atom) -> int:
+    shape = getattr(atom.aval, "shape", ())
+    return math.prod(extent if isinstance(extent, int) else _SYMBOLIC_EXTENT for extent in shape)
+
+
+def _source(eqn: JaxprEqn, caller: JaxprEqn | None) -> Any:
+    if caller is None:
+        return eqn.source_info
+    if caller.primitive is _replacement_p:
+        return caller.source_info
+    return eqn.source_info.replace(name_stack=caller.source_info.name_stack + eqn.source_info.name_stack)
+
+
+def _in_order_of_need(wanted: Iterable[Atom], makers: Mapping[Var, JaxprEqn]) -> list[JaxprEqn]:
+    """A depth-first search with a stack of its own, since a model is deeper than Python lets calls nest."""
+    order, seen = list[JaxprEqn](), set[JaxprEqn]()
+    stack: list[tuple[JaxprEqn | None, Any]] = [(None, iter(wanted))]
+    while stack:
+        eqn, operands = stack[-1]
+        for atom in operands:
+            if isinstance(atom, Var) and (maker := makers.get(atom)) is not None and maker not in seen:
+                seen.add(maker)
+                stack.append((maker, iter(maker.invars)))
+                break
+        else:
+            stack.pop()
+            if eqn is not None:
+                order.append(eqn)
+    return order

@@ -1,0 +1,166 @@
+"""Finds the cheap equations around a GEMM or a norm that one kernel could compute with it.
+
+The GEMM or the norm is the group's *anchor*. An equation can join the last anchor that it depends on, so
+that in `silu(gate) * up` the product joins whichever GEMM comes second.
+"""
+
+import heapq
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from jax.extend.core import JaxprEqn, Var
+
+from jaxnorm.compiler.translate import MAX_GROUP_COLS
+from jaxnorm.fusion import storage
+from jaxnorm.fusion.body import Body, size, variables
+
+Test = Callable[[JaxprEqn], bool]
+
+
+class Reach(NamedTuple):
+    """How far a group may extend."""
+
+    after: Test  # whether an equation that depends on the anchor may join
+    before: Test | None = None  # the same for one that makes the anchor's operands
+
+
+class Grouping:
+    """The groups of one body. Ask for them in program order, and `take` those that get a kernel."""
+
+    def __init__(self, body: Body, is_anchor: Test, is_recomputable: Test) -> None:
+        self._body, self._is_anchor = body, is_anchor
+        self.makers, self.readers = body.makers(), body.readers()
+        self._positions = {eqn: i for i, eqn in enumerate(body.eqns)}
+        self._results = set(variables(body.outvars))
+        self._in_memory = storage.read_from_memory(body)
+        self._taken: set[JaxprEqn] = set()
+        self._written: set[Var] = set()
+
+        # The position of the last anchor that each value depends on. A group reads only values of earlier
+        # anchors, wherever in the program they are defined, and so no two groups can wait for each other.
+        self._levels: dict[Var, int] = {}
+        for i, eqn in enumerate(body.eqns):
+            level = i if is_anchor(eqn) else max(map(self._level, variables(eqn.invars)), default=-1)
+            self._levels.update(dict.fromkeys(eqn.outvars, level))
+
+        def price(var: Var) -> int:
+            return storage.byte_size(var) * (1 if var in self._in_memory or var not in self.makers else 2)
+
+        self._recomputed = storage.recomputed_values(
+            body, lambda eqn, var: var not in self._in_memory and is_recomputable(eqn), price
+        )
+
+    def anchors(self) -> Iterator[JaxprEqn]:
+        return (eqn for eqn in self._body.eqns if self._is_anchor(eqn) and eqn not in self._taken)
+
+    def group(self, anchor: JaxprEqn, reach: Reach) -> Body:
+        """The anchor and its neighbours, from the arrays that a kernel would read to those it would write."""
+        members = self._after(anchor, reach.after)
+        if reach.before:
+            members |= self._before(anchor, members, reach.before)
+        results = self._stored(members)
+        members |= self._recomputed_operands(members, max(map(size, anchor.outvars)))
+        eqns = sorted(members, key=self._positions.__getitem__)
+        group = Body([], list(results), eqns).pruned()
+        made = group.makers()
+        group.invars = list(
+            {var: None for eqn in group.eqns for var in variables(eqn.invars) if var not in made}
+        )
+        return group
+
+    def take(self, group: Body) -> None:
+        self._taken.update(
+            self.makers[var] for eqn in group.eqns for var in eqn.outvars if var in self.makers
+        )
+        self._written.update(variables(group.outvars))
+
+    def _level(self, var: Var) -> int:
+        return self._levels.get(var, -1)
+
+    def _after(self, anchor: JaxprEqn, joins: Test) -> set[JaxprEqn]:
+        start, largest = self._positions[anchor], max(map(size, anchor.outvars))
+        members, made, waiting = set[JaxprEqn](), set[Var](), [start]
+        while waiting:
+            eqn = self._body.eqns[heapq.heappop(waiting)]
+            is_ready = all(var in made or self._level(var) < start for var in variables(eqn.invars))
+            if eqn in members or not is_ready:
+                continue
+            if eqn is anchor or (joins(eqn) and max(map(size, eqn.outvars)) <= largest):
+                members.add(eqn)
+                if eqn is anchor or not is_long_reduction(eqn):  # No tile sees the whole of such a sum.
+                    made.update(eqn.outvars)
+                    for reader in (reader for var in eqn.outvars for reader in self.readers.get(var, ())):
+                        heapq.heappush(waiting, self._positions[reader])
+        return members
+
+    def _before(self, anchor: JaxprEqn, later: set[JaxprEqn], joins: Test) -> set[JaxprEqn]:
+        """The equations that XLA would run in a pass of their own, only to give the group its operands."""
+        start, largest = self._positions[anchor], max(map(size, anchor.outvars))
+        members, waiting = set(later), list[int]()
+
+        def visit(eqn: JaxprEqn) -> None:
+            for var in variables(eqn.invars):
+                if var in self.makers and var not in self._written and size(var) * storage.COMPACT > largest:
+                    heapq.heappush(waiting, -self._positions[self.makers[var]])
+
+        def can_wait(reader: JaxprEqn) -> bool:
+            return reader not in self._taken and self._level(reader.outvars[0]) >= start
+
+        for eqn in later:
+            visit(eqn)
+        while waiting:
+            eqn = self._body.eqns[-heapq.heappop(waiting)]
+            if eqn in members or not joins(eqn):
+                continue
+            others = [r for var in eqn.outvars for r in self.readers.get(var, ()) if r not in members]
+            is_private = not others and self._results.isdisjoint(eqn.outvars)
+            # A residual stream has other readers too. The kernel then writes it for them.
+            if is_private or (eqn.outvars[0] in variables(anchor.invars) and all(map(can_wait, others))):
+                members.add(eqn)
+                visit(eqn)
+        return members
+
+    def _stored(self, members: set[JaxprEqn]) -> list[Var]:
+        """What the rest of the body reads, or the values from which it computes that again."""
+        stored, seen = list[Var](), set[Var]()
+        stack = [
+            var
+            for eqn in members
+            for var in eqn.outvars
+            if var in self._results or not members.issuperset(self.readers.get(var, ()))
+        ]
+        while stack:
+            var = stack.pop()
+            if var in seen or (eqn := self.makers.get(var)) not in members:
+                continue
+            seen.add(var)
+            if var in self._recomputed or storage.is_view(eqn):
+                stack += variables(eqn.invars)
+            else:
+                stored.append(var)
+        return sorted(stored, key=lambda var: (self._positions[self.makers[var]], self._index(var)))
+
+    def _index(self, var: Var) -> int:
+        return self.makers[var].outvars.index(var)
+
+    def _recomputed_operands(self, members: set[JaxprEqn], largest: int) -> set[JaxprEqn]:
+        """Small values, such as a table of cosines, are better computed once by XLA."""
+        found, stack = set[JaxprEqn](), list(members)
+        while stack:
+            for var in variables(stack.pop().invars):
+                is_large = size(var) * storage.COMPACT > largest
+                if is_large and var in self._recomputed and (eqn := self.makers[var]) not in found:
+                    found.add(eqn)
+                    stack.append(eqn)
+        return found
+
+
+def is_long_reduction(eqn: JaxprEqn) -> bool:
+    """Whether an equation reduces more than one head of a row, as the gradient of a bias does."""
+    if eqn.primitive.name not in storage.REDUCTIONS:
+        return False
+    operand, axes = eqn.invars[0], eqn.params["axes"]
+    is_trailing = all(
+        extent == 1 for i, extent in enumerate(operand.aval.shape) if i not in axes and axes and i > min(axes)
+    )
+    return not is_trailing or size(operand) > MAX_GROUP_COLS * size(eqn.outvars[0])

@@ -1,0 +1,68 @@
+"""Offers a group of equations to the kernels, and keeps the reasons for those that stay with XLA."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from jaxnorm.backends.base import BackendError
+from jaxnorm.backends.choice import explaining
+from jaxnorm.fusion.body import Atom, Body, has_types, replacement, traced
+from jaxnorm.ops.calls import plan_all
+from jaxnorm.ops.planning import Target
+
+Function = Callable[..., Sequence[jax.Array]]
+
+_explained: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
+
+
+class Remark(NamedTuple):
+    """A line for `explain` about a norm, a loss or a GEMM that is left to XLA."""
+
+    operation: str
+    operand_type: Any
+    reason: str
+    source_info: Any
+    sizes: str = ""
+
+
+class Offers:
+    """`target` counts the devices over which the current body may be split."""
+
+    def __init__(self, backend: str, target: Target) -> None:
+        self.backend, self.target = backend, target
+        self.remarks: list[Remark] = []
+        # A model repeats its layers, so most groups have been seen before. `explain` absorbs twice on an
+        # Auto mesh, and must get the same calls both times to match them with what XLA decides.
+        self._answers: dict[Any, Any] = (
+            _explained.setdefault(explaining.value, {}) if explaining.value else {}
+        )
+
+    def group(self, group: Body, anchor: JaxprEqn, function: Function) -> JaxprEqn | str:
+        """An equation that computes the group by `function`, or the reason why no kernel would."""
+        key = (self.backend, anchor.ctx, group.structure())
+        if key not in self._answers:
+            self._answers[key] = self.trace(function, group.invars, group.outvars, anchor)
+        answer = self._answers[key]
+        return answer if isinstance(answer, str) else replacement(answer, group.invars, group.outvars, anchor)
+
+    def trace(
+        self, function: Function, invars: Sequence[Atom], outvars: Sequence[Any], like: JaxprEqn
+    ) -> Any:
+        """The closed jaxpr of a function that calls ops, or the reason why it would reach no kernel."""
+        try:
+            closed = traced(function, invars, like)
+            with like.ctx.manager:
+                calls = list(plan_all(closed.jaxpr, self.target, jax.sharding.get_abstract_mesh()))
+        except BackendError as error:
+            return str(error).rstrip(".")
+        if all(call.plan.choice.name == "reference" for call in calls):
+            return calls[0].plan.choice.reason if calls else "no kernel serves it"
+        if not has_types(closed, outvars):
+            return "a kernel would shard its results differently"
+        return closed
+
+    def remark(self, operation: str, eqn: JaxprEqn, reason: str, sizes: str = "") -> None:
+        self.remarks.append(Remark(operation, eqn.invars[0].aval, reason, eqn.source_info, sizes))

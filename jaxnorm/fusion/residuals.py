@@ -1,0 +1,104 @@
+"""Splits a body's derivative into a forward and a linear part, and chooses what passes between them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
+
+from jaxnorm.fusion import storage
+from jaxnorm.fusion.body import Body, bind, is_plain_call, replacement, size, traced, variables
+from jaxnorm.fusion.norms import is_forward_norm
+
+# A checkpoint name and a sharding constraint are absent, so a value that has passed one is kept as it is.
+# A policy then saves what it saved before, and no collective runs twice.
+_REPEATABLE = (storage.VIEWS - {"name"}) | storage.REGROUPINGS | {"pad", "rev", "iota", "pvary"}
+
+
+class Linearized(NamedTuple):
+    forward: Body  # from the inputs to the results, and then the residuals that are not inputs
+    linear: Body  # from the residuals and the tangents to the tangents of the results that have one
+    has_tangent: list[bool]
+
+
+def linearized(closed: Any, tangent_types: dict[int, Any], is_looped: bool) -> Linearized:
+    """`tangent_types` has an entry for the position of each input that is differentiated."""
+
+    def both(primals: Sequence[Any], tangents: dict[int, Any]) -> Any:
+        def of_varied(varied: dict[int, Any]) -> Any:
+            return jaxpr_as_fun(closed)(*(varied.get(i, primal) for i, primal in enumerate(primals)))
+
+        results, derivative = jax.linearize(of_varied, {i: primals[i] for i in tangents})
+        return results, derivative(tangents)
+
+    joint = Body.of(jax.make_jaxpr(both)(closed.in_avals, tangent_types)).inlined(is_plain_call).pruned()
+    primals, tangents = joint.invars[: len(closed.in_avals)], joint.invars[len(closed.in_avals) :]
+    results, result_tangents = joint.outvars[: len(closed.out_avals)], joint.outvars[len(closed.out_avals) :]
+
+    varying, forward_eqns, linear_eqns = set(tangents), list[JaxprEqn](), list[JaxprEqn]()
+    for eqn in joint.eqns:
+        if varying.isdisjoint(variables(eqn.invars)):
+            forward_eqns.append(eqn)
+        else:
+            varying.update(eqn.outvars)
+            linear_eqns.append(eqn)
+    has_tangent = [isinstance(atom, Var) and atom in varying for atom in result_tangents]
+    result_tangents = [atom for atom, has in zip(result_tangents, has_tangent, strict=True) if has]
+
+    forward = Body(primals, results, forward_eqns, joint.consts)
+    recomputed = _recomputed(forward, Body(tangents, result_tangents, linear_eqns), is_looped)
+    stored = [*primals, *(var for eqn in forward_eqns for var in eqn.outvars if var not in recomputed)]
+    linear = Body([*stored, *tangents], result_tangents, joint.eqns, joint.consts).pruned()
+    read = linear.readers()
+    residuals = [var for var in stored if var in read]
+    linear.invars = [*residuals, *tangents]
+    returned = {*primals, *variables(results)}
+    forward.outvars = [*results, *(var for var in residuals if var not in returned)]
+    return Linearized(forward.pruned(), linear, has_tangent)
+
+
+def with_forward_mode(body: Body) -> Body:
+    """The body, with the linear part of each `custom_vjp` in a form that can run and not only be transposed.
+
+    A hand-written norm has a forward-mode derivative, so it must keep one as jaxnorm's op. That derivative
+    is the transpose of the op's backward pass.
+    """
+
+    def transposed_twice(eqn: JaxprEqn) -> JaxprEqn:
+        count = eqn.params["num_res"]
+
+        def derivative(*operands: Any) -> Any:
+            residuals, tangents = operands[:count], operands[count:]
+            backward = jax.linear_transpose(
+                lambda *tangents: list(bind(eqn, [*residuals, *tangents])), *tangents
+            )
+            return jax.linear_transpose(backward, [var.aval for var in eqn.outvars])(tangents)[0]
+
+        return replacement(traced(derivative, eqn.invars, eqn), eqn.invars, eqn.outvars, eqn)
+
+    replacements = [transposed_twice(eqn) for eqn in body.eqns if eqn.primitive.name == "custom_lin"]
+    return body.pruned(replacements).inlined(is_plain_call) if replacements else body
+
+
+def _recomputed(forward: Body, linear: Body, is_looped: bool) -> set[Var]:
+    """The forward values that the linear part computes again.
+
+    The operand of a GEMM is in memory anyway, so it is kept for that GEMM's gradient. A loop would have to
+    copy it to a stack and back, which takes longer than to compute it again, even through a norm.
+    """
+    needed = linear.readers()
+    free, in_memory = {*forward.invars, *forward.consts}, storage.read_from_memory(forward)
+    linear.eqns = [*filter(storage.is_view, forward.eqns), *linear.eqns]
+    kept = set() if is_looped else in_memory & storage.read_from_memory(linear)
+
+    def is_recomputable(eqn: JaxprEqn, var: Var) -> bool:
+        if var in kept and not storage.is_view(eqn):
+            return False
+        if is_forward_norm(eqn):
+            return is_looped and size(var) == size(eqn.invars[0])  # Its statistics are kept.
+        return storage.is_elementwise(eqn) or eqn.primitive.name in _REPEATABLE
+
+    def price(var: Var) -> int:
+        return 0 if var in free else storage.byte_size(var) * (1 if var in in_memory else 2)
+
+    return storage.recomputed_values(forward, is_recomputable, price, needed)

@@ -1,0 +1,88 @@
+"""Which values go through memory, and which are computed again wherever they are needed.
+
+One rule serves two choices: what a kernel writes for later ones, and what the forward pass keeps for the
+backward pass. For a gated MLP it finds "keep gate and up" without knowing the activation.
+"""
+
+from collections.abc import Callable, Collection
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Var
+
+from jaxnorm.compiler.builder import is_pointwise
+from jaxnorm.fusion.body import Body, size, variables
+
+VIEWS = {"reshape", "squeeze", "transpose", "name", "stop_gradient", "copy"}
+REGROUPINGS = {"broadcast_in_dim", "slice", "split", "unstack", "concatenate", "stack"}
+REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or"}
+SLOW_FUNCTIONS = {"sin", "cos", "tan"}  # XLA computes a table of these once, and a kernel in every tile.
+COMPACT = 16  # A value is small beside another that has so many times its elements.
+
+# XLA computes the operands of these as it goes, so it needs none of them in memory.
+_FUSED_BY_XLA = VIEWS | REGROUPINGS | REDUCTIONS | {"pad", "rev", "iota", "argmax", "argmin", "pvary"}
+_FUSED_BY_XLA |= {"random_bits"}
+_MAX_SOURCES = 6  # Without a limit, each layer's residual would be summed again from all earlier layers.
+
+
+def is_elementwise(eqn: JaxprEqn) -> bool:
+    """Whether an equation is pointwise, and gives the right answer on operands that were not rounded.
+
+    The derivative of a maximum tests floats for equality. Both sides must then come from memory, since a
+    value that is computed twice may round differently.
+    """
+    if eqn.primitive.name in ("eq", "ne") and len(variables(eqn.invars)) == 2:
+        return not jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.floating)
+    return is_pointwise(eqn.primitive.name)
+
+
+def is_view(eqn: JaxprEqn) -> bool:
+    """Whether an equation's result holds the same numbers as its operand."""
+    if eqn.primitive.name == "reduce_precision":  # `jax.checkpoint` rounds what it saves to its own dtype.
+        info = jnp.finfo(eqn.invars[0].aval.dtype)
+        return (eqn.params["exponent_bits"], eqn.params["mantissa_bits"]) == (info.nexp, info.nmant)
+    if eqn.primitive.name == "broadcast_in_dim":
+        return size(eqn.invars[0]) == size(eqn.outvars[0])
+    return eqn.primitive.name in VIEWS
+
+
+def is_fused_by_xla(eqn: JaxprEqn) -> bool:
+    return is_elementwise(eqn) or eqn.primitive.name in _FUSED_BY_XLA
+
+
+def read_from_memory(body: Body) -> set[Var]:
+    """The body's results, and the operands of GEMMs and the like, which cannot compute them on the way."""
+    found = set(variables(body.outvars))
+    for eqn in reversed(body.eqns):
+        if not is_fused_by_xla(eqn) or (is_view(eqn) and eqn.outvars[0] in found):
+            found.update(variables(eqn.invars))
+    return found
+
+
+def recomputed_values(
+    body: Body,
+    is_recomputable: Callable[[JaxprEqn, Var], bool],
+    price: Callable[[Var], int],
+    needed: Collection[Var] = (),
+) -> set[Var]:
+    """The values that cost no less to store than the values they are made of.
+
+    Args:
+        is_recomputable: Whether an equation may run again to give one of its results.
+        price: What it costs to store a value and to read it back.
+        needed: Values that will certainly be read. What is stored for one of them is free for later ones.
+    """
+    sources: dict[Var, frozenset[Var]] = {}
+    stored: set[Var] = set()
+    for eqn in body.eqns:
+        for var in eqn.outvars:
+            if is_recomputable(eqn, var):
+                found = frozenset().union(*(sources.get(v, {v}) for v in variables(eqn.invars)))
+                if len(found) <= _MAX_SOURCES and sum(map(price, found - stored)) <= price(var):
+                    sources[var] = found
+            if var in needed:
+                stored.update(sources.get(var, {var}))
+    return set(sources)
+
+
+def byte_size(var: Var) -> int:
+    return size(var) * getattr(getattr(var.aval, "dtype", None), "itemsize", 0)

@@ -1,0 +1,94 @@
+"""Walks a function and the bodies inside it, and makes a region of each stretch without side effects."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Var
+from jax.extend.source_info_util import new_name_stack
+
+from jaxnorm.fusion.body import Body, is_plain_call, traced, variables, with_bodies
+from jaxnorm.fusion.offers import Remark
+from jaxnorm.fusion.region import Settings, as_region
+
+Rewrite = Callable[[Body], tuple[Body, list[Remark]]]
+
+# For each equation whose bodies are entered: whether a loop stacks what they keep for the backward pass,
+# given whether that is so outside. A `custom_vjp` or `custom_jvp` is absent, so it stays as it was written.
+NESTING: dict[str, Callable[[bool], bool]] = {
+    "scan": lambda _: True,
+    "while": lambda _: False,
+    "checkpoint": lambda _: False,
+    "remat2": lambda _: False,
+    "cond": lambda is_looped: is_looped,
+    "jit": lambda is_looped: is_looped,
+    "shard_map": lambda is_looped: is_looped,
+}
+
+
+class Walk:
+    """`rewrite` may change each flat stretch before it becomes a region."""
+
+    def __init__(self, backend: str, rewrite: Rewrite | None = None) -> None:
+        self._backend, self._rewrite = backend, rewrite
+        # Layers that share a body go on sharing one, so that JAX differentiates and lowers it once.
+        self._done: dict[tuple[Any, bool], Any] = {}
+
+    def jaxpr(self, jaxpr: Any, is_looped: bool = False) -> Any:
+        """An open jaxpr with the same signature."""
+        if (jaxpr, is_looped) not in self._done:
+            self._done[jaxpr, is_looped] = jaxpr.replace(eqns=list(self._stretches(jaxpr, is_looped)))
+        return self._done[jaxpr, is_looped]
+
+    def equation(self, eqn: JaxprEqn, is_looped: bool = False) -> JaxprEqn:
+        if (rule := NESTING.get(eqn.primitive.name)) is None:
+            return eqn
+        if eqn.primitive.name == "shard_map" and self._rewrite:
+            return self._shard_map(eqn, is_looped)
+        return with_bodies(eqn, lambda jaxpr: self.jaxpr(jaxpr, rule(is_looped)))
+
+    def _stretches(self, jaxpr: Any, is_looped: bool) -> Iterator[JaxprEqn]:
+        last_read = {var: i for i, eqn in enumerate(jaxpr.eqns) for var in variables(eqn.invars)}
+        last_read |= dict.fromkeys(variables(jaxpr.outvars), len(jaxpr.eqns))
+        end = 0
+        for is_pure, group in itertools.groupby(jaxpr.eqns, _is_pure):
+            eqns = list(group)
+            end += len(eqns)
+            if not is_pure:
+                yield from (self.equation(eqn, is_looped) for eqn in eqns)
+                continue
+            made = dict.fromkeys(var for eqn in eqns for var in eqn.outvars)
+            inputs = dict.fromkeys(var for eqn in eqns for var in variables(eqn.invars) if var not in made)
+            if results := [var for var in made if last_read.get(var, -1) >= end]:
+                yield self._region(Body(list(inputs), list(results), eqns), results, is_looped)
+
+    def _region(self, body: Body, results: list[Var], is_looped: bool) -> JaxprEqn:
+        like = body.eqns[0]
+        like = like.replace(source_info=like.source_info.replace(name_stack=new_name_stack()))
+        body = body.inlined(is_plain_call).pruned()
+        body, remarks = self._rewrite(body) if self._rewrite else (body, [])
+        body.eqns = [self.equation(eqn, is_looped) for eqn in body.eqns]
+        return as_region(body, results, Settings(self._backend, is_looped, tuple(remarks)), like)
+
+    def _shard_map(self, eqn: JaxprEqn, is_looped: bool) -> JaxprEqn:
+        """The ops that `rewrite` traces need the mapped axes in scope, so the body is walked inside them."""
+        walked = []
+
+        def inside(*_: Any) -> None:
+            walked.append(self.jaxpr(eqn.params["jaxpr"], is_looped))
+
+        options = {name: eqn.params[name] for name in ("mesh", "check_vma")}
+        axes = eqn.params["newly_manual_axes"]
+        traced(jax.shard_map(inside, in_specs=(), out_specs=None, axis_names=axes, **options), [], eqn)
+        return eqn.replace(params=eqn.params | {"jaxpr": walked[0]})
+
+
+def _is_pure(eqn: JaxprEqn) -> bool:
+    """Whether an equation may move: it works on arrays, and its only effect is to name a mapped axis."""
+    types = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+    return (
+        all(type(aval) is jax.core.ShapedArray for aval in types)
+        and all(type(effect).__name__ == "NamedAxisEffect" for effect in eqn.effects)
+        and not eqn.primitive.is_high(*types[: len(eqn.invars)], **eqn.params)
+    )

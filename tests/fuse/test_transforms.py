@@ -1,0 +1,160 @@
+"""`fuse` inside and around JAX's transforms."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxnorm
+from tests.fuse.blocks import (
+    HIDDEN,
+    TOKENS,
+    WIDTH,
+    arguments,
+    assert_close,
+    assert_same,
+    block,
+    fuse,
+    gradient,
+    kept_shapes,
+    kernels,
+    scanned,
+)
+
+policies = jax.checkpoint_policies
+NESTINGS = {
+    "flat": block,
+    "jit": jax.jit(block),
+    "checkpoint": jax.checkpoint(block),
+    "cond": lambda p, x: jax.lax.cond(x[0, 0, 0] < 9, block, lambda p, x: x, p, x),
+}
+
+
+@pytest.mark.parametrize("nesting", NESTINGS)
+def test_both_passes_reach_the_kernels(emulated, nesting):
+    assert_same(gradient, NESTINGS[nesting], *arguments())
+    assert len(emulated) >= 4
+    assert {"rms_norm", "rms_norm_backward"} < set(kernels(gradient(fuse(NESTINGS[nesting])), *arguments()))
+
+
+def test_a_scan_keeps_only_gemm_results_and_statistics(emulated):
+    assert_same(gradient, scanned(block), *arguments(3))
+    expected = [(3, *TOKENS, width) for width in (1, WIDTH, HIDDEN, HIDDEN)]
+    assert kept_shapes(fuse(scanned(block)), *arguments(3)) == expected
+
+
+def test_unrolled_layers_also_keep_the_operands_of_gemms(emulated):
+    expected = [(*TOKENS, width) for width in (1, WIDTH, HIDDEN, HIDDEN, HIDDEN)]
+    assert kept_shapes(fuse(block), *arguments()) == expected
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [None, policies.save_only_these_names("up"), policies.dots_saveable],
+    ids=["none", "name", "dots"],
+)
+def test_a_policy_saves_what_it_saved_before(emulated, policy):
+    checkpoint, args = functools.partial(jax.checkpoint, policy=policy), arguments()
+    expected = kept_shapes(checkpoint(block), *args)
+    assert kept_shapes(fuse(checkpoint(block)), *args) == expected
+    assert kept_shapes(checkpoint(fuse(block)), *args) == expected
+
+
+def test_saved_products_are_not_multiplied_again(emulated):
+    def count(policy):
+        layer = jax.checkpoint(fuse(block), policy=policy)
+        return sum(bool(call.sizes) for call in jaxnorm.explain(gradient(layer), *arguments()))
+
+    assert count(None) - count(policies.save_only_these_names("gate", "up")) == 2
+    policy = policies.save_only_these_names("gate")
+    assert_same(lambda fn: gradient(scanned(jax.checkpoint(fn, policy=policy))), block, *arguments(2))
+
+
+def test_a_while_loop(emulated):
+    def repeated(p, x):
+        return jax.lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, block(p, s[1])), (0, x))[1]
+
+    assert_same(lambda fn: fn, repeated, *arguments())
+    assert emulated
+
+
+def test_vmap_leaves_unmapped_results_unmapped(emulated):
+    def with_mean(p, x):
+        y = block(p, x)
+        return y, jax.lax.pmean(y, "example")
+
+    assert_same(lambda fn: gradient(jax.vmap(fn, (None, 0), (0, None), "example")), with_mean, *arguments())
+    assert emulated
+
+
+def test_per_example_gradients(emulated):
+    assert_same(lambda fn: jax.vmap(gradient(fn), (None, 0)), block, *arguments())
+
+
+def test_forward_mode_and_second_derivatives(emulated):
+    p, x = arguments(dtype=jnp.float32)
+
+    def derivatives(fn):
+        def total(scale):
+            return jnp.sum(fn(p, x * scale) ** 2)
+
+        return lambda scale: (jax.jacfwd(total)(scale), jax.hessian(total)(scale))
+
+    scale = jnp.ones(WIDTH)
+    assert_close(jax.jit(derivatives(fuse(block)))(scale), jax.jit(derivatives(block))(scale), 1e-4)
+    assert "rms_norm" in kernels(derivatives(fuse(block)), scale)
+
+
+def test_around_a_derivative_it_fuses_the_epilogues_and_says_where_the_norms_are(emulated):
+    fused, args = fuse(gradient(block)), arguments()
+    assert_close(jax.jit(fused)(*args), jax.jit(gradient(block))(*args))
+    assert len(emulated) >= 3
+    assert "only found inside the derivative" in str(jaxnorm.explain(fused, *args))
+
+
+def test_without_jit(emulated):
+    args = arguments()
+    assert_close(fuse(block)(*args), jax.jit(block)(*args))
+    assert emulated
+
+
+def test_export_with_a_symbolic_batch(emulated):
+    p, x = arguments()
+    batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"b, 8, {WIDTH}"), x.dtype)
+    exported = jax.export.export(jax.jit(gradient(fuse(block))))(p, batch)
+    assert_close(exported.call(p, x), jax.jit(gradient(block))(p, x))
+    assert kernels(gradient(fuse(block)), p, batch) == ["rms_norm", "rms_norm_backward"]
+
+
+def test_shard_map(emulated):
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2, devices=jax.devices("cpu")[:4])
+    specs = {"weight": P(), "gate": P(None, "model"), "up": P(None, "model"), "down": P("model")}
+
+    @jax.shard_map(mesh=mesh, in_specs=(specs, P("data")), out_specs=P("data"))
+    def sharded(p, x):
+        return jax.lax.psum(block(p, x), "model")
+
+    assert_same(gradient, sharded, *arguments())
+    assert {call.cols for call in emulated} >= {HIDDEN // 2}
+    assert {"flex_gemm", "rms_norm_backward"} < set(kernels(gradient(fuse(sharded)), *arguments()))
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=lambda t: t.name)
+def test_meshes(emulated, axis_type):
+    mesh = jax.make_mesh((2,), ("data",), (axis_type,), devices=jax.devices("cpu")[:2])
+    p, x = arguments()
+
+    def constrained(p, x):
+        constrain = jax.reshard if axis_type == AxisType.Explicit else jax.lax.with_sharding_constraint
+        return constrain(block(p, x), P("data"))
+
+    def forward_and_dx(fn):
+        return lambda p, x: gradient(functools.partial(fn, p))(x)
+
+    with jax.set_mesh(mesh):
+        args = jax.device_put((p, x), (NamedSharding(mesh, P()), NamedSharding(mesh, P("data"))))
+        assert_same(forward_and_dx, constrained, *args)
+        assert {call.batch * call.rows for call in emulated} >= {TOKENS[1]}
