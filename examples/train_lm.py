@@ -1,7 +1,7 @@
 """Trains a small Llama-style model on the bytes of a text, by default Python's own standard library.
 
 python examples/train_lm.py
-python examples/train_lm.py --mesh data=2,fsdp=2,sequence=2
+python examples/train_lm.py --mesh data=2,fsdp=2,tensor=2
 python examples/train_lm.py --backend cuda reference --losses losses.json
 """
 
@@ -18,15 +18,21 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+from folded_llama import FoldedLlama
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from llama import HEAD_WIDTH, NORMS, Llama
+from llama import Llama
 from tqdm import tqdm
 
 import jaxnorm
+import jaxnorm.flax.nnx
 
-MESH_AXES = ("data", "fsdp", "sequence")
+MESH_AXES = ("data", "fsdp", "sequence", "tensor")
 TOKENS = P(("data", "fsdp"), "sequence")
+# Tensor parallelism splits the features inside each branch: its first layers by column, and its last by row.
+LAYER_SPECS = dict.fromkeys(("q", "k", "v", "gate", "up"), P("fsdp", "tensor"))
+LAYER_SPECS |= dict.fromkeys(("out", "down"), P("tensor", "fsdp"))
+NORMS = ("jaxnorm", "flax", "folded")
 
 
 def positive(text):
@@ -48,7 +54,9 @@ def parse(arguments):
     for name, default in {"steps": 400, "batch": 16, "length": 96, "width": 128, "layers": 2}.items():
         parser.add_argument(f"--{name}", type=positive, default=default, help=f"default {default}")
     parser.add_argument("--norm", choices=NORMS, default="jaxnorm", help="whose norm layers to use")
-    parser.add_argument("--mesh", type=mesh_sizes, default=(1, 1, 1), help="such as data=2,fsdp=2,sequence=2")
+    parser.add_argument(
+        "--mesh", type=mesh_sizes, default="data=1", help="such as data=2,sequence=2,tensor=2"
+    )
     parser.add_argument(
         "--backend",
         nargs="+",
@@ -59,11 +67,11 @@ def parse(arguments):
     parser.add_argument("--losses", type=Path, help="a JSON file for each back end's loss at each step")
     options = parser.parse_args(arguments)
 
-    data, fsdp, sequence = options.mesh
+    data, fsdp, sequence, tensor = options.mesh
     for name, divisor in {
         "batch": data * fsdp,
         "length": sequence,
-        "width": math.lcm(HEAD_WIDTH, fsdp),
+        "width": math.lcm(32, fsdp, tensor),
     }.items():
         if getattr(options, name) % divisor:
             parser.error(f"--{name} must be a multiple of {divisor}, got {getattr(options, name)}")
@@ -83,23 +91,32 @@ def make_mesh(sizes):
         jax.config.update("jax_num_cpu_devices", count)
     if jax.device_count() < count:
         raise SystemExit(f"--mesh needs {count} devices, and JAX finds {jax.device_count()}.")
-    return jax.make_mesh(sizes, MESH_AXES, (AxisType.Auto,) * 3, devices=jax.devices()[:count])
+    return jax.make_mesh(sizes, MESH_AXES, (AxisType.Auto,) * len(sizes), devices=jax.devices()[:count])
+
+
+def make_model(options, mesh):
+    def constrain(x):
+        return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, TOKENS)) if mesh.size > 1 else x
+
+    dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
+    model_class = FoldedLlama if options.norm == "folded" else Llama
+    model = model_class(options.width, options.layers, dtype=dtype, rngs=nnx.Rngs(0), constrain=constrain)
+    return jaxnorm.flax.nnx.patch(model) if options.norm == "jaxnorm" else model
+
+
+def partition_spec(path, array):
+    """For a parameter or one of its moments, by the name of its layer."""
+    specs = [LAYER_SPECS[name] for key in path if (name := getattr(key, "key", None)) in LAYER_SPECS]
+    return specs[0] if specs else P("fsdp") if array.ndim else P()
 
 
 def train(options, text, mesh):
     """The loss at each step."""
-    model = Llama(
-        options.width,
-        options.layers,
-        options.norm,
-        dtype=jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16,
-        rngs=nnx.Rngs(0),
-        constrain=lambda stream: jax.lax.with_sharding_constraint(stream, NamedSharding(mesh, TOKENS)),
-    )
+    model = make_model(options, mesh)
     graph, parameters = nnx.split(model)
     optimizer = optax.adamw(optax.warmup_cosine_decay_schedule(0, 3e-3, options.steps // 10, options.steps))
     state = (parameters, optimizer.init(parameters))
-    shardings = jax.tree.map(lambda array: NamedSharding(mesh, P("fsdp") if array.ndim else P()), state)
+    shardings = jax.tree.map_with_path(lambda *leaf: NamedSharding(mesh, partition_spec(*leaf)), state)
     state = jax.device_put(state, shardings)
 
     def loss(parameters, tokens, following):

@@ -7,6 +7,8 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from flax import nnx
+from jax.sharding import PartitionSpec as P
 
 TINY = "--steps 20 --batch 4 --length 16 --width 32 --layers 1"
 
@@ -24,21 +26,29 @@ def test_training_follows_flax_on_one_device_and_on_a_mesh(example, tmp_path, ca
     (expected,) = main(f"{TINY} --norm flax".split()).values()
     assert expected[-1] < expected[0] - 0.5
 
-    main([*TINY.split(), "--mesh", "data=2,fsdp=2,sequence=2", "--losses", str(tmp_path / "losses.json")])
+    main([*TINY.split(), "--mesh", "fsdp=2,sequence=2,tensor=2", "--losses", str(tmp_path / "losses.json")])
     np.testing.assert_allclose(
         json.loads((tmp_path / "losses.json").read_text())["auto"], expected, rtol=1e-4
     )
     assert "rms_norm_backward of float32[4, 16, 32]: reference" in capsys.readouterr().out
 
-    folded = main(f"{TINY} --norm folded --mesh data=2,fsdp=2".split())["auto"]
+    folded = main(f"{TINY} --norm folded --mesh data=2,tensor=2".split())["auto"]
     np.testing.assert_allclose(folded, expected, rtol=1e-4)
     assert "flex_gemm" in capsys.readouterr().out
+
+
+def test_tensor_parallelism_splits_each_branch_by_column_and_then_by_row(example):
+    model = nnx.eval_shape(lambda: example("llama").Llama(32, 1, dtype=None, rngs=nnx.Rngs(0)))
+    block = jax.tree.map_with_path(example("train_lm").partition_spec, nnx.state(model))["blocks"][0]
+    specs = {name: jax.tree.leaves(block[name]) for name in ("up", "down", "mlp_norm")}
+    assert specs == {"up": [P("fsdp", "tensor")], "down": [P("tensor", "fsdp")], "mlp_norm": [P("fsdp")]}
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--mesh model=2", "the axes are data, fsdp, sequence"),
+        ("--mesh model=2", "the axes are data, fsdp, sequence, tensor"),
+        ("--mesh tensor=3", "--width must be a multiple of 96"),
         ("--mesh data=3", "--batch must be a multiple of 3"),
         ("--steps 0", "must be a positive integer"),
         ("--text missing.txt", "cannot read the text"),
