@@ -9,8 +9,11 @@ import numpy as np
 ScaleFormat = Literal["float32", "pow2", "ue8m0"]
 ScaleLayout = Literal["row", "column", "packed16", "packed32"]
 
+VALUES_DTYPE = np.dtype(jnp.float8_e4m3fn)
 FP8_MAX = 448.0
 MIN_AMAX = 1e-4  # keeps the scale of an all-zero group finite and positive
+MAX_SCALE_BYTES = 2**31 - 1  # kernels address scales with 32-bit offsets
+NAN_BITS = 0x7FC00000  # the float32 that the exponent 255 stands for
 
 
 @dataclass(frozen=True)
@@ -25,12 +28,15 @@ class Fp8:
             `"row"` is `(..., S, G)`, `"column"` is `(..., G, S4)`, `"packed16"` is int16
             `(..., ceil(G/2), S)` and `"packed32"` is int32 `(..., ceil(G/4), S4)`. Padding is zero.
         keep_unquantized: Also return the plain result, through which gradients flow.
+        block_rows: 1 or 128 consecutive rows share their scales. With 128, as for a weight, read
+            `ceil(S / 128)` for `S` in the layouts. The norms cannot write such blocks.
     """
 
     group_size: int = 128
     scale_format: ScaleFormat = "float32"
     scale_layout: ScaleLayout = "row"
     keep_unquantized: bool = False
+    block_rows: int = 1
 
     def __post_init__(self) -> None:
         choices = {
@@ -38,6 +44,7 @@ class Fp8:
             "scale_format": get_args(ScaleFormat),
             "scale_layout": get_args(ScaleLayout),
             "keep_unquantized": (False, True),
+            "block_rows": (1, 128),
         }
         for name, allowed in choices.items():
             value = getattr(self, name)
@@ -65,6 +72,10 @@ class Fp8:
             return np.dtype(f"int{8 * self.scales_per_word}")
         return np.dtype(jnp.float8_e8m0fnu if self.scale_format == "ue8m0" else jnp.float32)
 
+    def scale_rows(self, rows: Any) -> Any:
+        """How many rows of scales that many rows of values have, before any padding."""
+        return _ceil_div(rows, self.block_rows)
+
     def scales_shape(self, shape: tuple[Any, ...]) -> tuple[Any, ...]:
         """The shape of the scales for values of `shape`. Raises if those cannot be quantised this way."""
         if not shape:
@@ -74,11 +85,19 @@ class Fp8:
             raise ValueError(
                 f"quantize: group_size={self.group_size} must divide the last axis, got shape {shape}."
             )
-        if self.scale_layout == "row":
+        if self.scale_layout == "row" and self.block_rows == 1:
             return (*shape[:-1], groups)
         if len(shape) < 2:
+            option = "block_rows" if self.scale_layout == "row" else "scale_layout"
             raise ValueError(
-                f"quantize: scale_layout={self.scale_layout!r} needs shape (..., S, N), got {shape}."
+                f"quantize: {option}={getattr(self, option)!r} needs shape (..., S, N), got {shape}."
             )
-        rows = (shape[-2] + self.row_alignment - 1) // self.row_alignment * self.row_alignment
-        return (*shape[:-2], (groups + self.scales_per_word - 1) // self.scales_per_word, rows)
+        rows = self.scale_rows(shape[-2])
+        if self.scale_layout == "row":
+            return (*shape[:-2], rows, groups)
+        padded_rows = _ceil_div(rows, self.row_alignment) * self.row_alignment
+        return (*shape[:-2], _ceil_div(groups, self.scales_per_word), padded_rows)
+
+
+def _ceil_div(extent: Any, divisor: int) -> Any:
+    return (extent + divisor - 1) // divisor

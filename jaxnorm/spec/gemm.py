@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass
 
+from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.program import Program
+
+SCALE_BLOCK = 128  # FP8 factors have a scale for this much of K, and `b` for this much of N
 
 
 @dataclass(frozen=True)
 class GemmCall:
     """`batch` products of (rows, k) by (k, halves, cols), or (halves, cols, k) if transposed.
 
-    With several `devices`, XLA may run any part of the batch on each.
+    With several `devices`, XLA may run any part of the batch on each. FP8 factors have `factor_specs`.
     """
 
     program: Program
@@ -22,3 +25,4 @@ class GemmCall:
     devices: int
     operand_shapes: tuple[tuple[int, ...], ...]
     result_shapes: tuple[tuple[int, ...], ...]
+    factor_specs: tuple[Fp8, Fp8] | None = None

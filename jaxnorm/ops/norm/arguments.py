@@ -118,6 +118,11 @@ def _checked_spec(center: bool, inputs: ForwardInputs[Any], options: Options, ad
     if (quantize := options.quantize) is not None:
         if not isinstance(quantize, Fp8):
             raise TypeError(f"quantize must be a jaxnorm.Fp8 or None, got {quantize!r}.")
+        if quantize.block_rows != 1:
+            raise ValueError(
+                f"A norm quantises each row on its own, but got block_rows={quantize.block_rows}. Pass "
+                "block_rows=1, or give the norm's plain result to jaxnorm.quantize."
+            )
         quantize.scales_shape(inputs.x.shape)
     spec = NormSpec(
         center=center,

@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxnorm.spec.gemm import GemmCall
+from jaxnorm.spec.fp8 import Fp8
+from jaxnorm.spec.gemm import SCALE_BLOCK, GemmCall
 from jaxnorm.spec.program import Bits, Matrix, Program, compress
 
-TILE_K = 64  # 128 bytes, the widest swizzle
+STAGE_ROW_BYTES = 128  # the widest swizzle
+TILE_K = STAGE_ROW_BYTES // 2  # of 16-bit factors
 CONSUMER_WARPS = 8
 SLAB_ROWS = 64  # of one wgmma
 WARP_ROWS = 16  # of a slab, held by one warp
@@ -25,7 +27,7 @@ WARP_BITS = Bits(rows=0b110000)
 REGISTER_BITS = ~(LANE_BITS | WARP_BITS)
 
 _SHARED_BYTES = 227 * 1024
-_BARRIER_BYTES = 1024
+_BARRIER_BYTES = 512
 # Of a consumer's 240 registers, the rest are for addresses and the epilogue's temporaries.
 _DATA_REGISTERS = 200
 
@@ -59,7 +61,7 @@ class Tiling:
 
     @property
     def stage_bytes(self) -> int:
-        return (self.tile_m + self.tile_n) * TILE_K * 2
+        return (self.tile_m + self.tile_n) * STAGE_ROW_BYTES
 
 
 class Box(NamedTuple):
@@ -78,12 +80,14 @@ class Config:
     """A program on a tiling: the way of each operand and result, and the memory that this takes.
 
     TMA needs rows that are a multiple of 16 bytes long. `aligned_*` tell which arrays have them.
+    `factor_specs` tell how `a` and `b` are quantised, if they are FP8.
     """
 
     program: Program
     tiling: Tiling
     aligned_operands: tuple[bool, ...]
     aligned_results: tuple[bool, ...]
+    factor_specs: tuple[Fp8, Fp8] | None = None
 
     @classmethod
     def of(cls, call: GemmCall, tiling: Tiling) -> Config:
@@ -91,7 +95,25 @@ class Config:
             return tuple(s[-1] * itemsize(m) % 16 == 0 for m, s in zip(matrices, shapes, strict=True))
 
         operands = aligned(call.program.operands, call.operand_shapes)
-        return cls(call.program, tiling, operands, aligned(call.program.results, call.result_shapes))
+        results = aligned(call.program.results, call.result_shapes)
+        return cls(call.program, tiling, operands, results, call.factor_specs)
+
+    @property
+    def tile_k(self) -> int:
+        return SCALE_BLOCK if self.factor_specs else TILE_K
+
+    @property
+    def part_cols(self) -> int:
+        """The columns of an FP8 partial sum, which must all have the same scale."""
+        return min(self.tile_cols, SCALE_BLOCK)
+
+    @property
+    def parts_across(self) -> int:
+        return self.tiling.tile_n // self.part_cols
+
+    @property
+    def stage_scale_bytes(self) -> int:
+        return 4 * (self.tiling.tile_m + self.parts_across) if self.factor_specs else 0
 
     @property
     def accumulator_registers(self) -> int:
@@ -155,7 +177,8 @@ class Config:
     @cached_property
     def early_operands(self) -> list[int]:
         """The small operands for which there are registers all through the main loop."""
-        spare = _DATA_REGISTERS - self.accumulator_registers
+        partial_sum = self.part_cols // 2 if self.factor_specs else 0
+        spare = _DATA_REGISTERS - self.accumulator_registers - partial_sum
         direct = [i for i in range(len(self.program.operands)) if i not in self.queued_operands]
         direct.sort(key=self._registers)
         totals = itertools.accumulate(map(self._registers, direct))
@@ -190,7 +213,7 @@ class Config:
 
     def _stages_beside(self, warp_bytes: int) -> int:
         taken = _BARRIER_BYTES + 2 * self.exchange_bytes + CONSUMER_WARPS * warp_bytes
-        return min(8, (_SHARED_BYTES - taken) // self.tiling.stage_bytes)
+        return min(8, (_SHARED_BYTES - taken) // (self.tiling.stage_bytes + self.stage_scale_bytes))
 
     def _queued(self, matrices: Sequence[Matrix], aligned: Sequence[bool]) -> list[int]:
         return [i for i, matrix in enumerate(matrices) if aligned[i] and self.box_bytes(matrix)]

@@ -1,7 +1,8 @@
 """A persistent, warp-specialised GEMM for Hopper that runs an epilogue program on its accumulator.
 
 A block has three warpgroups. One warp of the last loads tiles of `a` and `b` by TMA into a ring of
-stages; the first two multiply them with wgmma and run the epilogue.
+stages; the first two multiply them with wgmma and run the epilogue. For FP8 factors, the last
+warpgroup's other three warps load the scales.
 """
 
 from __future__ import annotations
@@ -11,15 +12,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
-from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
+from cutlass import Int32, Int64, cute
+from cutlass.cute.nvgpu import cpasync
 from cutlass.memory import SmemAllocator
 
 from jaxnorm.backends.cuda import control
 from jaxnorm.backends.cuda.gemm import tma
-from jaxnorm.backends.cuda.gemm.config import CONSUMER_WARPS, SLAB_ROWS, TILE_K, Config
+from jaxnorm.backends.cuda.gemm.config import CONSUMER_WARPS, Config
 from jaxnorm.backends.cuda.gemm.epilogue import Arrays, TileEpilogue, describe_arrays
+from jaxnorm.backends.cuda.gemm.main_loops import Factors, MainLoop, ScaledMainLoop
 from jaxnorm.backends.cuda.gemm.ring import Ring
+from jaxnorm.backends.cuda.gemm.scale_loader import ScaleLoader
 from jaxnorm.backends.cuda.gemm.schedule import Problem, Schedule, count_clusters
 from jaxnorm.backends.cuda.gemm.transfer import Thread
 
@@ -31,7 +34,8 @@ _TURN_BARRIER = 1  # and the next, one for each warpgroup
 class GemmKernel:
     """Operands: `a` (batch, M, K), `b` (batch, K, halves, N / halves), then the program's.
 
-    With `transpose_b`, `b` is (batch, halves, N / halves, K).
+    With `transpose_b`, `b` is (batch, halves, N / halves, K). FP8 factors need that, and are followed
+    by their scales, each of shape (batch, sequences, *layout).
     """
 
     config: Config
@@ -49,13 +53,17 @@ class GemmKernel:
         problem = Problem(batch=a.shape[2], rows=a.shape[0], cols=b.shape[0], k=a.shape[1])
         down, across = count_clusters(config, problem)
         clusters = cutlass.min(problem.batch * down * across, self.multiprocessors // tiling.cluster_size)
-        name = f"jaxnorm_flex_gemm_{tiling.tile_m}x{tiling.tile_n}"
+        scales = operands[2:4] if cutlass.const_expr(config.factor_specs) else ()
+        name = (
+            f"jaxnorm_flex_gemm_{'fp8_' * (config.factor_specs is not None)}{tiling.tile_m}x{tiling.tile_n}"
+        )
         _kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
         _kernel(
             self,
-            tma.load_map(a, self.a_layout(tiling.tile_m), tiling.cluster_n),
-            tma.load_map(b, self.b_layout(config.tile_cols), tiling.cluster_m),
-            tuple(describe_arrays(config, operands[2:], results)),
+            tma.load_map(a, self.factors.a_layout(tiling.tile_m), tiling.cluster_n),
+            tma.load_map(b, self.factors.b_layout(config.tile_cols), tiling.cluster_m),
+            tuple(scales),
+            tuple(describe_arrays(config, operands[2 + len(scales) :], results)),
             tuple(problem),
         ).launch(
             grid=[clusters * tiling.cluster_size, 1, 1],
@@ -67,40 +75,43 @@ class GemmKernel:
         )
 
     @property
-    def element(self) -> Any:
-        return cutlass.BFloat16 if self.dtype == "bfloat16" else cutlass.Float16
-
-    def a_layout(self, rows: int) -> cute.ComposedLayout:
-        return tma.box_layout(self.element, (rows, TILE_K))
-
-    def b_layout(self, cols: int) -> cute.ComposedLayout:
-        return tma.box_layout(self.element, (cols, TILE_K), contiguous=int(self.transpose_b))
+    def factors(self) -> Factors:
+        return Factors(self.config, self.dtype, self.transpose_b)
 
 
 @cute.kernel
-def _kernel(gemm: cutlass.Constexpr, a: tma.TensorMap, b: tma.TensorMap, arrays: Any, problem: Any) -> None:
-    _Block(gemm, a, b, Arrays(*arrays), Problem(*problem)).run()
+def _kernel(
+    gemm: cutlass.Constexpr, a: tma.TensorMap, b: tma.TensorMap, scales: Any, arrays: Any, problem: Any
+) -> None:
+    _Block(gemm, a, b, scales, Arrays(*arrays), Problem(*problem)).run()
 
 
 class _Block:
-    """One thread block. A stage holds a tile of `a`, then one of `b`."""
+    """One thread block. Its shared memory holds the stages, the epilogue's buffers, and any scales."""
 
     def __init__(
-        self, gemm: GemmKernel, a: tma.TensorMap, b: tma.TensorMap, arrays: Arrays, problem: Problem
+        self,
+        gemm: GemmKernel,
+        a: tma.TensorMap,
+        b: tma.TensorMap,
+        scales: Sequence[cute.Tensor],
+        arrays: Arrays,
+        problem: Problem,
     ) -> None:
         self.gemm, self.config, self.tiling = gemm, gemm.config, gemm.config.tiling
-        self.a, self.b, self.arrays = a, b, arrays
+        self.a, self.b, self.scales, self.arrays, self.problem = a, b, scales, arrays, problem
         self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         self.schedule = Schedule(self.config, problem)
         config, allocator = self.config, SmemAllocator()
-        size = (
+        scales_offset = (
             config.stages * self.tiling.stage_bytes
             + CONSUMER_WARPS * config.warp_bytes
             + 2 * config.exchange_bytes
         )
+        size = scales_offset + config.stages * config.stage_scale_bytes
         memory = Int32(allocator.allocate(size, byte_alignment=1024).toint())
         barriers = allocator.allocate_array(Int64, 2 * config.stages + CONSUMER_WARPS * config.load_buffers)
-        self.ring = Ring(config, memory, barriers)
+        self.ring = Ring(config, memory, memory + scales_offset, barriers)
         self.queue_barriers = barriers + 2 * config.stages
 
     def initialize(self) -> None:
@@ -122,14 +133,6 @@ class _Block:
             cute.arch.griddepcontrol_wait()
         control.either(self.warp < CONSUMER_WARPS, self.consume, self.produce)
 
-    def a_rows(self, stage: Int32, first: Any, count: int) -> cute.Tensor:
-        address = self.ring.address(stage) + first * TILE_K * 2
-        return tma.shared_tensor(address, self.gemm.element, self.gemm.a_layout(count))
-
-    def b_cols(self, stage: Int32, first: int, count: int) -> cute.Tensor:
-        address = self.ring.address(stage) + (self.tiling.tile_m + first) * TILE_K * 2
-        return tma.shared_tensor(address, self.gemm.element, self.gemm.b_layout(count))
-
     def produce(self) -> None:
         def load_all() -> None:
             control.loop(0, self.schedule.tiles, 1, self.load_tile)
@@ -138,18 +141,26 @@ class _Block:
             self.ring.drain(self.schedule.tiles * self.schedule.tile_steps)
 
         cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
-        control.when(self.warp == CONSUMER_WARPS, load_all)
+        if self.scales:
+            control.either(self.warp == CONSUMER_WARPS, load_all, self.load_scales)
+        else:
+            control.when(self.warp == CONSUMER_WARPS, load_all)
+
+    def load_scales(self) -> None:
+        number = self.warp - (CONSUMER_WARPS + 1)
+        loader = ScaleLoader(self.config, self.scales, self.problem, self.schedule, self.ring, number)
+        control.loop(0, self.schedule.tiles, 1, loader.load_tile)
 
     def load_tile(self, turn: Int32) -> None:
         config, tiling, schedule, tile = self.config, self.tiling, self.schedule, self.schedule.tile(turn)
-        first = turn * schedule.tile_steps
+        factors, first = self.gemm.factors, turn * schedule.tile_steps
 
         def load_step(k: Int32) -> None:
             stage, barrier = self.ring.acquire(first + k, tiling.stage_bytes)
-            target = self.a_rows(stage, 0, tiling.tile_m)
+            target = factors.a_rows(self.ring.address(stage), 0, tiling.tile_m)
             tma.load(self.a, (tile.m, k, tile.batch), target, barrier, tiling.cluster_n, schedule.rank_n)
             for half in range(config.program.halves):
-                target = self.b_cols(stage, half * config.tile_cols, config.tile_cols)
+                target = factors.b_cols(self.ring.address(stage), half * config.tile_cols, config.tile_cols)
                 tma.load(
                     self.b, (tile.n, k, half, tile.batch), target, barrier, tiling.cluster_m, schedule.rank_m
                 )
@@ -164,52 +175,23 @@ class _Block:
         cute.arch.cp_async_bulk_wait_group(0, read=True)
 
     def compute_tile(self, thread: Thread, turn: Int32) -> None:
-        tiling, ring, first = self.tiling, self.ring, turn * self.schedule.tile_steps
-        shape = self.mma().partition_shape_C((SLAB_ROWS, tiling.tile_n))
-        slabs = [cute.make_rmem_tensor(shape, Float32) for _ in range(tiling.slabs)]
+        tiling, first = self.tiling, turn * self.schedule.tile_steps
         end = first + self.schedule.tile_steps
-
-        def next_step(step: Int32) -> None:
-            self.multiply(thread, slabs, ring.wait(step), accumulate=True)
-            warpgroup.wait_group(1)
-            ring.release(step - 1)
-
+        kind = ScaledMainLoop if self.scales else MainLoop
+        main_loop = kind(self.config, self.gemm.factors, self.ring, thread)
         if tiling.pingpong:
             mine = _TURN_BARRIER + thread.warpgroup
             control.when(turn > 0, lambda: cute.arch.barrier(barrier_id=mine, number_of_threads=256))
-        self.multiply(thread, slabs, ring.wait(first), accumulate=False)
+        main_loop.first_step(first)
         # Finding the tile and starting its loads hide behind those first wgmmas.
         earlier = turn >> 1 if tiling.pingpong else turn
         epilogue = TileEpilogue(self.config, self.arrays, thread, self.schedule.tile(turn), earlier)
-        control.loop(first + 1, end, 1, next_step)
+        control.loop(first + 1, end, 1, main_loop.next_step)
         if tiling.pingpong:
             other = _TURN_BARRIER + 1 - thread.warpgroup
             is_followed = turn + 1 < self.schedule.tiles
             control.when(
                 is_followed, lambda: cute.arch.barrier_arrive(barrier_id=other, number_of_threads=256)
             )
-        warpgroup.wait_group(0)
-        ring.release(end - 1)
-        epilogue.run(slabs)
-
-    def mma(self) -> cute.TiledMma:
-        b_major = OperandMajorMode.K if self.gemm.transpose_b else OperandMajorMode.MN
-        shape = (SLAB_ROWS, self.tiling.tile_n, 16)
-        op = warpgroup.MmaF16BF16Op(
-            self.gemm.element, Float32, shape, warpgroup.OperandSource.SMEM, OperandMajorMode.K, b_major
-        )
-        return cute.make_tiled_mma(op)
-
-    def multiply(self, thread: Thread, slabs: Sequence[cute.Tensor], stage: Int32, accumulate: bool) -> None:
-        """Start the wgmmas of one stage as a group."""
-        tiling, mma = self.tiling, self.mma()
-        part = mma.get_slice(0)
-        top = 0 if tiling.pingpong else thread.warpgroup * tiling.warpgroup_rows
-        a = mma.make_fragment_A(part.partition_A(self.a_rows(stage, top, tiling.warpgroup_rows)))
-        b = mma.make_fragment_B(part.partition_B(self.b_cols(stage, 0, tiling.tile_n)))
-        warpgroup.fence()
-        for k in range(TILE_K // 16):
-            mma.set(warpgroup.Field.ACCUMULATE, accumulate or k > 0)
-            for i, slab in enumerate(slabs):
-                cute.gemm(mma, slab, cute.append_ones(a[None, i, k]), b[None, None, k], slab)
-        warpgroup.commit_group()
+        main_loop.finish(end - 1)
+        epilogue.run(main_loop.slabs)

@@ -14,32 +14,47 @@ from jaxnorm.backends.cuda.ptx import assembly
 
 
 class Ring:
-    """The stages start at the address `memory`, and take two of `barriers` each."""
+    """The stages start at the address `memory`, and take two of `barriers` each.
 
-    def __init__(self, config: Config, memory: Int32, barriers: cute.Pointer) -> None:
+    The scales of FP8 factors lie apart, at `scales`, because a stage must start at a multiple of 1024 bytes.
+    """
+
+    def __init__(self, config: Config, memory: Int32, scales: Int32, barriers: cute.Pointer) -> None:
         self.tiling, self.stages, self._memory = config.tiling, config.stages, memory
+        self._scales, self._scale_bytes = scales, config.stage_scale_bytes
         self._full, self._empty = barriers, barriers + self.stages
 
     def initialize(self) -> None:
         readers = CONSUMER_WARPS // 2 if self.tiling.pingpong else CONSUMER_WARPS
+        writers = 1 + (32 if self._scale_bytes else 0)  # TMA, and the lanes that store scales
         for stage in range(self.stages):
-            cute.arch.mbarrier_init(self._full + stage, 1)
+            cute.arch.mbarrier_init(self._full + stage, writers)
             # A multicast writes to the neighbours' stages too, so their readers count.
             cute.arch.mbarrier_init(self._empty + stage, readers * self.tiling.cluster_size)
 
     def address(self, stage: Int32) -> Int32:
         return self._memory + stage * self.tiling.stage_bytes
 
+    def scales_address(self, stage: Int32) -> Int32:
+        return self._scales + stage * self._scale_bytes
+
+    def stage(self, step: Int32) -> Int32:
+        return assembly.divide(step, self.stages)[1]
+
     def acquire(self, step: Int32, size: int) -> tuple[Int32, cute.Pointer]:
         """Producer: wait for a free stage. Returns it, and the barrier that awaits `size` bytes."""
-        stage = self._wait_empty(step)
+        stage = self.wait_empty(step)
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(self._full + stage, size)
         return stage, self._full + stage
 
+    def publish_scales(self, stage: Int32) -> None:
+        """Producer: this lane has stored its share of the stage's scales."""
+        cute.arch.mbarrier_arrive(self._full + stage)
+
     def drain(self, steps: Int32) -> None:
         """Producer: outlive the last signals that the neighbours send to this block's barriers."""
-        control.loop(steps, steps + self.stages, 1, self._wait_empty)
+        control.loop(steps, steps + self.stages, 1, self.wait_empty)
 
     def wait(self, step: Int32) -> Int32:
         """Consumer: wait until the step's data has arrived. Returns its stage."""
@@ -49,11 +64,12 @@ class Ring:
 
     def release(self, step: Int32) -> None:
         """Consumer: this warp has finished reading the step's stage."""
-        barrier = self._empty + assembly.divide(step, self.stages)[1]
+        barrier = self._empty + self.stage(step)
         lane, blocks = cute.arch.lane_idx(), self.tiling.cluster_size
         control.when(lane < blocks, lambda: cute.arch.mbarrier_arrive(barrier, lane if blocks > 1 else None))
 
-    def _wait_empty(self, step: Int32) -> Int32:
+    def wait_empty(self, step: Int32) -> Int32:
+        """Producer: wait until all readers have left the step's stage. Returns the stage."""
         lap, stage = assembly.divide(step, self.stages)
         cute.arch.mbarrier_wait(self._empty + stage, (lap & 1) ^ 1)
         return stage

@@ -8,7 +8,7 @@ import cutlass
 from cutlass import Int32, cute
 
 from jaxnorm.backends.cuda import control
-from jaxnorm.backends.cuda.gemm.config import TILE_K, Config
+from jaxnorm.backends.cuda.gemm.config import Config
 from jaxnorm.backends.cuda.ptx import assembly
 
 
@@ -46,7 +46,7 @@ class Schedule:
         self._first, rank = assembly.divide(cute.arch.block_idx()[0], tiling.cluster_size)
         self._stride = cute.arch.grid_dim()[0] // tiling.cluster_size
         self.rank_n, self.rank_m = assembly.divide(rank, tiling.cluster_m)
-        self.tile_steps = cute.ceil_div(problem.k, TILE_K)
+        self.tile_steps = cute.ceil_div(problem.k, config.tile_k)
         remaining = problem.batch * self._down * self._across - self._first
         self.tiles = assembly.divide(remaining + self._stride - 1, self._stride)[0]
 

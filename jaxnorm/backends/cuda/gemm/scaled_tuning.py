@@ -1,0 +1,50 @@
+"""Which tiling is fastest for FP8 factors, and whether XLA would be faster still.
+
+Both follow from estimates in microseconds, whose constants were fitted to timings on an H100.
+"""
+
+import math
+
+from jaxnorm.backends.cuda.gemm.config import Config, Tiling
+from jaxnorm.spec.gemm import SCALE_BLOCK, GemmCall
+
+# The time of one step along K, on an idle GPU and on a full one. A partial sum takes 64 registers, which
+# leaves no room for an accumulator of 192.
+STEP_TIMES = {
+    Tiling(128, 256, pingpong=False, cluster_m=2): (0.62, 0.72),
+    Tiling(256, 128, pingpong=False, cluster_n=2): (0.63, 0.74),
+    Tiling(128, 128, pingpong=False): (0.33, 0.45),
+    Tiling(64, 128, pingpong=True): (0.25, 0.36),
+}
+_LAUNCH = 2.5
+_EPILOGUE = 1.0  # for a tile of 2**15 elements
+_FLOPS, _BYTES = 400e6, 3e6  # of XLA's float32 GEMM and of memory, in a microsecond
+
+
+def best_config(call: GemmCall, multiprocessors: int) -> Config | None:
+    configs = [Config.of(call, tiling) for tiling in STEP_TIMES]
+    usable = [config for config in configs if config.fits and _parts_have_one_scale(call, config)]
+    return min(usable, key=lambda config: kernel_time(call, config, multiprocessors), default=None)
+
+
+def kernel_time(call: GemmCall, config: Config, multiprocessors: int) -> float:
+    tiling = config.tiling
+    down = math.ceil(call.rows / (tiling.tile_m * tiling.cluster_m))
+    across = math.ceil(call.cols / (config.tile_cols * tiling.cluster_n))
+    load = math.ceil(call.batch / call.devices) * down * across / (multiprocessors // tiling.cluster_size)
+    idle, full = STEP_TIMES[tiling]
+    main_loop = call.k // SCALE_BLOCK * (idle + (full - idle) * min(1, load))
+    return _LAUNCH + math.ceil(load) * (main_loop + _EPILOGUE * tiling.tile_m * tiling.tile_n / 2**15)
+
+
+def is_worthwhile(call: GemmCall, config: Config, multiprocessors: int) -> bool:
+    """XLA writes both factors out as float32, and reads them again. It wins only by splitting a long K."""
+    batch, cols = math.ceil(call.batch / call.devices), call.cols * call.program.halves
+    moved = (1 + 4 + 4) * call.k * (call.rows + cols) + (4 + 4) * call.rows * cols
+    xla_time = 4 * _LAUNCH + batch * (moved / _BYTES + 2 * call.rows * cols * call.k / _FLOPS)
+    return kernel_time(call, config, multiprocessors) < xla_time
+
+
+def _parts_have_one_scale(call: GemmCall, config: Config) -> bool:
+    """The second half of N starts wherever the first ends, which need not be at the edge of a block."""
+    return call.program.halves == 1 or call.cols % config.part_cols == 0
