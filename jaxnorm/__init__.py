@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         layer_norm,
         rms_norm,
     )
+    from jaxnorm.ops.quantize import quantize
     from jaxnorm.ops.quantized import Quantized
 
 __version__ = "0.1.0"
@@ -44,6 +45,7 @@ __all__ = [
     "gemma_rms_norm",
     "inline_ptx",
     "layer_norm",
+    "quantize",
     "register_kernels",
     "rms_norm",
     "use_backend",
@@ -59,6 +61,7 @@ _MODULES = {
     "fold": "fold",
     "fuse": "fusion.api",
     "inline_ptx": "ops.gemm.inline_ptx",
+    "quantize": "ops.quantize",
 } | {name: "ops.norm.api" for name in __all__ if name.endswith("_norm")}
 
 if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name

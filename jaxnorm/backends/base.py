@@ -5,6 +5,7 @@ from typing import Protocol
 
 import jax
 
+from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.gemm import GemmCall
 from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, ForwardOutputs, NormSpec, Rows
 
@@ -53,7 +54,10 @@ class Backend(Protocol):
         """`rounded_to` is the dtype that `round_before_weight` rounded the normalised value to."""
 
     def gemm(self, call: GemmCall, automatic: bool) -> Callable[[Sequence[jax.Array]], Sequence[jax.Array]]:
-        """The launch of a GEMM, from `a`, `b` and the program's operands to the program's results.
+        """The launch of a GEMM, from `a`, `b`, any scales and the program's operands to its results.
 
         Raises `Unsupported` if no kernel serves the call or, where `automatic`, if XLA should be faster.
         """
+
+    def quantize(self, x: Type, spec: Fp8) -> Callable[[jax.Array], Sequence[jax.Array]]:
+        """The launch from `x` (1, sequences, S, N) to its values and scales. Or it raises `Unsupported`."""

@@ -1,17 +1,19 @@
-"""The result of FP8 group quantisation."""
+"""FP8 values with their scales."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorm.backends.reference import fp8
-from jaxnorm.backends.reference.tangents import straight_through
+from jaxnorm.backends.reference.tangents import straight_through, without_derivative
 from jaxnorm.sharding import partitions, with_partitions
-from jaxnorm.spec.fp8 import Fp8
+from jaxnorm.spec.fp8 import VALUES_DTYPE, Fp8
 
 
 @jax.tree_util.register_dataclass
@@ -31,14 +33,53 @@ class Quantized:
     unquantized: jax.Array | None
     spec: Fp8 = field(metadata={"static": True})
 
+    @classmethod
+    def from_arrays(cls, values: ArrayLike, scales: ArrayLike, spec: Fp8 | None = None) -> "Quantized":
+        """Values and scales that were quantised elsewhere, as in a published FP8 checkpoint.
+
+        Each value is multiplied by its scale, so pass what DeepSeek's and Qwen's checkpoints call
+        `weight_scale_inv`. Raises `ValueError` unless the shapes and dtypes are those that `spec` describes.
+
+        Example:
+            b = jaxnorm.Quantized.from_arrays(weight, weight_scale_inv, jaxnorm.Fp8(block_rows=128))
+        """
+        spec = checked_spec(spec)
+        if spec.keep_unquantized:
+            raise ValueError("from_arrays has no unquantised array to keep. Pass keep_unquantized=False.")
+        quantized = cls(_array("values", values), _array("scales", scales), None, spec)
+        check_arrays(quantized)
+        return quantized
+
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """Each value times its scale. Gradients pass straight through to `unquantized`."""
         check_arrays(self)
-        scales = lax.stop_gradient(self.scales)
-        if self.unquantized is None:  # a gradient reaches `values`, which raises
-            return fp8.dequantize(self.values, scales, self.spec).astype(dtype)
-        product = fp8.dequantize(lax.stop_gradient(self.values), scales, self.spec).astype(dtype)
-        return straight_through(with_partitions(product, partitions(self.unquantized)), self.unquantized)
+        quantized = with_one_gradient_path(self)
+        product = fp8.dequantize(quantized.values, quantized.scales, self.spec)
+        if self.unquantized is None:
+            return without_derivative(product, False).astype(dtype)
+        product = with_partitions(product.astype(dtype), partitions(self.unquantized))
+        return straight_through(product, self.unquantized)
+
+
+def with_one_gradient_path(quantized: Quantized) -> Quantized:
+    """Where `unquantized` takes the gradient, stops that of the values and scales, which would raise."""
+    if quantized.unquantized is None:
+        return quantized
+    values, scales = lax.stop_gradient((quantized.values, quantized.scales))
+    return replace(quantized, values=values, scales=scales)
+
+
+def checked_spec(spec: Any) -> Fp8:
+    """A `spec` argument, whose default is `Fp8()`."""
+    if spec is not None and not isinstance(spec, Fp8):
+        raise TypeError(f"spec must be a jaxnorm.Fp8, got {spec!r}.")
+    return spec or Fp8()
+
+
+def _array(name: str, value: Any) -> jax.Array:
+    if not isinstance(value, jax.Array | np.ndarray):
+        raise TypeError(f"{name} must be a JAX or NumPy array, got {type(value).__name__}. Convert it first.")
+    return jnp.asarray(value)
 
 
 def check_arrays(quantized: Quantized) -> None:
@@ -48,7 +89,7 @@ def check_arrays(quantized: Quantized) -> None:
     whose leaves are shardings, axes or placeholders.
     """
     values, scales, plain, spec = quantized.values, quantized.scales, quantized.unquantized, quantized.spec
-    if values.dtype != jnp.float8_e4m3fn:
+    if values.dtype != VALUES_DTYPE:
         raise ValueError(
             f"The values of a Quantized must be float8_e4m3fn, got {values.dtype}. "
             "If these are the bytes of FP8 values, use `values.view(jnp.float8_e4m3fn)`."

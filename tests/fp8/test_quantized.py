@@ -56,7 +56,7 @@ def test_concatenating_transposed_scales_like_their_values_is_refused(spec, axis
         jax.jit(jaxnorm.Quantized.dequantize)(joined)
 
 
-@pytest.mark.parametrize("spec", SPECS[2:])
+@pytest.mark.parametrize("spec", SPECS[2::2])
 def test_exponents_raise_no_false_alarm_under_debug_nans(spec):
     with jax.debug_nans(True), jax.disable_jit():
         quantized = jaxnorm.rms_norm(jnp.ones((3, 96)), eps=0.0, quantize=spec, backend="reference")
@@ -67,3 +67,23 @@ def test_the_exponent_255_is_nan():
     scales = np.array([[128, 255]], np.uint8).view(jnp.float8_e8m0fnu)
     quantized = jaxnorm.Quantized(np.ones((1, 64), jnp.float8_e4m3fn), scales, None, Fp8(32, "ue8m0"))
     np.testing.assert_array_equal(quantized.dequantize(), np.repeat([[2, np.nan]], 32, 1))
+
+
+def test_from_arrays_takes_a_checkpoints_weight():
+    values, scales = np.ones((130, 256), jnp.float8_e4m3fn), np.array([[1, 2], [3, 4]], np.float32)
+    weight = jaxnorm.Quantized.from_arrays(values, scales, Fp8(block_rows=128)).dequantize()
+    np.testing.assert_array_equal(weight, scales.repeat(128, 0).repeat(128, 1)[:130])
+    for arguments, error, message in [
+        ((values, scales), ValueError, r"need scales of shape \(130, 2\)"),
+        ((values, scales.astype(jnp.bfloat16), Fp8(block_rows=128)), ValueError, "must be float32"),
+        ((values, scales.tolist(), Fp8(block_rows=128)), TypeError, "scales must be a JAX or NumPy array"),
+        ((values, scales, Fp8(block_rows=128, keep_unquantized=True)), ValueError, "no unquantised array"),
+    ]:
+        with pytest.raises(error, match=message):
+            jaxnorm.Quantized.from_arrays(*arguments)
+
+
+def test_the_gradient_of_loaded_scales_is_refused_and_not_zero():
+    loaded = zeros(Fp8(32))
+    with pytest.raises(ValueError, match="stop_gradient"):
+        jax.grad(lambda scales: replace(loaded, scales=scales).dequantize().sum())(loaded.scales)

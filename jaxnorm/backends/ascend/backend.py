@@ -36,6 +36,9 @@ class AscendBackend:
     def gemm(self, call: GemmCall, automatic: bool) -> NoReturn:
         raise Unsupported("the ascend back end has no GEMM")
 
+    def quantize(self, x: Any, spec: Any) -> NoReturn:
+        raise Unsupported("the ascend back end quantises only inside a norm")
+
     def why_not(self, spec: NormSpec, rows: Rows, inputs: Any, results: Any) -> str | None:
         if rows.outer_rank or rows.inner_rank:
             return (

@@ -10,7 +10,9 @@ from jaxnorm.backends.base import Type
 from jaxnorm.backends.cuda import device
 from jaxnorm.backends.cuda.gemm import backend as gemm
 from jaxnorm.backends.cuda.norm import config
+from jaxnorm.backends.cuda.quantize import backend as quantize
 from jaxnorm.compiler.layout import Unsupported
+from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.gemm import GemmCall
 from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, ForwardOutputs, NormSpec, Rows
 
@@ -60,6 +62,11 @@ class CudaBackend:
         if reason := gemm.why_not(call) or (automatic and gemm.why_slower(call)):
             raise Unsupported(reason)
         return functools.partial(gemm.launch, call)
+
+    def quantize(self, x: Type, spec: Fp8) -> Callable[[jax.Array], Sequence[jax.Array]]:
+        if reason := quantize.why_not(x, spec):
+            raise Unsupported(reason)
+        return functools.partial(quantize.launch, spec=spec)
 
 
 BACKEND = CudaBackend()

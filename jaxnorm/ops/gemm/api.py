@@ -8,19 +8,21 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from jaxnorm.backends.choice import requested_backend
-from jaxnorm.backends.reference.gemm import product, product_type
+from jaxnorm.backends.reference.gemm import product
 from jaxnorm.compiler.graph import Graph
 from jaxnorm.ops import checks
 from jaxnorm.ops.gemm.op import CHECKPOINT_NAME, Gemm, GemmInputs, gemm_sizes
+from jaxnorm.ops.gemm.scaled import ScaledGemm
 from jaxnorm.ops.notes import mark_reference
+from jaxnorm.ops.quantized import Quantized, check_arrays, with_one_gradient_path
 from jaxnorm.sharding import varying_alike
 
 Result = TypeVar("Result")
 
 
 def flex_gemm(
-    a: ArrayLike,
-    b: ArrayLike,
+    a: ArrayLike | Quantized,
+    b: ArrayLike | Quantized,
     epilogue: Callable[[jax.Array], Result],
     *,
     transpose_b: bool = False,
@@ -32,6 +34,7 @@ def flex_gemm(
     Args:
         a: Of shape `(..., K)`.
         b: Of shape `(K, N)`, and of the dtype of `a`. The kernel takes bfloat16 and float16.
+            Both factors may instead be `Quantized`, which stand for their `dequantize()`; see docs/fp8.md.
         epilogue: A `jax.numpy` function from the float32 `(..., N)` product to any pytree of arrays. It
             may close over arrays, and gradients reach them. docs/flex_gemm.md lists what can be fused.
         transpose_b: `b` is `(N, K)`. Unlike passing `b.T`, this copies nothing.
@@ -47,20 +50,25 @@ def flex_gemm(
     """
     backend, transpose_b = requested_backend(backend), checks.switch("transpose_b", transpose_b)
     fast_math = checks.switch("fast_math", fast_math)
-    a, b = varying_alike(_checked_factors(a, b, transpose_b))
+    factors = varying_alike(_checked_factors(a, b, transpose_b))
     if not callable(epilogue):
         raise TypeError(f"epilogue must be a function of the product, got {type(epilogue).__name__}.")
-    if backend == "reference":  # plain JAX, which has forward mode too
-        a = mark_reference(a, "flex_gemm", backend, sizes=gemm_sizes(b, transpose_b))
-        return _named(epilogue(_named(product(a, b, transpose_b))))
+    op = ScaledGemm if isinstance(a, Quantized) else Gemm
 
-    graph, captured, tree = Graph.closure_converted(epilogue, product_type(a, b, transpose_b))
+    def in_plain_jax(reason: str = "") -> jax.Array:
+        left, right = (factor.dequantize() if op is ScaledGemm else factor for factor in factors)
+        left = mark_reference(left, "flex_gemm", backend, reason, gemm_sizes(right, transpose_b))
+        return _named(product(left, right, transpose_b))
+
+    if backend == "reference":  # plain JAX, which has forward mode too
+        return _named(epilogue(in_plain_jax()))
+
+    graph, captured, tree = Graph.closure_converted(epilogue, op.product_type(*factors, transpose_b))
     if culprits := sorted({equation.primitive.name for equation in graph.jaxpr.eqns if equation.effects}):
-        reason = f"the epilogue has side effects or collectives ({', '.join(culprits)})"
-        a = mark_reference(a, "flex_gemm", backend, reason, gemm_sizes(b, transpose_b))
-        results = graph(_named(product(a, b, transpose_b)), *captured)
+        acc = in_plain_jax(f"the epilogue has side effects or collectives ({', '.join(culprits)})")
+        results = graph(acc, *captured)
     else:
-        results = Gemm(graph, transpose_b, backend, fast_math)(GemmInputs(a, b, captured))
+        results = op(graph, transpose_b, backend, fast_math)(GemmInputs(*factors, captured))
     return jax.tree.unflatten(tree, _named(results))
 
 
@@ -68,13 +76,27 @@ def _named(tree: Any) -> Any:
     return jax.tree.map(lambda array: checkpoint_name(array, CHECKPOINT_NAME), tree)
 
 
-def _checked_factors(a: Any, b: Any, transpose_b: bool) -> tuple[jax.Array, jax.Array]:
+def _checked_factors(a: Any, b: Any, transpose_b: bool) -> tuple[Any, Any]:
+    if isinstance(a, Quantized) != isinstance(b, Quantized):
+        raise TypeError(
+            "a and b must both be Quantized, or neither. Pass the plain one through jaxnorm.quantize, or "
+            "call .dequantize(dtype) on the other."
+        )
+    if isinstance(a, Quantized):
+        check_arrays(a)
+        check_arrays(b)
+        _check_shapes(a.values, b.values, transpose_b)
+        return with_one_gradient_path(a), with_one_gradient_path(b)
     a, b = checks.float_array("a", a), checks.float_array("b", b)
     if a.dtype != b.dtype:
         raise TypeError(f"a and b must have one dtype, got {a.dtype} and {b.dtype}. Cast one with .astype.")
+    _check_shapes(a, b, transpose_b)
+    return a, b
+
+
+def _check_shapes(a: jax.Array, b: jax.Array, transpose_b: bool) -> None:
     if a.ndim == 0:
         raise ValueError("a must have shape (..., K), got a scalar.")
     if b.ndim != 2 or b.shape[transpose_b] != a.shape[-1]:
         wanted = f"(N, {a.shape[-1]})" if transpose_b else f"({a.shape[-1]}, N)"
         raise ValueError(f"b must have shape {wanted} for a of shape {a.shape}, got {b.shape}.")
-    return a, b

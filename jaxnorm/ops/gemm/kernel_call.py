@@ -109,6 +109,9 @@ class GemmKernelCall(KernelCall):
         return self._epilogue.evaluate(self._epilogue.outputs, known)
 
     def local(self, backend: Backend, shard: Shard) -> Launch:
+        return self._launch(backend, self._gemm_call(shard), shard)
+
+    def _gemm_call(self, shard: Shard) -> GemmCall:
         """The kernel's batch holds the examples, times the blocks of rows that XLA may still split off."""
         program, (a, b, *operands) = self._translation.program, shard.operands
         examples, k = math.prod(a.shape[: self._examples]), a.shape[-1]
@@ -127,7 +130,7 @@ class GemmKernelCall(KernelCall):
             )
             return batch, own_rows, array.shape[-3], array.shape[-2] * array.shape[-1]
 
-        call = GemmCall(
+        return GemmCall(
             program=program,
             dtype=a.dtype.name,
             transpose_b=self._transpose_b,
@@ -139,14 +142,24 @@ class GemmKernelCall(KernelCall):
             operand_shapes=tuple(map(matrix_shape, operands, program.operands)),
             result_shapes=tuple(map(matrix_shape, shard.results, program.results)),
         )
-        gemm = backend.gemm(call, shard.automatic)
-        b_matrix = (program.halves, cols, k) if self._transpose_b else (k, program.halves, cols)
-        shapes = [(batch, call.rows, k), (batch, *b_matrix), *call.operand_shapes]
+
+    def _launch(
+        self, backend: Backend, call: GemmCall, shard: Shard, scale_shapes: Sequence[tuple[int, ...]] = ()
+    ) -> Launch:
+        gemm, cols = backend.gemm(call, shard.automatic), (call.program.halves, call.cols)
+        b_matrix = (*cols, call.k) if self._transpose_b else (call.k, *cols)
+        shapes = [
+            (call.batch, call.rows, call.k),
+            (call.batch, *b_matrix),
+            *scale_shapes,
+            *call.operand_shapes,
+        ]
+        examples = math.prod(shard.operands[0].shape[: self._examples])
 
         def for_each_block(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
             """An array that has no rows to split is repeated."""
             parts = array.reshape(examples, -1, *shape[1:])
-            return jnp.broadcast_to(parts, (examples, blocks, *shape[1:])).reshape(shape)
+            return jnp.broadcast_to(parts, (examples, call.batch // examples, *shape[1:])).reshape(shape)
 
         def launch(*arrays: jax.Array) -> list[jax.Array]:
             results = gemm(list(map(for_each_block, arrays, shapes)))

@@ -36,6 +36,10 @@ class Gemm(Op):
     backend: str
     fast_math: bool = False
 
+    @staticmethod
+    def product_type(a: Any, b: Any, transpose_b: bool) -> Any:
+        return product_type(a, b, transpose_b)
+
     def reference(self, inputs: GemmInputs) -> list[jax.Array]:
         return self.epilogue(product(inputs.a, inputs.b, self.transpose_b), *inputs.captured)
 
@@ -47,10 +51,15 @@ class Gemm(Op):
 
     def batch(self, inputs: GemmInputs, mapped: GemmInputs, broadcast: Broadcast) -> tuple[Op, GemmInputs]:
         """The mapped axis becomes one more leading axis of `a`, and of `b` only if it must."""
-        a = inputs.a if mapped.a else broadcast(inputs.a)
-        b = inputs.b if mapped.b or inputs.b.ndim == 2 else broadcast(inputs.b)
-        a, b = varying_alike((a, b))
-        acc = product_type(a, b, self.transpose_b)
+
+        def with_axis(factor: Any, has_axis: Any) -> Any:
+            """An FP8 factor is a pytree, all of whose arrays need the axis."""
+            return jax.tree.map(lambda array, has: array if has else broadcast(array), factor, has_axis)
+
+        is_shared = jax.tree.leaves(inputs.b)[0].ndim == 2 and not any(jax.tree.leaves(mapped.b))
+        b = inputs.b if is_shared else with_axis(inputs.b, mapped.b)
+        a, b = varying_alike((with_axis(inputs.a, mapped.a), b))
+        acc = self.product_type(a, b, self.transpose_b)
         epilogue = self.epilogue.mapped([acc, *inputs.captured], [True, *mapped.captured])
         return dataclasses.replace(self, epilogue=epilogue), GemmInputs(a, b, inputs.captured)
 

@@ -69,6 +69,9 @@ class OpaqueBackend:
     def gemm(self, call, automatic):
         raise Unsupported("the opaque back end has no GEMM")
 
+    def quantize(self, x, spec):
+        raise Unsupported("the opaque back end quantises only inside a norm")
+
     def why_not(self, spec, rows, inputs, results):
         return "the handler does not round" if spec.round_before_weight or spec.round_residual else None
 

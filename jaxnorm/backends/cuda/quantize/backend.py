@@ -1,0 +1,39 @@
+"""Which calls the quantising kernel serves, and its launch."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxnorm.backends.cuda import device
+from jaxnorm.spec.fp8 import MAX_SCALE_BYTES, VALUES_DTYPE, Fp8
+
+
+def why_not(x: Any, spec: Fp8) -> str | None:
+    gpu = device.target()
+    if not gpu.has_fp8:
+        return f"{gpu.arch} has no FP8 conversion"
+    if x.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
+        return f"the kernel takes bfloat16, float16 and float32, not {x.dtype}"
+    if math.prod(spec.scales_shape(x.shape)) * spec.scales_dtype.itemsize > MAX_SCALE_BYTES:
+        return "the scales take 2 GiB or more"
+    return None
+
+
+def launch(x: jax.Array, spec: Fp8) -> list[jax.Array]:
+    """The values and scales of `x`, of shape (batch, sequences, S, N)."""
+    from jaxnorm.backends.cuda import runtime
+    from jaxnorm.backends.cuda.quantize.kernel import QuantizeKernel
+
+    gpu = device.target()
+    kernel = QuantizeKernel(spec, *_tile(x.shape, spec), gpu.uses_pdl)
+    results = [
+        jax.ShapeDtypeStruct(x.shape, VALUES_DTYPE),
+        jax.ShapeDtypeStruct(spec.scales_shape(x.shape), spec.scales_dtype),
+    ]
+    return runtime.launch(kernel, gpu.arch, [x], results)
+
+
+def _tile(shape: tuple[int, ...], spec: Fp8) -> tuple[int, int, int, int]:
+    return (128, 128, 512, 16) if spec.block_rows > 1 else (64, 128, 256, 16)
