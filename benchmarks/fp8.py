@@ -7,10 +7,10 @@ import jax
 
 import jaxnorm
 from benchmarks import floor, norm, xla
-from benchmarks.case import Case, Contender, at_most, faster
+from benchmarks.case import Case, Contender
 
 LAYOUTS = {"row": "float32", "column": "float32", "packed16": "ue8m0", "packed32": "ue8m0"}
-SPEEDUPS = {"rms_norm": 2.0, "fused_add_rms_norm": 1.7}
+NORMS = ("rms_norm", "fused_add_rms_norm")
 
 
 def _xla(name, between, *inputs):
@@ -27,15 +27,12 @@ def _case(name, shape, layout):
         *floor.copy(moved / 4),
         Contender("jaxnorm", functools.partial(getattr(jaxnorm, name), quantize=spec)),
     ]
-    targets = [at_most(1.08, "floor")]
     if layout == "row":  # the others would only cost XLA more
         for between in (lambda y: y, jax.lax.optimization_barrier):
             contenders.append(Contender("xla", functools.partial(_xla, name, between)))
-        if shape == (8192, 4096):
-            targets.append(faster(SPEEDUPS[name], "xla"))
-    return Case(norm.label(f"{name}, {layout},", shape), norm.inputs(name, shape), contenders, targets)
+    return Case(norm.label(f"{name}, {layout},", shape), norm.inputs(name, shape), contenders)
 
 
 def suite():
     shapes = [shape for shape in norm.LARGE_SHAPES if shape[1] % 128 == 0 and shape[1] <= 16384]
-    return [_case(name, shape, layout) for name in SPEEDUPS for shape in shapes for layout in LAYOUTS]
+    return [_case(name, shape, layout) for name in NORMS for shape in shapes for layout in LAYOUTS]

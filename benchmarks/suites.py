@@ -1,6 +1,6 @@
 """The suites by name."""
 
-from benchmarks import auto, costs, fold, fp8, fuse, gemm, norm
+from benchmarks import auto, costs, fold, fp8, fp8_gemm, fuse, gemm, norm
 
 SUITES = {
     "forward": norm.forward,
@@ -10,6 +10,7 @@ SUITES = {
     "fp8": fp8.suite,
     "gemm": gemm.suite,
     "auto": auto.suite,
+    "fp8_gemm": fp8_gemm.suite,
     "scaling": norm.scaling,
     "chain": norm.chain,
     "fold": fold.suite,

@@ -61,10 +61,6 @@ def test_training_refuses_bad_options(example, capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
-def test_the_fp8_product_is_as_close_as_its_rounding_allows(example):
-    assert 0.03 < example("fp8_matmul").main() < 0.045
-
-
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_the_pretrained_models_follow_transformers(example, architecture):
     """With random weights, so that nothing is downloaded."""

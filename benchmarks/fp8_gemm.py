@@ -1,0 +1,96 @@
+"""flex_gemm on FP8 factors beside cuBLAS with the same scales, an FP8 MLP, and `quantize`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+import jaxnorm
+from benchmarks import floor, xla
+from benchmarks.case import Case, Contender, Random
+from jaxnorm import epilogues
+
+SHAPES = [(8192, 14336, 4096), (16384, 3072, 1024)]  # (M, N, K)
+WEIGHTS = jaxnorm.Fp8(block_rows=128)
+EPILOGUES = {
+    "no epilogue": lambda acc: acc.astype(jnp.bfloat16),
+    "SwiGLU to FP8": lambda acc: epilogues.quantize(epilogues.swiglu(acc)),
+}
+
+
+def _factors(a, b):
+    return jaxnorm.quantize(a), jaxnorm.quantize(b, WEIGHTS)
+
+
+def _torch_quantize(x, block_rows):
+    import torch
+
+    blocks = x.float().reshape(-1, block_rows, x.shape[1] // 128, 128)
+    scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+    return (blocks / scales).reshape(x.shape).to(torch.float8_e4m3fn), scales[:, 0, :, 0]
+
+
+def _torch_factors(a, b):
+    """In the memory orders that cuBLAS asks for."""
+    (a, a_scales), (b, b_scales) = _torch_quantize(a, 1), _torch_quantize(b, 128)
+    return a, b.T, a_scales.T.contiguous().T, b_scales.T
+
+
+def _scaled_mm(*factors):
+    import torch
+
+    return torch._scaled_mm(*factors, out_dtype=torch.bfloat16)
+
+
+def _gemm_case(name, m, n, k):
+    ours = functools.partial(jaxnorm.flex_gemm, epilogue=EPILOGUES[name], transpose_b=True)
+    contenders = [
+        Contender("cublas", _scaled_mm, _torch_factors, needs="torch"),
+        Contender("cublas in bf16", jnp.inner),
+        Contender("jaxnorm", ours, _factors),
+    ]
+    return Case(f"{name}, {m} x {n} x {k}", (Random((m, k)), Random((n, k), scale=k**-0.5)), contenders)
+
+
+def _mlp_in_bfloat16(x, weight, gate_up, down):
+    gate, up = jnp.split(xla.rms_norm(x, weight) @ gate_up.T, 2, axis=-1)
+    return x + (jax.nn.silu(gate) * up) @ down.T
+
+
+def _mlp_in_fp8(x, weight, gate_up, down):
+    normalised = jaxnorm.rms_norm(x, weight, quantize=jaxnorm.Fp8())
+    hidden = jaxnorm.flex_gemm(normalised, gate_up, EPILOGUES["SwiGLU to FP8"], transpose_b=True)
+    return jaxnorm.flex_gemm(hidden, down, lambda acc: (acc + x).astype(x.dtype), transpose_b=True)
+
+
+def _quantized_weights(x, weight, *matrices):
+    return x, weight, *(jaxnorm.quantize(matrix, WEIGHTS) for matrix in matrices)
+
+
+def _mlp_case(tokens, width, hidden):
+    inputs = (
+        Random((tokens, width)),
+        Random((width,), scale=0.1, mean=1.0),
+        Random((2 * hidden, width), scale=width**-0.5),
+        Random((width, hidden), scale=hidden**-0.5),
+    )
+    contenders = [Contender("xla", _mlp_in_bfloat16), Contender("jaxnorm", _mlp_in_fp8, _quantized_weights)]
+    return Case(f"MLP, {tokens} x {width} -> {hidden} -> {width}", inputs, contenders)
+
+
+def _quantize_case(shape, block_rows):
+    moved = 2 + 1 + 4 / (128 * block_rows)  # bytes an element, where a copy moves 4
+    ours = functools.partial(jaxnorm.quantize, spec=jaxnorm.Fp8(block_rows=block_rows))
+    contenders = [*floor.copy(moved / 4), Contender("jaxnorm", ours)]
+    if block_rows == 1:
+        contenders.append(Contender("xla", xla.quantize))
+    return Case(f"quantize by {block_rows} x 128, {shape[0]} x {shape[1]}", (Random(shape),), contenders)
+
+
+def suite():
+    return [
+        *(_gemm_case(name, *shape) for shape in SHAPES for name in EPILOGUES),
+        _mlp_case(8192, 4096, 14336),
+        _quantize_case((16384, 4096), block_rows=1),
+        _quantize_case((14336, 4096), block_rows=128),
+    ]
