@@ -78,6 +78,7 @@ class Graph:
         self._operations: list[Operation] = []
         self._key: list[Any] = [*self.jaxpr.in_avals]
         self._numbers: dict[Value, int] = {}
+        self.read_by_custom_rules: set[Value] = set()  # the arguments of `custom_jvp` and `custom_vjp` calls
         self.inputs = [self._new_value(aval) for aval in self.jaxpr.in_avals]
         self.outputs = self._inline(self.jaxpr, self.inputs, caller=None)
         self._key += [self._numbers[value] for value in self.outputs]
@@ -181,6 +182,7 @@ class Graph:
         for equation in jaxpr.eqns:
             name, arguments = equation.primitive.name, [read(atom) for atom in equation.invars]
             if name in _CALLS:
+                self.read_by_custom_rules.update(arguments if name.startswith("custom_") else ())
                 body = equation.params["jaxpr" if "jaxpr" in equation.params else "call_jaxpr"]
                 results = self._inline(body, arguments, caller or equation)
             elif name == "gather" and self._reads_acc(arguments[0]) and (spelled := as_reduction(equation)):

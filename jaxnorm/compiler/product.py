@@ -20,5 +20,7 @@ def product_dtype(epilogue: Graph) -> str:
             uses.add(
                 str(operation.outputs[0].dtype) if operation.name == "convert_element_type" else "float32"
             )
-    is_rounded = len(uses) == 1 and uses <= set(HALF_TYPES) and not unrounded.intersection(epilogue.outputs)
-    return uses.pop() if is_rounded else "float32"
+    # A custom derivative could read the bits that its function rounds away.
+    if unrounded.intersection(epilogue.outputs) or unrounded & epilogue.read_by_custom_rules:
+        return "float32"
+    return uses.pop() if len(uses) == 1 and uses <= set(HALF_TYPES) else "float32"

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend import core
@@ -20,6 +20,7 @@ from jaxnorm.compiler.captures import Captures, Placed, keeps_order
 from jaxnorm.compiler.graph import Graph, Operation, Value
 from jaxnorm.compiler.layout import Frame, Layout, Mode, Unsupported
 from jaxnorm.compiler.product import product_dtype
+from jaxnorm.sharding import shard_counts
 from jaxnorm.spec.program import Bits, Matrix, Program
 
 MAX_GROUP_ROWS, MAX_GROUP_COLS = 128, 256
@@ -28,7 +29,7 @@ _MAX_DEPTH = 128  # of a chain of steps, each of which must wait for the one bef
 _COMPACT = 16  # a compact value has at most one element for so many of the accumulator's
 # The most that one partial result covers. These rows are one warp's, and combining warps would spill
 # registers. These columns divide every tile.
-_PARTIAL = {"rows": 16, "half": 2, "cols": 64}
+_PARTIAL_ROWS, _PARTIAL_COLS = 16, 64
 
 _REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "or": "max", "and": "min"}
 _GROUPS = (
@@ -42,12 +43,16 @@ _SUPPORTED = (
 
 
 class Translation(NamedTuple):
-    """`operands` and `results` are the epilogue's values for those of the program."""
+    """`operands` are the epilogue's values for those of the program, in order.
+
+    `results` are the values that the kernel stores, each with its index in the program's results. Values
+    that have the same bits share one.
+    """
 
     program: Program
     frame: Frame
     operands: list[Placed]
-    results: list[Placed]
+    results: dict[Placed, int]
 
 
 class _Held(NamedTuple):
@@ -76,6 +81,17 @@ def translate(epilogue: Graph, max_row_period: int | None = None, fast_math: boo
         return _Translator(epilogue, Frame(rows, 2, cols // 2), max_row_period, fast_math).run()
 
 
+def _partial_extents(acc: Any) -> dict[str, int]:
+    """The largest groups for partial results that an Explicit mesh does not cut."""
+    *counts, col_shards = shard_counts(acc)
+    innermost = max((axis for axis, count in enumerate(counts) if count > 1), default=0)
+    rows, cols = (
+        math.prod(acc.shape[innermost:-1]) // math.prod(counts[innermost:]),
+        acc.shape[-1] // col_shards,
+    )
+    return {"rows": math.gcd(rows, _PARTIAL_ROWS), "half": 2, "cols": math.gcd(cols, _PARTIAL_COLS)}
+
+
 def _reduction_kind(operation: Operation) -> str | None:
     kind = operation.name.removeprefix("reduce_")
     return kind if kind != operation.name and kind in _REDUCTIONS else None
@@ -89,6 +105,7 @@ class _Translator:
         self.after: dict[Value, str] = {}  # with the reason why the kernel does not compute it
         self.captures = Captures(self.builder, frame, max_row_period)
         self.max_group_rows = min(MAX_GROUP_ROWS, max_row_period or MAX_GROUP_ROWS)
+        self.partial = _partial_extents(epilogue.jaxpr.in_avals[0])
         self.operations = epilogue.needed(epilogue.outputs)
 
     def run(self) -> Translation:
@@ -150,12 +167,17 @@ class _Translator:
             depths.append(1 + max((depths[arg] for arg in step.args), default=0))
         if max(depths) > _MAX_DEPTH:
             raise Unsupported(f"the epilogue has a chain of {max(depths)} steps, over {_MAX_DEPTH}")
-        sources = tuple(numbers[self.held[value].step] for value in stored)
-        results = tuple(Matrix(str(v.dtype), kept[s].varies) for v, s in zip(stored, sources, strict=True))
-        program = Program(
-            tuple(kept), tuple(matrices), results, sources, self.frame.halves, product_dtype(self.epilogue)
-        )
-        return Translation(program, self.frame, operands, [Placed(v, self.held[v].layout) for v in stored])
+        distinct: dict[tuple[int, str], int] = {}
+        placed = {}
+        for value in stored:
+            source, layout = self.held[value]
+            placed[Placed(value, layout)] = distinct.setdefault(
+                (numbers[source], str(value.dtype)), len(distinct)
+            )
+        results = tuple(Matrix(dtype, kept[source].varies) for source, dtype in distinct)
+        sources, dtype = tuple(source for source, _ in distinct), product_dtype(self.epilogue)
+        program = Program(tuple(kept), tuple(matrices), results, sources, self.frame.halves, dtype)
+        return Translation(program, self.frame, operands, placed)
 
     def apply(self, operation: Operation) -> list[_Held]:
         name, params, source = operation.name, operation.params, operation.inputs[0]
@@ -228,8 +250,15 @@ class _Translator:
         group = layouts.concatenated(modes[axis] for axis in axes)
         rows = layouts.size(mode for axis, mode in self.frame.within_axes(group) if axis == "rows")
         # Even where one tile would hold all the rows, partial results let them be sharded.
-        if rows == self.frame.rows > _PARTIAL["rows"] and not self.flows_back(operation.outputs[0]):
+        if rows == self.frame.rows > self.partial["rows"] and not self.flows_back(operation.outputs[0]):
             raise Unsupported(f"it spans all {rows} rows, and partial results need an even number")
+        is_cut = shard_counts(self.epilogue.jaxpr.in_avals[0])[-1] > 1
+        if (
+            is_cut
+            and layouts.size(group) // rows == self.frame.cols
+            and not self.flows_back(operation.outputs[0])
+        ):
+            raise Unsupported("it spans the columns of several devices")
         step = self.builder.rounded(self.combined(source, kind, group), source.dtype)
         return _Held(step, layouts.concatenated(d for axis, d in enumerate(modes) if axis not in axes))
 
@@ -256,9 +285,9 @@ class _Translator:
         """The modes of a group that the kernel reduces. It leaves the rows alone if the columns suffice."""
         units = {name: axis.stride for name, axis in zip(Bits._fields, self.frame.axes, strict=True)}
         taken = [
-            (axis, Mode(mode.stride * units[axis], math.gcd(mode.size, _PARTIAL[axis] // mode.stride)))
+            (axis, Mode(mode.stride * units[axis], math.gcd(mode.size, self.partial[axis] // mode.stride)))
             for axis, mode in self.frame.within_axes(whole)
-            if _PARTIAL[axis] % mode.stride == 0
+            if self.partial[axis] % mode.stride == 0
         ]
         columns = layouts.concatenated([mode] for axis, mode in taken if axis != "rows")
         return columns if layouts.size(columns) >= _COMPACT else layouts.concatenated([m] for _, m in taken)

@@ -11,6 +11,7 @@ from jaxnorm.backends.choice import requested_backend
 from jaxnorm.backends.reference.gemm import product
 from jaxnorm.compiler.graph import Graph
 from jaxnorm.ops import checks
+from jaxnorm.ops.gemm import axes
 from jaxnorm.ops.gemm.op import CHECKPOINT_NAME, Gemm, GemmInputs, gemm_sizes
 from jaxnorm.ops.gemm.scaled import ScaledGemm
 from jaxnorm.ops.notes import mark_reference
@@ -26,6 +27,7 @@ def flex_gemm(
     epilogue: Callable[[jax.Array], Result],
     *,
     transpose_b: bool = False,
+    batch_dims: int = 0,
     fast_math: bool = False,
     backend: str | None = None,
 ) -> Result:
@@ -33,11 +35,13 @@ def flex_gemm(
 
     Args:
         a: Of shape `(..., K)`.
-        b: Of shape `(K, N)`, and of the dtype of `a`. The kernel takes bfloat16 and float16.
+        b: Of shape `(K, N)`, and of the dtype of `a`. The kernel takes bfloat16 and float16. N may be
+            several axes, as in `(K, heads, size)`, and the product then ends in those.
             Both factors may instead be `Quantized`, which stand for their `dequantize()`; see docs/fp8.md.
         epilogue: A `jax.numpy` function from the float32 `(..., N)` product to any pytree of arrays. It
             may close over arrays, and gradients reach them. docs/flex_gemm.md lists what can be fused.
         transpose_b: `b` is `(N, K)`. Unlike passing `b.T`, this copies nothing.
+        batch_dims: So many leading axes of `a` lead `b` too, which then holds a matrix for each example.
         fast_math: The kernel may keep float32 where the epilogue rounds, and approximate `tanh`.
         backend: `"auto"`, `"cuda"` or `"reference"`; `None` takes the ambient choice.
 
@@ -50,10 +54,13 @@ def flex_gemm(
     """
     backend, transpose_b = requested_backend(backend), checks.switch("transpose_b", transpose_b)
     fast_math = checks.switch("fast_math", fast_math)
-    factors = varying_alike(_checked_factors(a, b, transpose_b))
+    a, b = varying_alike(_checked_factors(a, b, transpose_b, batch_dims))
     if not callable(epilogue):
         raise TypeError(f"epilogue must be a function of the product, got {type(epilogue).__name__}.")
     op = ScaledGemm if isinstance(a, Quantized) else Gemm
+    if op is Gemm:
+        b, epilogue = axes.merge_columns(b, epilogue, transpose_b, batch_dims)
+    factors: tuple[Any, Any] = a, b
 
     def in_plain_jax(reason: str = "") -> jax.Array:
         left, right = (factor.dequantize() if op is ScaledGemm else factor for factor in factors)
@@ -76,7 +83,7 @@ def _named(tree: Any) -> Any:
     return jax.tree.map(lambda array: checkpoint_name(array, CHECKPOINT_NAME), tree)
 
 
-def _checked_factors(a: Any, b: Any, transpose_b: bool) -> tuple[Any, Any]:
+def _checked_factors(a: Any, b: Any, transpose_b: bool, batch_dims: int) -> tuple[Any, Any]:
     if isinstance(a, Quantized) != isinstance(b, Quantized):
         raise TypeError(
             "a and b must both be Quantized, or neither. Pass the plain one through jaxnorm.quantize, or "
@@ -85,18 +92,14 @@ def _checked_factors(a: Any, b: Any, transpose_b: bool) -> tuple[Any, Any]:
     if isinstance(a, Quantized):
         check_arrays(a)
         check_arrays(b)
-        _check_shapes(a.values, b.values, transpose_b)
+        axes.check_shapes(a.values.shape, b.values.shape, transpose_b, batch_dims)
+        if b.values.ndim > 2:
+            raise ValueError(
+                f"a Quantized b must be a matrix, got shape {b.values.shape}. Use jax.vmap for a batch."
+            )
         return with_one_gradient_path(a), with_one_gradient_path(b)
     a, b = checks.float_array("a", a), checks.float_array("b", b)
     if a.dtype != b.dtype:
         raise TypeError(f"a and b must have one dtype, got {a.dtype} and {b.dtype}. Cast one with .astype.")
-    _check_shapes(a, b, transpose_b)
+    axes.check_shapes(a.shape, b.shape, transpose_b, batch_dims)
     return a, b
-
-
-def _check_shapes(a: jax.Array, b: jax.Array, transpose_b: bool) -> None:
-    if a.ndim == 0:
-        raise ValueError("a must have shape (..., K), got a scalar.")
-    if b.ndim != 2 or b.shape[transpose_b] != a.shape[-1]:
-        wanted = f"(N, {a.shape[-1]})" if transpose_b else f"({a.shape[-1]}, N)"
-        raise ValueError(f"b must have shape {wanted} for a of shape {a.shape}, got {b.shape}.")

@@ -90,8 +90,8 @@ class GemmKernelCall(KernelCall):
             for placed, matrix in zip(operands, program.operands, strict=True)
         ]
         self._stores = [
-            Move.between(sum(self._axes(matrix), ()), placed.layout, placed.value.shape)
-            for placed, matrix in zip(results, program.results, strict=True)
+            Move.between(sum(self._axes(program.results[index]), ()), placed.layout, placed.value.shape)
+            for placed, index in results.items()
         ]
         self.key = repr((program, transpose_b))
 
@@ -104,8 +104,8 @@ class GemmKernelCall(KernelCall):
 
     def after(self, inputs: Any, results: Sequence[jax.Array]) -> list[jax.Array]:
         known = self._known(inputs)
-        for placed, move, result in zip(self._translation.results, self._stores, results, strict=True):
-            known[placed.value] = move(result)
+        for (placed, index), move in zip(self._translation.results.items(), self._stores, strict=True):
+            known[placed.value] = move(results[index])
         return self._epilogue.evaluate(self._epilogue.outputs, known)
 
     def local(self, backend: Backend, shard: Shard) -> Launch:

@@ -12,6 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxnorm.backends.reference.gemm import product, product_type
 from jaxnorm.compiler.graph import Graph
+from jaxnorm.compiler.product import product_dtype
 from jaxnorm.ops.gemm.kernel_call import GemmKernelCall
 from jaxnorm.ops.op import Broadcast, Op
 from jaxnorm.sharding import varying_alike
@@ -41,7 +42,11 @@ class Gemm(Op):
         return product_type(a, b, transpose_b)
 
     def reference(self, inputs: GemmInputs) -> list[jax.Array]:
-        return self.epilogue(product(inputs.a, inputs.b, self.transpose_b), *inputs.captured)
+        """Where the epilogue rounds first, XLA's GEMM does, unless a mesh might then sum rounded parts."""
+        a, b, captured = inputs
+        has_mesh = not all(jax.typeof(factor).sharding.mesh.empty for factor in (a, b))
+        dtype = a.dtype if a.dtype == product_dtype(self.epilogue) and not has_mesh else "float32"
+        return self.epilogue(product(a, b, self.transpose_b, dtype).astype("float32"), *captured)
 
     def describe(self, types: GemmInputs) -> tuple[str, str]:
         return "flex_gemm", gemm_sizes(types.b, self.transpose_b)
@@ -64,15 +69,20 @@ class Gemm(Op):
         return dataclasses.replace(self, epilogue=epilogue), GemmInputs(a, b, inputs.captured)
 
     def forward(self, inputs: GemmInputs, wanted: GemmInputs) -> tuple[Any, Any]:
-        """The kernel stores the product too. Under `jit` that is dropped if the gradient does not read it."""
-        acc, *results = self._with_epilogue(lambda acc, *rest: [acc, *self.epilogue(acc, *rest)])(inputs)
+        """The kernel stores the product too, in 16 bits if the epilogue rounds it first anyway.
+
+        Under `jit` it is dropped if the gradient does not read it.
+        """
+        dtype = product_dtype(self.epilogue)
+        saving = self._with_epilogue(lambda acc, *rest: [acc.astype(dtype), *self.epilogue(acc, *rest)])
+        acc, *results = saving(inputs)
         return results, (checkpoint_name(acc, CHECKPOINT_NAME), inputs)
 
     def backward(self, saved: Any, cotangents: Sequence[Any], wanted: GemmInputs) -> GemmInputs:
         """The epilogue's own derivative, and then two of XLA's GEMMs."""
         acc, (a, b, captured) = saved
         free = [0, *(1 + i for i, aval in enumerate(wanted.captured) if aval is not None)]
-        dacc, *dcaptured = self.epilogue.pullback([acc, *captured], free, cotangents)
+        dacc, *dcaptured = self.epilogue.pullback([acc.astype("float32"), *captured], free, cotangents)
         dacc = dacc.astype(a.dtype)  # as for an unfused layer; in float32 the GEMMs would run at half speed
         dot = partial(product, transpose_b=self.transpose_b, dtype=a.dtype)
         (da,) = jax.linear_transpose(lambda a: dot(a, b), a)(dacc) if wanted.a else (None,)
