@@ -94,8 +94,8 @@ def patch(model: Model) -> Model:
     if not any(isinstance(layer, RMSNorm | LayerNorm) for layer in layers):
         warnings.warn(
             f"patch changed nothing, because {type(model).__name__} holds no nnx.RMSNorm or nnx.LayerNorm "
-            "(subclasses do not count). If its norms are a class of your own, call jaxnorm.rms_norm or "
-            "jaxnorm.layer_norm in that class.",
+            "(subclasses do not count). If its norms are a class of your own, call jaxnorm.rms_norm in that "
+            "class, or wrap the loss in jaxnorm.flax.nnx.fuse, which finds norms by their arithmetic.",
             stacklevel=2,
         )
     return model
