@@ -8,6 +8,8 @@ TEST_GROUPS ?= test test-torch
 # On a machine with an NVIDIA GPU, the extra that its driver can run.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | sed -n '1s/^\([0-9]*\)\..*/\1/p')
 EXTRA := $(if $(DRIVER),[cuda$(shell [ $(DRIVER) -ge 580 ] && echo 13 || echo 12)])
+# A GPU gets a model that is large enough to keep it busy.
+DEMO_SIZE := $(if $(DRIVER),--width 1024 --layers 4 --batch 64 --length 256)
 
 # Packages are installed without bytecode, which Python then writes for the few modules it imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -15,7 +17,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test lint clean
 
 demo: .venv-demo/installed
-	.venv-demo/bin/python examples/train_lm.py $(ARGS)
+	.venv-demo/bin/python examples/train_lm.py $(DEMO_SIZE) $(ARGS)
 
 test: $(TEST_VENV)/installed
 	$(TEST_VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)

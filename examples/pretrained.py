@@ -1,11 +1,15 @@
 """Runs a published checkpoint in JAX with jaxnorm, and compares logits and greedy text with Transformers'.
 
+It does so with calls to jaxnorm's norms. Then it writes them in plain `jax.numpy`, wraps the model in
+`jaxnorm.fuse`, and compares the logits and the loss.
+
 pip install torch transformers flax
 python examples/pretrained.py HuggingFaceTB/SmolLM2-135M-Instruct     # RMSNorm
 python examples/pretrained.py openai-community/gpt2                   # LayerNorm
 """
 
 import argparse
+import collections
 import functools
 from pathlib import Path
 
@@ -26,13 +30,21 @@ def attend(q, k, v):
     return jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(len(q), -1)
 
 
-def llama(config, weights, tokens):
+def plain_add_norm(x, residual, weight, bias=None, *, eps, **_):
+    """In float32: LayerNorm if there is a bias, and otherwise RMSNorm."""
+    stream = x + residual
+    centred = stream if bias is None else stream - stream.mean(-1, keepdims=True)
+    y = centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + eps) * weight
+    return y if bias is None else y + bias, stream
+
+
+def llama(config, weights, tokens, add_norm=jaxnorm.fused_add_rms_norm):
     """The logits, and the arguments of each norm."""
     calls = []
 
     def norm(name, x, stream):
         calls.append({"x": x, "residual": stream, "weight": weights[f"{name}.weight"]})
-        return jaxnorm.fused_add_rms_norm(**calls[-1], eps=config.rms_norm_eps, round_before_weight=True)
+        return add_norm(**calls[-1], eps=config.rms_norm_eps, round_before_weight=True)
 
     def linear(name, x):
         return x @ weights[f"{name}.weight"].T
@@ -52,12 +64,12 @@ def llama(config, weights, tokens):
     return linear("lm_head", norm("model.norm", x, stream)[0]), calls
 
 
-def gpt2(config, weights, tokens):
+def gpt2(config, weights, tokens, add_norm=jaxnorm.fused_add_layer_norm):
     calls = []
 
     def norm(name, x, stream):
         calls.append({"x": x, "residual": stream} | {n: weights[f"{name}.{n}"] for n in ("weight", "bias")})
-        return jaxnorm.fused_add_layer_norm(**calls[-1], eps=config.layer_norm_epsilon)
+        return add_norm(**calls[-1], eps=config.layer_norm_epsilon)
 
     def linear(name, x):
         return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
@@ -75,12 +87,22 @@ def gpt2(config, weights, tokens):
 MODELS = {"llama": llama, "gpt2": gpt2}
 
 
-def compare(model, prompt, count):
-    """Greedy tokens from JAX and from Transformers, the logits' relative error, and the norms' inputs."""
+def in_jax(model):
+    """The function of weights and tokens that stands for a model of Transformers, and its weights."""
     if model.config.model_type not in MODELS:
         raise SystemExit(f"This example has {' and '.join(MODELS)} models, not {model.config.model_type}.")
     weights = {name: jnp.asarray(tensor.numpy()) for name, tensor in model.state_dict().items()}
-    forward = jax.jit(functools.partial(MODELS[model.config.model_type], model.config))
+    return functools.partial(MODELS[model.config.model_type], model.config), weights
+
+
+def relative_error(actual, expected):
+    return float(np.abs(actual - expected).max() / np.abs(expected).max())
+
+
+def compare(model, prompt, count):
+    """Greedy tokens from JAX and from Transformers, the logits' relative error, and the norms' inputs."""
+    forward, weights = in_jax(model)
+    forward = jax.jit(forward)
 
     # Attention is causal, so the tokens still to come can be padding, and one compilation serves.
     ours, theirs = ([*prompt, *[0] * count] for _ in range(2))
@@ -89,7 +111,29 @@ def compare(model, prompt, count):
             logits, calls = forward(weights, np.array(ours))
             expected = model(torch.tensor([theirs])).logits[0].numpy()
             ours[position], theirs[position] = (int(a[position - 1].argmax()) for a in (logits, expected))
-    return ours, theirs, float(np.abs(logits - expected).max() / np.abs(expected).max()), calls
+    return ours, theirs, relative_error(logits, expected), calls
+
+
+def compare_fused(model, tokens):
+    """The relative errors of the logits and of the loss through `fuse`, and the loss's explanation."""
+    forward, weights = in_jax(model)
+
+    def logits(weights, tokens):
+        return forward(weights, tokens, plain_add_norm)[0]
+
+    def loss(weights, tokens):
+        log_probabilities = jax.nn.log_softmax(logits(weights, tokens[:-1]))
+        return -jnp.take_along_axis(log_probabilities, tokens[1:, None], axis=-1).mean()
+
+    with jax.default_matmul_precision("highest"), torch.no_grad():
+        ours = [jax.jit(jaxnorm.fuse(function))(weights, np.array(tokens)) for function in (logits, loss)]
+        calls = jaxnorm.explain(jaxnorm.fuse(loss), weights, np.array(tokens))
+        theirs = model(torch.tensor([tokens]), labels=torch.tensor([tokens]))
+    return (
+        relative_error(ours[0], theirs.logits[0].numpy()),
+        relative_error(ours[1], theirs.loss.numpy()),
+        calls,
+    )
 
 
 def save_activations(path, calls, norms=8):
@@ -114,9 +158,15 @@ def main():
     ours, theirs, error, calls = compare(model, tokenizer.encode(options.prompt), options.tokens)
     print(f"jaxnorm:      {tokenizer.decode(ours)!r}\nTransformers: {tokenizer.decode(theirs)!r}")
     print(f"The logits differ by at most {error:.1e} of the largest.")
+    *fused_errors, explanation = compare_fused(model, theirs)
+    print("Through fuse, the logits differ by {:.1e} and the loss by {:.1e}.".format(*fused_errors))
+    for (operation, backend, reason), count in collections.Counter(
+        (call.operation, call.backend, call.reason) for call in explanation
+    ).items():
+        print(f"  {count} x {operation}: {backend} ({reason})")
     if options.activations:
         save_activations(options.activations, calls)
-    if ours != theirs or not error < TOLERANCE:
+    if ours != theirs or not all(each < TOLERANCE for each in (error, *fused_errors)):
         raise SystemExit("The two do not agree.")
 
 

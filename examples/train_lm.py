@@ -1,5 +1,7 @@
 """Trains a small Llama-style model on the bytes of a text, by default Python's own standard library.
 
+The model is ordinary Flax, and its loss goes through `jaxnorm.fuse`.
+
 python examples/train_lm.py
 python examples/train_lm.py --mesh data=2,fsdp=2,tensor=2
 python examples/train_lm.py --backend cuda reference --losses losses.json
@@ -10,7 +12,9 @@ import collections
 import functools
 import json
 import math
+import statistics
 import sysconfig
+import time
 from pathlib import Path
 
 import jax
@@ -32,7 +36,12 @@ TOKENS = P(("data", "fsdp"), "sequence")
 # Tensor parallelism splits the features inside each branch: its first layers by column, and its last by row.
 LAYER_SPECS = dict.fromkeys(("q", "k", "v", "gate", "up"), P("fsdp", "tensor"))
 LAYER_SPECS |= dict.fromkeys(("out", "down"), P("tensor", "fsdp"))
-NORMS = ("jaxnorm", "flax", "folded")
+NORMS = {
+    "fuse": "Flax's layers, through jaxnorm.fuse (the default)",
+    "jaxnorm": "jaxnorm's norm layers",
+    "folded": "jaxnorm's folded chains",
+    "flax": "Flax's layers alone",
+}
 
 
 def positive(text):
@@ -53,7 +62,8 @@ def parse(arguments):
     parser.add_argument("--text", type=Path, help="the file to train on")
     for name, default in {"steps": 400, "batch": 16, "length": 96, "width": 128, "layers": 2}.items():
         parser.add_argument(f"--{name}", type=positive, default=default, help=f"default {default}")
-    parser.add_argument("--norm", choices=NORMS, default="jaxnorm", help="whose norm layers to use")
+    meanings = "\n".join(f"{name}: {meaning}" for name, meaning in NORMS.items())
+    parser.add_argument("--norm", choices=NORMS, default="fuse", help=meanings)
     parser.add_argument(
         "--mesh", type=mesh_sizes, default="data=1", help="such as data=2,sequence=2,tensor=2"
     )
@@ -94,14 +104,14 @@ def make_mesh(sizes):
     return jax.make_mesh(sizes, MESH_AXES, (AxisType.Auto,) * len(sizes), devices=jax.devices()[:count])
 
 
-def make_model(options, mesh):
+def make_model(options, mesh, norm):
     def constrain(x):
         return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, TOKENS)) if mesh.size > 1 else x
 
     dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
-    model_class = FoldedLlama if options.norm == "folded" else Llama
+    model_class = FoldedLlama if norm == "folded" else Llama
     model = model_class(options.width, options.layers, dtype=dtype, rngs=nnx.Rngs(0), constrain=constrain)
-    return jaxnorm.flax.nnx.patch(model) if options.norm == "jaxnorm" else model
+    return jaxnorm.flax.nnx.patch(model) if norm == "jaxnorm" else model
 
 
 def partition_spec(path, array):
@@ -110,11 +120,13 @@ def partition_spec(path, array):
     return specs[0] if specs else P("fsdp") if array.ndim else P()
 
 
-def train(options, text, mesh):
-    """The loss at each step."""
-    model = make_model(options, mesh)
-    graph, parameters = nnx.split(model)
-    optimizer = optax.adamw(optax.warmup_cosine_decay_schedule(0, 3e-3, options.steps // 10, options.steps))
+def make_step(options, mesh, norm):
+    """The training step, and the first state of the parameters and the optimizer."""
+    graph, parameters = nnx.split(make_model(options, mesh, norm))
+    peak_rate = 3e-3 * min(1, 128 / options.width)
+    optimizer = optax.adamw(
+        optax.warmup_cosine_decay_schedule(0, peak_rate, options.steps // 10, options.steps)
+    )
     state = (parameters, optimizer.init(parameters))
     shardings = jax.tree.map_with_path(lambda *leaf: NamedSharding(mesh, partition_spec(*leaf)), state)
     state = jax.device_put(state, shardings)
@@ -123,6 +135,9 @@ def train(options, text, mesh):
         logits = nnx.merge(graph, parameters)(tokens)
         return optax.softmax_cross_entropy_with_integer_labels(logits, following).mean()
 
+    if norm == "fuse":
+        loss = jaxnorm.fuse(loss)
+
     @functools.partial(jax.jit, donate_argnums=0, out_shardings=(shardings, None))
     def step(state, batch):
         parameters, moments = state
@@ -130,21 +145,49 @@ def train(options, text, mesh):
         updates, moments = optimizer.update(gradients, moments, parameters)
         return (optax.apply_updates(parameters, updates), moments), value
 
-    rng = np.random.default_rng(0)
+    return step, state
 
-    def draw_batch():
+
+def batches(options, text, mesh):
+    """Tokens, and the token that follows each."""
+    rng = np.random.default_rng(0)
+    while True:
         starts = rng.integers(text.size - options.length, size=(options.batch, 1))
         windows = text[starts + np.arange(options.length + 1)].astype(np.int32)
-        return jax.device_put((windows[:, :-1], windows[:, 1:]), NamedSharding(mesh, TOKENS))
+        yield jax.device_put((windows[:, :-1], windows[:, 1:]), NamedSharding(mesh, TOKENS))
 
-    for call, count in collections.Counter(jaxnorm.explain(step, state, draw_batch())).items():
+
+def train(options, text, mesh):
+    """The loss at each step."""
+    step, state = make_step(options, mesh, options.norm)
+    data = batches(options, text, mesh)
+    for call, count in collections.Counter(map(str, jaxnorm.explain(step, state, next(data)))).items():
         print(f"{count} x {call}")
     losses = []
     for _ in (progress := tqdm(range(options.steps), unit="step")):
-        state, value = step(state, draw_batch())
+        state, value = step(state, next(data))
         losses.append(float(value))
         progress.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
+    if jax.default_backend() == "gpu" and options.norm != "flax":
+        ours, plain = seconds_a_step([(step, state), make_step(options, mesh, "flax")], next(data))
+        print(
+            f"A step takes {ours * 1e3:.2f} ms, and {plain * 1e3:.2f} ms in plain JAX: {plain / ours:.2f}x."
+        )
     return losses
+
+
+def seconds_a_step(runs, batch, rounds=5, calls=10):
+    """The median for each `(step, state)`. They take turns, since a GPU slows as it warms."""
+    states, seconds = [state for _, state in runs], [[] for _ in runs]
+    for _ in range(rounds):
+        for index, (step, _) in enumerate(runs):
+            state, _ = jax.block_until_ready(step(states[index], batch))  # the first of these compiles
+            start = time.perf_counter()
+            for _ in range(calls):
+                state, _ = step(state, batch)
+            states[index] = jax.block_until_ready(state)
+            seconds[index].append((time.perf_counter() - start) / calls)
+    return [statistics.median(times) for times in seconds]
 
 
 def main(arguments=None):

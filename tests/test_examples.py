@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 from pathlib import Path
 
 import jax
@@ -9,6 +10,8 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax.sharding import PartitionSpec as P
+
+from tests.support import opaque
 
 TINY = "--steps 20 --batch 4 --length 16 --width 32 --layers 1"
 
@@ -19,14 +22,19 @@ def example(monkeypatch):
     return importlib.import_module
 
 
-def test_training_follows_flax_on_one_device_and_on_a_mesh(example, tmp_path, capsys, monkeypatch):
+def test_training_follows_flax_on_one_device_and_on_a_mesh(example, tmp_path, capsys, monkeypatch, request):
     main = example("train_lm").main
     monkeypatch.setattr(jax, "devices", lambda backend="cpu", devices=jax.devices: devices(backend))
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     (expected,) = main(f"{TINY} --norm flax".split()).values()
     assert expected[-1] < expected[0] - 0.5
 
-    main([*TINY.split(), "--mesh", "fsdp=2,sequence=2,tensor=2", "--losses", str(tmp_path / "losses.json")])
+    main(
+        [
+            *f"{TINY} --norm jaxnorm --mesh fsdp=2,sequence=2,tensor=2 --losses".split(),
+            str(tmp_path / "losses.json"),
+        ]
+    )
     np.testing.assert_allclose(
         json.loads((tmp_path / "losses.json").read_text())["auto"], expected, rtol=1e-4
     )
@@ -35,6 +43,25 @@ def test_training_follows_flax_on_one_device_and_on_a_mesh(example, tmp_path, ca
     folded = main(f"{TINY} --norm folded --mesh data=2,tensor=2".split())["auto"]
     np.testing.assert_allclose(folded, expected, rtol=1e-4)
     assert "flex_gemm" in capsys.readouterr().out
+
+    request.getfixturevalue("automatic_kernels")
+    np.testing.assert_allclose(main(f"{TINY} --mesh data=2,tensor=2".split())["auto"], expected, rtol=1e-4)
+    assert "rms_norm_backward of float32[4, 16, 32]: opaque" in capsys.readouterr().out
+    assert opaque.take_work().launches == 20 * 6 * 4  # steps, each pass of three norms, and devices
+
+
+@pytest.mark.gpu
+def test_the_demo_trains_on_the_kernels_and_times_plain_jax(example, capsys):
+    pytest.importorskip("optax")
+    (losses,) = (
+        example("train_lm")
+        .main(["--steps", "30", "--width", "1024", "--layers", "1", "--batch", "64", "--length", "256"])
+        .values()
+    )
+    output = capsys.readouterr().out
+    assert losses[-1] < losses[0] - 1
+    assert re.search(r"flex_gemm .*: cuda", output) and re.search(r"rms_norm.*: cuda", output)
+    assert "ms in plain JAX" in output
 
 
 def test_tensor_parallelism_splits_each_branch_by_column_and_then_by_row(example):
@@ -62,7 +89,7 @@ def test_training_refuses_bad_options(example, capsys, arguments, message):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
-def test_the_pretrained_models_follow_transformers(example, architecture):
+def test_the_pretrained_models_follow_transformers(example, automatic_kernels, architecture):
     """With random weights, so that nothing is downloaded."""
     transformers = pytest.importorskip("transformers")
     transformers.set_seed(0)
@@ -74,3 +101,6 @@ def test_the_pretrained_models_follow_transformers(example, architecture):
     ours, theirs, error, _ = example("pretrained").compare(model, [3, 1, 4], 5)
     assert ours == theirs
     assert error < 1e-5
+    *errors, calls = example("pretrained").compare_fused(model, theirs)
+    assert errors[0] < 1e-5 and errors[1] < 1e-5
+    assert sum("_norm" in call.operation and call.backend == "opaque" for call in calls) == 5
