@@ -5,7 +5,7 @@ PYTHON ?= python3
 TEST_VENV ?= .venv-test
 TEST_GROUPS ?= test test-torch
 
-# On a machine with an NVIDIA GPU, the extra that its driver can run.
+# On a machine with an NVIDIA GPU, the extra that its driver can run. Below 575.51, jaxnorm warns and runs no kernel.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | sed -n '1s/^\([0-9]*\)\..*/\1/p')
 EXTRA := $(if $(DRIVER),[cuda$(shell [ $(DRIVER) -ge 580 ] && echo 13 || echo 12)])
 # A GPU gets a model that is large enough to keep it busy.

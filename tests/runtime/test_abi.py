@@ -1,13 +1,16 @@
-"""Kernels are built for the call ABI of the handler that launches them. This needs no GPU."""
+"""What is really inside a compiled kernel: its call ABI, and its host code. This needs no GPU."""
 
 import ctypes
 import dataclasses
+import platform
 import re
 import subprocess
 
 import jax
 import numpy as np
 import pytest
+
+import jaxnorm
 
 cutlass = pytest.importorskip("cutlass")
 
@@ -57,3 +60,14 @@ def registered_abis(monkeypatch):
 def test_kernels_and_their_handler_have_the_abi_of_released_exports(tmp_path, monkeypatch):
     runtime.register()  # for real, before anything is replaced
     assert {built_abi(tmp_path)} == registered_abis(monkeypatch) == {2}
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it looks for x86 instructions")
+def test_a_kernels_host_code_runs_on_any_cpu_of_this_architecture(hopper, tmp_path, monkeypatch):
+    modules, build = [], runtime.build
+    monkeypatch.setattr(runtime, "build", lambda *arguments: modules.append(build(*arguments)) or modules[-1])
+    traced = jax.jit(lambda x: jaxnorm.rms_norm(x, backend="cuda")).trace(np.ones((4, 384), np.float32))
+    traced.lower(lowering_platforms=("cuda",))
+    (tmp_path / "kernel.o").write_bytes(modules[0])
+    code = subprocess.check_output(["objdump", "-d", tmp_path / "kernel.o"], text=True)
+    assert "%xmm" in code and not re.search(r"\tv[a-z]+.*%[xyz]mm", code)  # SSE, but nothing from AVX on

@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import os
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 
@@ -35,7 +36,7 @@ def _capability(arch: str) -> int:
     return int(arch.removeprefix("sm_").rstrip("af"))
 
 
-# The multiprocessor counts are of each architecture's usual card, for lowering without one.
+# The multiprocessor counts and cluster sizes are of each architecture's usual card, to lower without one.
 DEVICES = {
     device.capability: device
     for device in (
@@ -50,6 +51,7 @@ DEVICES = {
     )
 }
 _H100_BYTES_IN_FLIGHT = 4400 * 1024  # the table has the H200's, whose memory is 1.4 times as fast
+_OLDEST_CUDA = (12, 9)  # what CuTeDSL's code needs of the driver; 575.51 is the first to support it
 
 
 def unavailable() -> str | None:
@@ -61,7 +63,7 @@ def unavailable() -> str | None:
 
 
 def target() -> Device:
-    """The GPU that `JAXNORM_CUDA_ARCH` names, or else this process's."""
+    """This process's GPU, unless `JAXNORM_CUDA_ARCH` names another architecture."""
     found = _find()
     if isinstance(found, str):
         raise RuntimeError(found)
@@ -73,24 +75,57 @@ def _find() -> Device | str:
     if not arch:
         return _attached()
     try:
-        return DEVICES[_capability(arch)]
+        named = DEVICES[_capability(arch)]
     except (KeyError, ValueError):
         known = tuple(device.arch for device in DEVICES.values())
         raise ValueError(f"JAXNORM_CUDA_ARCH must be one of {known}, got {arch!r}.") from None
+    return _attached() if _capabilities() == {named.capability} else named
+
+
+@functools.cache
+def _gpus() -> list[Any]:
+    try:
+        return jax.local_devices(backend="cuda")
+    except RuntimeError:
+        return []
+
+
+def _capabilities() -> set[int]:
+    return {int(gpu.compute_capability.replace(".", "")) for gpu in _gpus()}
 
 
 @functools.cache
 def _attached() -> Device | str:
-    try:
-        gpus = jax.local_devices(backend="cuda")
-    except RuntimeError:
+    """The table's entry with this GPU's own figures, or why it cannot run kernels."""
+    if not (gpus := _gpus()):
         return "JAX finds no NVIDIA GPU; to lower for one anyway, set JAXNORM_CUDA_ARCH (such as sm_90a)"
-    capabilities = {int(gpu.compute_capability.replace(".", "")) for gpu in gpus}
-    if len(capabilities) > 1:
+    capability, *others = _capabilities()
+    if others:
         return "this process has GPUs of several architectures; choose with CUDA_VISIBLE_DEVICES"
-    (capability,) = capabilities
     if capability not in DEVICES:
         return f"there are no kernels for sm_{capability}"
-    found = dataclasses.replace(DEVICES[capability], multiprocessors=min(gpu.core_count for gpu in gpus))
-    is_h100 = "H100" in gpus[0].device_kind
-    return dataclasses.replace(found, bytes_in_flight=_H100_BYTES_IN_FLIGHT) if is_h100 else found
+
+    from jaxnorm.backends.cuda import driver
+
+    if (version := driver.cuda_version()) < _OLDEST_CUDA:
+        return (
+            f"the NVIDIA driver supports CUDA {version[0]}.{version[1]}, and CuTeDSL needs 12.9; install "
+            "driver 575.51 or later"
+        )
+    usual = DEVICES[capability]
+    return dataclasses.replace(
+        usual,
+        multiprocessors=min(gpu.core_count for gpu in gpus),
+        max_cluster=min(_max_cluster(gpu, usual) for gpu in gpus),
+        bytes_in_flight=_H100_BYTES_IN_FLIGHT if "H100" in gpus[0].device_kind else usual.bytes_in_flight,
+    )
+
+
+def _max_cluster(gpu: Any, usual: Device) -> int:
+    """A power of two. CUDA guarantees clusters of only 8 blocks, and of fewer on a MIG instance."""
+    from jaxnorm.backends.cuda import driver
+
+    if usual.max_cluster == 1:
+        return 1
+    most = min(driver.max_cluster(gpu.local_hardware_id, usual.shared_bytes), usual.max_cluster)
+    return 1 << (max(most, 1).bit_length() - 1)

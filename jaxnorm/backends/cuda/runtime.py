@@ -23,6 +23,8 @@ TARGET = "jaxnorm_cuda"
 
 _SYMBOL = "cutlass_call"  # the entry point that CuTeDSL's handler looks up
 _SOURCES = (Path(__file__).parent, Path(jaxnorm.spec.__file__).parent)  # all that a kernel is made from
+# Left to itself, CuTeDSL uses every instruction of this CPU, which another that loads the kernel may lack.
+_HOST_TARGET = f"llvm -mtriple={platform.machine()}-unknown-linux-gnu"
 
 
 class Kernel(Protocol):
@@ -65,7 +67,7 @@ def build(kernel: Kernel, arch: str, operands: Any, results: Any) -> bytes:
             cuda.CUstream(0),
             *map(cutedsl.placeholder, buffers),
             body=lambda stream, tensors: kernel(stream, *jax.tree.unflatten(tree, tensors)),
-            options=f"--gpu-arch {arch}",
+            options=f"--gpu-arch {arch} --host-target '{_HOST_TARGET}'",
         )
         return compiled.dump_to_object(_SYMBOL)
 
