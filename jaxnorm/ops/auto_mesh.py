@@ -12,7 +12,7 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,9 @@ from jaxnorm.backends import cache, choice
 from jaxnorm.backends.choice import Choice
 from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.ops.kernel_call import NO_MESH, Buffer, KernelCall, Launch, Split, per_shard
+
+if TYPE_CHECKING:
+    from jaxnorm.ops.op import Op
 
 logger = logging.getLogger("jaxnorm")
 
@@ -64,9 +67,11 @@ class Decision:
     """
 
     def __init__(
-        self, call: KernelCall, backend: str, automatic: bool, mesh: AbstractMesh, site: str | None
+        self, op: "Op", call: KernelCall, planned: Choice, mesh: AbstractMesh, site: str | None
     ) -> None:
-        self._call, self._backend, self._automatic, self._sizes = call, backend, automatic, mesh.axis_sizes
+        self._call, self._planned, self._sizes = call, planned, mesh.axis_sizes
+        self._backend = None if planned.name == "reference" else choice.load(planned.name)
+        self._automatic, self._portable = op.backend == "auto", op.portable
         self._site, self._inquiry = site, choice.explaining.value
 
     def with_devices(self, ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
@@ -103,7 +108,7 @@ class Decision:
         parts = (
             self._call.key,
             self._automatic,
-            choice.load(self._backend).fingerprint(),
+            self._backend and self._backend.fingerprint(),
             source,
             self._site,
         )
@@ -114,22 +119,22 @@ class Decision:
         call, mesh = self._call, self._mesh
         try:
             with jax.sharding.use_abstract_mesh(NO_MESH):
-                split, launch = self._kernel([_axes(a, mesh) for a in (*operands[:-1], *results[:-1])])
+                chosen, split, launch = self._kernel(
+                    [_axes(a, mesh) for a in (*operands[:-1], *results[:-1])]
+                )
         except Unsupported as error:
-            chosen = Choice("reference", str(error))
+            chosen, launch = Choice("reference", str(error)), None
             wanted = [[array.sharding for array in side[:-1]] for side in (operands, results)]
         else:
-            chosen = choice.served_by(self._backend, "each shard of this call")
             wanted = [
                 [NamedSharding(mesh, b.spec(split)) for b in side] for side in (call.operands, call.results)
             ]
         logger.info("a call on %s takes %s: %s", [array.shape for array in operands[:-1]], *chosen)
         if self._inquiry:
             self._inquiry.choices[self._site].append(chosen)
-        uses_kernel = chosen.name != "reference" and not self._inquiry
 
         def on_one_device(*shards: jax.Array) -> list[jax.Array]:
-            if uses_kernel:
+            if launch and not self._inquiry:
                 return [*launch(*shards[:-1]), jnp.bool_(True)]
             shapes = map(_shard_shape, call.results, wanted[1])
             return [*map(jnp.zeros, shapes, (result.dtype for result in call.results)), jnp.bool_(False)]
@@ -137,16 +142,21 @@ class Decision:
         replicated = NamedSharding(mesh, PartitionSpec())
         return mesh, on_one_device, [*wanted[1], replicated], (*wanted[0], replicated)
 
-    def _kernel(self, found: Sequence[Axes | None]) -> tuple[Split, Launch]:
+    def _kernel(self, found: Sequence[Axes | None]) -> tuple[Choice, Split, Launch | None]:
         """How to split the call, given how XLA has sharded its operands and then its results."""
-        call, backend, sizes = self._call, choice.load(self._backend), self._mesh.shape
+        call, backend, sizes, chosen = self._call, self._backend, self._mesh.shape, self._planned
+        if backend is not None:
+            chosen = choice.served_by(chosen.name, "each shard of this call")
+        split = None
         try:
             split = _split(call, found, sizes, strict=self._automatic)
-            return split, per_shard(call, backend, split, sizes, 1, self._automatic)
-        except Unsupported:
-            if self._automatic:
+            return chosen, split, per_shard(call, backend, split, sizes, 1, self._automatic)
+        except Unsupported as error:
+            if not self._automatic:
+                return chosen, {}, per_shard(call, backend, {}, sizes, 1, False)
+            if split is None or not self._portable:
                 raise
-            return {}, per_shard(call, backend, {}, sizes, 1, False)
+            return Choice("reference", str(error)), split, per_shard(call, None, split, sizes, 1, True)
 
 
 def _split(call: KernelCall, found: Sequence[Axes | None], sizes: Any, strict: bool) -> Split:

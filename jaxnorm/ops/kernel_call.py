@@ -67,13 +67,22 @@ class KernelCall(ABC):
         """XLA's work after it: from the kernel's results to the op's."""
         return results
 
+    def portable(self, shard: Shard) -> Launch:
+        """For a portable op, what one shard runs where no kernel serves it."""
+        raise NotImplementedError
+
     @abstractmethod
     def local(self, backend: Backend, shard: Shard) -> Launch:
         """The kernel for one shard, or `Unsupported` with the reason. Only tracing it compiles anything."""
 
 
 def per_shard(
-    call: KernelCall, backend: Backend, split: Split, sizes: Mapping[Any, int], devices: int, automatic: bool
+    call: KernelCall,
+    backend: Backend | None,
+    split: Split,
+    sizes: Mapping[Any, int],
+    devices: int,
+    automatic: bool,
 ) -> Launch:
     """What each device runs when the mesh axes, of these `sizes`, shard the factors as `split` says."""
 
@@ -86,7 +95,8 @@ def per_shard(
 
     operands = [shard(operand, operand.dtype) for operand in call.operands]
     results = [shard(result, partial_dtype(result)) for result in call.results]
-    launch = call.local(backend, Shard(operands, results, split, devices, automatic))
+    own = Shard(operands, results, split, devices, automatic)
+    launch = call.portable(own) if backend is None else call.local(backend, own)
 
     def run(*shards: jax.Array) -> list[jax.Array]:
         return [

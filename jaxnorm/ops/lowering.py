@@ -44,7 +44,7 @@ def lower(
     if launch is not None:
         results = untyped(lambda *flat: with_kernel(launch, flat), ctx, operands, types)
     else:
-        decision = auto_mesh.Decision(call, chosen.name, op.backend == "auto", planning.mesh_of(types), site)
+        decision = auto_mesh.Decision(op, call, chosen, planning.mesh_of(types), site)
         fallback = mlir.lower_fun(reference)(ctx.replace(), *operands)
 
         def either(*flat: jax.Array) -> list[jax.Array]:

@@ -34,6 +34,8 @@ class Op(ABC):
     """A frozen dataclass that holds a call's options and no arrays. Its inputs and results are pytrees."""
 
     backend: str  # the name that was asked for
+    # Whether its kernel call has a form in plain JAX, which runs on each shard where no kernel does.
+    portable: ClassVar[bool] = False
 
     def __call__(self, inputs: Any) -> Any:
         return _bind(self, inputs, not inside_derivative.value)

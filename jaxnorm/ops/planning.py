@@ -1,5 +1,6 @@
 """The one planner. Lowering, `explain` and the ops that choose between forms all ask `plan`."""
 
+import contextlib
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -47,7 +48,7 @@ def plan(op: "Op", types: Any, target: Target) -> Plan:
     why_hidden = target.why_hidden or (auto_mesh.PARTLY_MANUAL if mesh.manual_axes else None)
     automatic = op.backend == "auto"
 
-    def attempt(backend: Backend) -> tuple[KernelCall, Launch | None]:
+    def attempt(backend: Backend | None) -> tuple[KernelCall, Launch | None]:
         call = op.kernel_call(types, free > 1 or bool(mesh.explicit_axes))
         is_split = free > 1 or any(call.explicit.values())
         if is_split and not all(isinstance(n, int) for buffer in call.operands for n in buffer.shape):
@@ -63,6 +64,9 @@ def plan(op: "Op", types: Any, target: Target) -> Plan:
 
     with jax.sharding.use_abstract_mesh(NO_MESH):
         chosen, found = choice.choose(op.backend, target.platform, attempt)
+        if found is None and op.portable:
+            with contextlib.suppress(Unsupported):
+                return Plan(chosen, *attempt(None))
     if found is None:
         return Plan(chosen)
     if free > 1:
