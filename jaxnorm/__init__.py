@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from jaxnorm.ops.explain import explain
     from jaxnorm.ops.gemm.api import flex_gemm
     from jaxnorm.ops.gemm.inline_ptx import inline_ptx
+    from jaxnorm.ops.loss.api import linear_cross_entropy
     from jaxnorm.ops.norm.api import (
         fused_add_layer_norm,
         fused_add_rms_norm,
@@ -45,6 +46,7 @@ __all__ = [
     "gemma_rms_norm",
     "inline_ptx",
     "layer_norm",
+    "linear_cross_entropy",
     "quantize",
     "register_kernels",
     "rms_norm",
@@ -61,6 +63,7 @@ _MODULES = {
     "fold": "fold",
     "fuse": "fusion.api",
     "inline_ptx": "ops.gemm.inline_ptx",
+    "linear_cross_entropy": "ops.loss.api",
     "quantize": "ops.quantize",
 } | {name: "ops.norm.api" for name in __all__ if name.endswith("_norm")}
 

@@ -1,0 +1,93 @@
+"""The loss in plain JAX, which defines it."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxnorm.backends.reference.gemm import product
+from jaxnorm.sharding import explicit_sharding, partitions, shard_counts
+from jaxnorm.spec.loss import NO_LABEL, Inputs, LossSpec, Outputs, accumulator_dtype, stored_dtype
+
+_CHUNKS = 16
+
+
+def logits(products: jax.Array, bias: jax.Array | None, spec: LossSpec) -> jax.Array:
+    z = products if bias is None else products + bias.astype(products.dtype)
+    if spec.softcap is not None:
+        return spec.softcap * jnp.tanh(z * (spec.logit_scale / spec.softcap))
+    return z if spec.logit_scale == 1 else z * spec.logit_scale
+
+
+def softcap_slope(z: jax.Array, spec: LossSpec) -> jax.Array:
+    """The derivative of the softcap, from the logit `z` that it gave."""
+    return jnp.ones_like(z) if spec.softcap is None else 1 - jnp.square(z * (1 / spec.softcap))
+
+
+def forward(inputs: Inputs, spec: LossSpec) -> Outputs:
+    x, weight, bias, labels = inputs
+    has_label = labels != NO_LABEL
+    is_skipped = ~has_label & spec.skips_unlabelled
+    x = jnp.where(is_skipped[..., None], 0, x)
+    if bias is not None:
+        bias = jnp.expand_dims(bias, range(bias.ndim - 1, x.ndim - 1))
+    z = logits(
+        product(x, weight.astype(x.dtype), spec.transpose_weight, accumulator_dtype(x.dtype)), bias, spec
+    )
+
+    sharding = explicit_sharding(partitions(z), z)
+    columns = lax.broadcasted_iota(jnp.int32, z.shape, labels.ndim, out_sharding=sharding)
+    is_real, is_label = columns < spec.vocabulary, columns == labels[..., None]
+    shift = lax.stop_gradient(jnp.where(is_real, z, -jnp.inf).max(-1))
+    shift = jnp.where(shift == -jnp.inf, 0, shift)  # a bias may mask all of one device's columns
+    exponentials = jnp.exp(jnp.where(is_real & ~is_label, z - shift[..., None], -jnp.inf))
+    label_logit = jnp.where(has_label, jnp.where(is_label, z, 0).sum(-1), -jnp.inf)
+    others = exponentials.sum(-1)
+    # lse - z is spelled so that the label's gradient is not the difference of p and 1.
+    is_largest = label_logit == shift
+    ratio = jnp.where(is_largest, others * jnp.exp(jnp.where(is_largest, shift - label_logit, 0)), 0)
+    log_total = jnp.log(others + jnp.exp(label_logit - shift))
+    losses = jnp.where(is_largest, jnp.log1p(ratio), shift - label_logit + log_total)
+
+    slopes = jnp.where(is_real, softcap_slope(z, spec), 0)
+    matrices = ((exponentials * slopes).astype(stored_dtype(x.dtype)), slopes.astype(stored_dtype(x.dtype)))
+    return Outputs(
+        jnp.where(has_label, losses, 0),
+        jnp.where(is_skipped, 0, shift + log_total),
+        jnp.where(is_skipped, 0, jnp.where(is_real, z, 0).sum(-1) / spec.vocabulary),
+        *lax.stop_gradient((shift, label_logit, others, *matrices)),
+    )
+
+
+def forward_in_chunks(inputs: Inputs, spec: LossSpec) -> Outputs:
+    """The differentiable results, for every sixteenth token at a time. Their logits are not saved."""
+    x, weight, bias, labels = inputs
+    if not labels.ndim or not labels.size:
+        return forward(inputs, spec)
+    tokens, shards, axis = labels.shape[-1], shard_counts(labels)[-1], labels.ndim - 1
+    count = min(tokens, _CHUNKS) if shards == 1 else math.gcd(tokens // shards, _CHUNKS)
+    extra = -tokens % count
+
+    def dealt(array: jax.Array, fill: int) -> jax.Array:
+        if extra:
+            array = jnp.pad(
+                array, [(0, extra * (i == axis)) for i in range(array.ndim)], constant_values=fill
+            )
+        return jnp.moveaxis(
+            array.reshape(*array.shape[:axis], -1, count, *array.shape[axis + 1 :]), axis + 1, 0
+        )
+
+    def gathered(array: jax.Array) -> jax.Array:
+        array = jnp.moveaxis(array, 0, -1).reshape(*labels.shape[:-1], -1)
+        return array[..., :tokens] if extra else array
+
+    # Widened here, the chunks' gradients are summed in float32.
+    weight, bias = jax.tree.map(lambda array: array.astype(accumulator_dtype(x.dtype)), (weight, bias))
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def of_chunk(chunk: tuple[jax.Array, jax.Array]) -> Outputs:
+        return Outputs(*forward(Inputs(chunk[0], weight, bias, chunk[1]), spec)[:3])
+
+    return jax.tree.map(gathered, lax.map(of_chunk, (dealt(x, 0), dealt(labels, NO_LABEL))))

@@ -1,0 +1,152 @@
+"""The public `linear_cross_entropy`."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxnorm.backends.choice import requested_backend
+from jaxnorm.backends.reference import loss as reference
+from jaxnorm.backends.reference.gemm import product_type
+from jaxnorm.ops import checks, planning
+from jaxnorm.ops.loss import arguments, manual
+from jaxnorm.ops.loss.head import KERNEL_COLUMNS, padded
+from jaxnorm.ops.loss.op import NAME, Loss, sizes
+from jaxnorm.ops.notes import mark_reference
+from jaxnorm.sharding import partitions, shard_counts, varying_alike, with_partitions
+from jaxnorm.spec.loss import NO_LABEL, Inputs, LossSpec, Outputs, only
+
+
+def linear_cross_entropy(
+    x: ArrayLike,
+    weight: ArrayLike,
+    labels: ArrayLike,
+    *,
+    transpose_weight: bool = False,
+    bias: ArrayLike | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    ignore_index: int | None = -100,
+    label_smoothing: float = 0.0,
+    return_lse: bool = False,
+    recompute: bool = False,
+    axis_name: Hashable | tuple[Hashable, ...] | None = None,
+    backend: str | None = None,
+) -> Any:
+    """Each token's softmax cross-entropy, in float32, from a language model's last hidden state.
+
+    The logits are `z = (x @ weight + bias) * logit_scale` in float32, then `softcap * tanh(z / softcap)`.
+    The loss and both gradients take three GEMMs, and no pass over the logits.
+
+    Args:
+        x: Of shape `(..., D)`.
+        weight: Of shape `(D, V)`. It is cast to the dtype of `x`, and its gradient has its own dtype.
+        labels: Integers of shape `(...)`. One outside `[0, V)` gives its token NaN, unless it is ignored.
+        transpose_weight: `weight` is `(V, D)`, as a tied embedding is. Unlike `weight.T`, it copies nothing.
+        bias: Of shape `(V,)`. Minus infinity masks an entry.
+        ignore_index: A token with this label has a loss of 0, and no gradient from it.
+        label_smoothing: The share of each target that is spread evenly over the vocabulary.
+        return_lse: Return `(losses, logsumexp(z))`. Both are differentiable, as a z-loss needs.
+        recompute: Keep nothing of size tokens x V, and pay a fourth GEMM.
+        axis_name: Inside `shard_map`, the mesh axes that shard the vocabulary of `weight` and `bias`.
+        backend: `"auto"`, `"cuda"` or `"reference"`; `None` takes the ambient choice.
+
+    Example:
+        losses = jaxnorm.linear_cross_entropy(hidden, embedding, targets, transpose_weight=True)
+        loss = losses.sum() / (targets != -100).sum()
+    """
+    backend, return_lse = requested_backend(backend), checks.switch("return_lse", return_lse)
+    smoothing = arguments.label_smoothing(label_smoothing)
+    transpose_weight = checks.switch("transpose_weight", transpose_weight)
+    inputs = arguments.arrays(x, weight, bias, labels, transpose_weight)
+    axes = () if axis_name is None else axis_name if isinstance(axis_name, tuple) else (axis_name,)
+    spec = LossSpec(
+        vocabulary=inputs.weight.shape[0 if transpose_weight else 1],
+        transpose_weight=transpose_weight,
+        logit_scale=arguments.logit_scale(logit_scale),
+        softcap=arguments.softcap(softcap),
+        skips_unlabelled=not (return_lse or axes),
+        recompute=checks.switch("recompute", recompute),
+    )
+    needs = {"losses": True, "lse": return_lse or smoothing or axes, "mean_logit": smoothing}
+    wanted = tuple(name for name, is_needed in needs.items() if is_needed)
+
+    inputs = _sharded_alike(inputs, spec)
+    is_ignored = _equals(inputs.labels, arguments.ignore_index(ignore_index))
+    has_label = ~is_ignored & _lies_below(inputs.labels, spec.vocabulary * _axis_size(axes))
+    labels = jnp.where(has_label, inputs.labels.astype(jnp.int32), NO_LABEL)
+    if axes:
+        columns = labels - lax.axis_index(axes) * spec.vocabulary
+        holds_label = (columns >= 0) & (columns < spec.vocabulary)
+        inputs = inputs._replace(labels=jnp.where(holds_label, columns, NO_LABEL))
+        outputs = manual.combined(_outputs(inputs, spec, wanted, backend), holds_label, axes)
+    else:
+        outputs = _outputs(inputs._replace(labels=labels), spec, wanted, backend)
+
+    losses = outputs.losses
+    if smoothing:
+        losses = (1 - smoothing) * losses + smoothing * (outputs.lse - outputs.mean_logit)
+    losses = jnp.where(has_label, losses, jnp.where(is_ignored, 0, jnp.nan))
+    return (losses, outputs.lse) if return_lse else losses
+
+
+def _outputs(inputs: Inputs, spec: LossSpec, wanted: tuple[str, ...], backend: str) -> Outputs:
+    inputs = varying_alike(inputs)
+    if backend == "reference":  # plain JAX, which has forward mode too
+        inputs = inputs._replace(x=mark_reference(inputs.x, NAME, backend, sizes=sizes(spec)))
+        return only(
+            (reference.forward_in_chunks if spec.recompute else reference.forward)(inputs, spec), wanted
+        )
+    if _gains_from_padding(inputs, spec, wanted):
+        weight, bias = padded(inputs.weight, inputs.bias, spec)
+        inputs = inputs._replace(weight=weight, bias=bias)
+    return Loss(spec, wanted, backend)(inputs)
+
+
+def _gains_from_padding(inputs: Inputs, spec: LossSpec, wanted: tuple[str, ...]) -> bool:
+    """The op would pad for the kernel by itself, but it would then copy the stored matrix to cut it back."""
+    if not isinstance(spec.vocabulary, int) or spec.vocabulary % KERNEL_COLUMNS == 0 or spec.recompute:
+        return False
+    if shard_counts(inputs.weight)[spec.vocabulary_axis] > 1:
+        return False
+    plan = planning.plan(
+        Loss(spec, wanted, "auto"), jax.tree.map(jax.typeof, inputs), planning.likely_target()
+    )
+    return plan.choice.name != "reference"
+
+
+def _sharded_alike(inputs: Inputs, spec: LossSpec) -> Inputs:
+    """On an Explicit mesh, the labels are sharded like the logits' rows and the bias like their columns."""
+    x, weight, bias, labels = inputs
+    logits = product_type(*varying_alike((x, weight.astype(x.dtype))), spec.transpose_weight)
+    if not (mesh := logits.sharding.mesh).explicit_axes:
+        return inputs
+    *rows, columns = partitions(logits)
+    bias = None if bias is None else with_partitions(bias, (columns,), mesh)
+    return Inputs(x, weight, bias, with_partitions(labels, tuple(rows), mesh))
+
+
+def _equals(labels: jax.Array, number: int | None) -> jax.Array:
+    """A number that the labels' dtype cannot hold would wrap round: -100 is 156 in uint8."""
+    limits = jnp.iinfo(labels.dtype)
+    if number is None or not limits.min <= number <= limits.max:
+        return jnp.zeros_like(labels, bool)
+    return labels == labels.dtype.type(number)
+
+
+def _lies_below(labels: jax.Array, vocabulary: Any) -> jax.Array:
+    wide = labels if labels.dtype.itemsize >= 4 else labels.astype(jnp.int32)
+    return (wide >= 0) & (wide < vocabulary)
+
+
+def _axis_size(axes: tuple[Hashable, ...]) -> int:
+    try:
+        return lax.axis_size(axes)
+    except NameError as error:
+        raise ValueError(
+            f"axis_name must name axes of an enclosing shard_map, got {axes}. Leave it out under plain jit, "
+            "where a sharded vocabulary needs no argument."
+        ) from error

@@ -1,0 +1,151 @@
+"""The backward pass on one device. Its gradients are partial sums, over that device's tokens and columns.
+
+With `g`, `h` and `m` the cotangents of a token's loss, logsumexp and mean logit, the gradient of its logits
+is `dz = (g + h) softmax - g onehot + m / V`.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxnorm.backends.reference.loss import softcap_slope
+from jaxnorm.ops.loss.head import Head, extended
+from jaxnorm.spec.loss import Inputs, Outputs
+
+
+class _Coefficients(NamedTuple):
+    """One number a token. `dz` is `factor * exp(z - shift)`, or `at_label` at the label, plus `uniform`."""
+
+    factor: jax.Array
+    at_label: jax.Array
+    uniform: jax.Array | None
+
+
+def backward(head: Head, saved: Outputs, cotangents: Outputs, dtypes: Inputs) -> Inputs:
+    """The gradients for which `dtypes` has one. Those of `x` and of the bias are not yet rounded to it."""
+    coefficients = _coefficients(head, saved, cotangents)
+    if saved.exponentials is None:
+        return _recomputed(head, saved.shift, coefficients, dtypes)
+    return _from_stored(head, saved, coefficients, dtypes)
+
+
+def _coefficients(head: Head, saved: Outputs, cotangents: Outputs) -> _Coefficients:
+    def scaled(cotangent: jax.Array | None, counts: jax.Array) -> jax.Array:
+        if cotangent is None:
+            return jnp.zeros_like(saved.shift)
+        return jnp.where(counts, cotangent * head.spec.logit_scale, 0)
+
+    is_kept = head.has_label | (not head.spec.skips_unlabelled)
+    g, h = scaled(cotangents.losses, head.has_label), scaled(cotangents.lse, is_kept)
+    uniform = scaled(cotangents.mean_logit, is_kept) / head.spec.vocabulary
+    own = jnp.exp(saved.label_logit - saved.shift)
+    total = own + saved.others
+    # The other two are stored as multiples of the factor. So where g and h cancel, it keeps a rounding error.
+    negligible = (jnp.abs(g) + jnp.abs(uniform)) * jnp.finfo(g.dtype).epsneg
+    numerator = jnp.where(g + h == 0, negligible, g + h)
+    is_silent = numerator == 0  # such a token adds to no gradient, even if its logits are NaN
+    return _Coefficients(
+        jnp.where(is_silent, 0, numerator / total),
+        jnp.where(is_silent, 0, h * (own / total) - g * (saved.others / total)),
+        None if cotangents.mean_logit is None else uniform,
+    )
+
+
+def _from_stored(head: Head, saved: Outputs, coefficients: _Coefficients, dtypes: Inputs) -> Inputs:
+    """Two plain GEMMs on the stored matrix. Each row lacks its factor, which commutes with both."""
+    matrix, (factor, at_label, uniform) = saved.exponentials, coefficients
+    if saved.slopes is not None and uniform is not None:  # the slopes vary, so this term takes a pass
+        matrix = (matrix + _ratio(uniform, factor)[..., None] * saved.slopes).astype(matrix.dtype)
+        at_label, uniform = at_label + uniform, None
+    at_label *= jnp.where(head.has_label & (factor != 0), softcap_slope(saved.label_logit, head.spec), 0)
+
+    # The label's term is the largest of its row, so it is kept exact and the factor takes up the rounding.
+    entries = _rounded(_ratio(at_label, factor), matrix.dtype)
+    factor = jnp.where(entries == 0, factor, _ratio(at_label, entries))[..., None]
+    matrix = _with_entries(matrix, head.label_columns, entries.astype(matrix.dtype))
+    x = jnp.where(factor == 0, 0, head.x.astype(factor.dtype))
+
+    dx = dweight = dbias = None
+    if dtypes.x is not None:
+        dx = jnp.where(factor == 0, 0, factor * head.x_gradient(matrix))
+    if dtypes.weight is not None:
+        dweight = head.weight_gradient(matrix, (factor * x).astype(matrix.dtype), dtypes.weight)
+    if dtypes.bias is not None:
+        dbias = (factor * matrix.astype(factor.dtype)).sum(head.token_axes)
+    gradients = Inputs(dx, dweight, dbias)
+    return gradients if uniform is None else _plus_uniform(gradients, head, x, uniform[..., None])
+
+
+def _plus_uniform(gradients: Inputs, head: Head, x: jax.Array, uniform: jax.Array) -> Inputs:
+    """A term of `dz` that is the same in every column has rank one, and needs no GEMM."""
+    dx, dweight, dbias, _ = gradients
+    if dx is not None:
+        dx += uniform * jnp.expand_dims(head.weight.sum(head.vocabulary_axis, dx.dtype), head.token_axes)
+    if dweight is not None:
+        column = jnp.expand_dims((uniform * x).sum(head.token_axes), head.vocabulary_axis)
+        dweight = (dweight.astype(column.dtype) + column).astype(dweight.dtype)
+    if dbias is not None:
+        dbias += uniform.sum()
+    return Inputs(dx, dweight, dbias)
+
+
+def _recomputed(head: Head, shift: jax.Array, coefficients: _Coefficients, dtypes: Inputs) -> Inputs:
+    """Three GEMMs for each chunk of columns. Only dx is a sum over the chunks."""
+    factor, at_label, uniform = jax.tree.map(lambda column: column[..., None], coefficients)
+    head = dataclasses.replace(head, x=jnp.where(factor == 0, 0, head.x))
+    shift = jnp.where(factor == 0, jnp.inf, shift[..., None])
+
+    def epilogue(chunk: Head, z: jax.Array) -> jax.Array:
+        dz = jnp.where(chunk.is_label(), at_label, factor * jnp.exp(z - shift))
+        if uniform is not None:
+            dz += uniform
+        if head.spec.softcap is not None:
+            dz *= softcap_slope(z, head.spec)
+        return dz.astype(head.stored_dtype)
+
+    def gradients_of(chunk: Head) -> Inputs:
+        dz = chunk.map_logits(epilogue)
+        return Inputs(
+            None if dtypes.x is None else chunk.x_gradient(dz),
+            None if dtypes.weight is None else chunk.weight_gradient(dz, chunk.x, dtypes.weight),
+            None if dtypes.bias is None else dz.sum(head.token_axes, factor.dtype),
+        )
+
+    def first(chunk: Head) -> Inputs:
+        dx, dweight, dbias, _ = gradients_of(chunk)
+        rest = head.width - chunk.width
+        return Inputs(
+            dx,
+            None if dweight is None else extended(dweight, rest, head.vocabulary_axis),
+            None if dbias is None else extended(dbias, rest, 0),
+        )
+
+    def step(earlier: Inputs, chunk: Head, start: jax.Array) -> Inputs:
+        dx, dweight, dbias, _ = gradients_of(chunk)
+        update = lax.dynamic_update_slice_in_dim
+        return Inputs(
+            None if dx is None else earlier.x + dx,
+            None if dweight is None else update(earlier.weight, dweight, start, head.vocabulary_axis),
+            None if dbias is None else update(earlier.bias, dbias, start, 0),
+        )
+
+    return head.fold_chunks(first, step)
+
+
+def _with_entries(matrix: jax.Array, columns: jax.Array, entries: jax.Array) -> jax.Array:
+    """Writes one entry into each row, in place. A column beyond the last writes nothing."""
+    if matrix.ndim > 1:
+        return jax.vmap(_with_entries)(matrix, columns, entries)
+    return matrix.at[columns].set(entries, mode="drop", unique_indices=True)
+
+
+def _ratio(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
+    return numerator / jnp.where(denominator == 0, 1, denominator)
+
+
+def _rounded(array: jax.Array, dtype: Any) -> jax.Array:
+    """Unlike a cast there and back, XLA never skips this."""
+    return lax.reduce_precision(array, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)

@@ -1,0 +1,170 @@
+"""One device's share of the head: its tokens, its columns of the vocabulary, and their three GEMMs."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxnorm.backends.reference.loss import logits
+from jaxnorm.ops.gemm.api import flex_gemm
+from jaxnorm.spec.loss import NO_LABEL, LossSpec, accumulator_dtype, stored_dtype
+
+Carry = TypeVar("Carry")
+
+KERNEL_COLUMNS = 8  # the kernel takes a multiple of this many
+_ALIGNED_COLUMNS = 128  # a padded vocabulary, or a chunk, has a multiple of this many
+_CHUNKS = 8
+_WIDEST_CHUNK = 16384  # enough columns to keep all three GEMMs at full speed
+
+
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """The `width` columns of the vocabulary that begin at `first_column`.
+
+    Attributes:
+        end: The column of the whole vocabulary at which padding begins, or None if there is no padding.
+        backend: What to ask of `flex_gemm`.
+    """
+
+    x: jax.Array
+    weight: jax.Array
+    bias: jax.Array | None
+    labels: jax.Array
+    first_column: Any
+    end: Any
+    spec: LossSpec
+    backend: str
+
+    @property
+    def vocabulary_axis(self) -> int:
+        return self.spec.vocabulary_axis % 2
+
+    @property
+    def width(self) -> int:
+        return self.weight.shape[self.vocabulary_axis]
+
+    @property
+    def token_axes(self) -> tuple[int, ...]:
+        return tuple(range(self.labels.ndim))
+
+    @property
+    def has_label(self) -> jax.Array:
+        return self.labels != NO_LABEL
+
+    @property
+    def label_columns(self) -> jax.Array:
+        """Each token's label as one of this head's columns, or `width` if it is not one."""
+        columns = self.labels - self.first_column
+        return jnp.where((columns >= 0) & (columns < self.width), columns, self.width)
+
+    @property
+    def stored_dtype(self) -> Any:
+        return stored_dtype(self.x.dtype)
+
+    def map_logits(self, function: Callable[["Head", jax.Array], Any]) -> Any:
+        """`function(head, logits)`, as the epilogue of their GEMM. It returns matrices and row statistics."""
+        if self.backend != "reference" and self.width % KERNEL_COLUMNS:
+            results = self._padded().map_logits(function)
+            return jax.tree.map(lambda r: r[..., : self.width] if r.ndim == self.x.ndim else r, results)
+        bias = None if self.bias is None else self._as_row(self.bias)
+        if self.x.dtype == jnp.float64:  # flex_gemm's product is float32
+            z = _contract(self.x, [self.x.ndim - 1], self.weight, [1 - self.vocabulary_axis], self.x.dtype)
+            return function(self, logits(z, bias, self.spec))
+        return flex_gemm(
+            self.x,
+            self.weight,
+            lambda products: function(self, logits(products, bias, self.spec)),
+            transpose_b=self.spec.transpose_weight,
+            backend=self.backend,
+        )
+
+    def is_label(self) -> jax.Array:
+        """Spelled by groups of columns, so that a thread of the kernel holds few column numbers."""
+        group = math.gcd(self.width, 32)
+        starts, places = (jnp.arange(n, dtype=jnp.int32) for n in (self.width // group, group))
+        offsets = (self.labels - self.first_column)[..., None] - self._as_row(starts * group)
+        return (offsets[..., None] == self._as_row(places[None])).reshape(*self.labels.shape, self.width)
+
+    def without_padding(self, matrix: jax.Array, fill: float = 0.0) -> jax.Array:
+        if self.end is None:
+            return matrix
+        is_real = jnp.arange(self.width, dtype=jnp.int32) < self.end - self.first_column
+        return jnp.where(self._as_row(is_real), matrix, fill)
+
+    def logits_at(self, labels: jax.Array) -> jax.Array:
+        """One logit for each token, with no GEMM. It is 0 where another head holds the label's column."""
+        columns = labels - self.first_column
+        rows = self.weight if self.spec.transpose_weight else self.weight.T
+        own = jnp.take(rows, columns, axis=0, mode="clip").astype(accumulator_dtype(self.x.dtype))
+        bias = None if self.bias is None else jnp.take(self.bias, columns, mode="clip")
+        z = logits((self.x.astype(own.dtype) * own).sum(-1), bias, self.spec)
+        return jnp.where((columns >= 0) & (columns < self.width), z, 0)
+
+    def x_gradient(self, dz: jax.Array) -> jax.Array:
+        """`dz @ weight.T`, not yet rounded."""
+        return _contract(dz, [dz.ndim - 1], self.weight, [self.vocabulary_axis], accumulator_dtype(dz.dtype))
+
+    def weight_gradient(self, dz: jax.Array, x: jax.Array, dtype: DTypeLike) -> jax.Array:
+        """`x.T @ dz`, laid out as the weight is."""
+        a, b = (dz, x) if self.spec.transpose_weight else (x, dz)
+        return _contract(a, self.token_axes, b, self.token_axes, jnp.promote_types(dz.dtype, dtype)).astype(
+            dtype
+        )
+
+    def fold_chunks(
+        self, first: Callable[["Head"], Carry], step: Callable[[Carry, "Head", Any], Carry]
+    ) -> Carry:
+        """Visits the columns in chunks: `first(chunk)`, and then `step(carry, chunk, where it starts)`.
+
+        The first chunk is the short one, so that a loop can do the others.
+        """
+        size = min(math.ceil(self.width / (_CHUNKS * _ALIGNED_COLUMNS)) * _ALIGNED_COLUMNS, _WIDEST_CHUNK)
+        count = (self.width - 1) // size
+        short = self.width - count * size
+
+        def body(index: jax.Array, carry: Carry) -> Carry:
+            start = short + index * size
+            return step(carry, self._chunk(start, size), start)
+
+        carry = first(self._chunk(0, short))
+        return lax.fori_loop(jnp.int32(0), jnp.int32(count), body, carry) if count else carry
+
+    def _chunk(self, start: Any, size: int) -> "Head":
+        return dataclasses.replace(
+            self,
+            weight=lax.dynamic_slice_in_dim(self.weight, start, size, self.vocabulary_axis),
+            bias=None if self.bias is None else lax.dynamic_slice_in_dim(self.bias, start, size),
+            first_column=self.first_column + start,
+        )
+
+    def _padded(self) -> "Head":
+        weight, bias = padded(self.weight, self.bias, self.spec)
+        end = self.first_column + self.width
+        # A label of the next head's would match a column of the padding, which is masked anyway.
+        end = end if self.end is None else jnp.minimum(self.end, end)
+        return dataclasses.replace(self, weight=weight, bias=bias, end=end)
+
+    def _as_row(self, array: jax.Array) -> jax.Array:
+        return jnp.expand_dims(array, self.token_axes)
+
+
+def padded(weight: jax.Array, bias: jax.Array | None, spec: LossSpec) -> tuple[jax.Array, jax.Array | None]:
+    """With columns of zeros, up to a width that suits the kernel and cuBLAS."""
+    extra = -weight.shape[spec.vocabulary_axis] % _ALIGNED_COLUMNS
+    return extended(weight, extra, spec.vocabulary_axis), None if bias is None else extended(bias, extra, -1)
+
+
+def extended(array: jax.Array, extra: int, axis: int) -> jax.Array:
+    """With `extra` zeros at the end of an axis."""
+    return jnp.pad(array, [(0, extra * (i == axis % array.ndim)) for i in range(array.ndim)])
+
+
+def _contract(a: jax.Array, a_axes: Any, b: jax.Array, b_axes: Any, dtype: DTypeLike) -> jax.Array:
+    common = jnp.promote_types(a.dtype, b.dtype)
+    dimensions = (a_axes, b_axes), ((), ())
+    return lax.dot_general(a.astype(common), b.astype(common), dimensions, preferred_element_type=dtype)

@@ -1,0 +1,156 @@
+"""How the loss is split over devices: by its tokens, and by its vocabulary. D stays whole."""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.core import ShapedArray
+from jax.experimental.shard_alike import shard_alike
+
+from jaxnorm.backends.base import Backend
+from jaxnorm.backends.reference.gemm import product_type
+from jaxnorm.compiler.graph import Graph
+from jaxnorm.compiler.layout import Unsupported
+from jaxnorm.ops.gemm.op import Gemm, GemmInputs
+from jaxnorm.ops.kernel_call import Buffer, KernelCall, Launch, Shard, Split, per_shard
+from jaxnorm.ops.loss.backward import backward
+from jaxnorm.ops.loss.forward import forward
+from jaxnorm.ops.loss.head import KERNEL_COLUMNS, Head
+from jaxnorm.sharding import mesh_axes
+from jaxnorm.spec.loss import Inputs, LossSpec, Outputs, accumulator_dtype, only, stored_dtype
+
+_VOCABULARY, _HIDDEN = "vocabulary", "hidden"
+
+
+class _LossCall(KernelCall):
+    """What both passes share. Their first operands are the leaves of `Inputs`."""
+
+    _operand_tree: Any
+    _result_tree: Any
+
+    def __init__(self, types: Inputs, spec: LossSpec) -> None:
+        x, weight, bias, labels = types
+        if not all(isinstance(extent, int) for extent in weight.shape):
+            raise Unsupported("the weight's shape is symbolic")
+        self._spec, self._examples = spec, weight.ndim - 2
+        self._tokens = tokens = tuple(f"tokens{axis}" for axis in range(labels.ndim))
+        examples = tokens[: self._examples]
+        matrix = (_VOCABULARY, _HIDDEN) if spec.transpose_weight else (_HIDDEN, _VOCABULARY)
+        self._inputs = Inputs(
+            Buffer(x.shape, x.dtype, (*tokens, _HIDDEN)),
+            Buffer(weight.shape, x.dtype, (*examples, *matrix)),
+            bias and Buffer(bias.shape, bias.dtype, (*examples, _VOCABULARY)),
+            Buffer(labels.shape, labels.dtype, tokens),
+        )
+        logits = product_type(x, weight.update(dtype=x.dtype), spec.transpose_weight)
+        row = Buffer(labels.shape, accumulator_dtype(x.dtype), tokens, complete=True)
+        stored = Buffer(logits.shape, stored_dtype(x.dtype), (*tokens, _VOCABULARY))
+        self._outputs = Outputs._make([row] * 6 + [stored] * 2)
+        self.whole = {_HIDDEN: "D is sharded, so XLA sums the partial logits"}
+        self.explicit = dict(zip((*tokens, _VOCABULARY), mesh_axes(logits), strict=True))
+
+    def _set_buffers(self, operands: Any, results: Any, options: Any) -> None:
+        def is_buffer(node: Any) -> bool:
+            return isinstance(node, Buffer)
+
+        self.operands, self._operand_tree = jax.tree.flatten(operands, is_buffer)
+        self.results, self._result_tree = jax.tree.flatten(results, is_buffer)
+        self.key = repr((self._spec, options, self._operand_tree))
+
+    @abstractmethod
+    def _run(self, head: Head, split: Split, *rest: Outputs) -> Any:
+        """One example's results on one device."""
+
+    def before(self, inputs: Any) -> list[jax.Array]:
+        """A master weight is cast before it is gathered."""
+        pairs = zip(jax.tree.leaves(inputs), self.operands, strict=True)
+        return [array.astype(buffer.dtype) for array, buffer in pairs]
+
+    def after(self, inputs: Any, results: Sequence[jax.Array]) -> Any:
+        return self._result_tree.unflatten(results)
+
+    def local(self, backend: Backend, shard: Shard) -> Launch:
+        self._ask_for_kernel(backend, shard)
+        return self._launch(shard, "cuda")
+
+    def portable(self, shard: Shard) -> Launch:
+        return self._launch(shard, "reference")
+
+    def _launch(self, shard: Shard, gemm_backend: str) -> Launch:
+        axes = shard.split.get(_VOCABULARY, ())
+        is_padded = self._outputs.exponentials.shape[-1] != self._spec.vocabulary
+
+        def of_example(inputs: Inputs, *rest: Outputs) -> Any:
+            width = inputs.weight.shape[self._spec.vocabulary_axis]
+            first_column = lax.axis_index(axes) * width if axes else 0
+            end = self._spec.vocabulary if is_padded else None
+            head = Head(*inputs, first_column, end, self._spec, gemm_backend)
+            return self._run(head, shard.split, *rest)
+
+        run: Callable[..., Any] = functools.reduce(
+            lambda f, _: jax.vmap(f), range(self._examples), of_example
+        )
+        return lambda *flat: jax.tree.leaves(run(*self._operand_tree.unflatten(flat)))
+
+    def _ask_for_kernel(self, backend: Backend, shard: Shard) -> None:
+        """Raises `Unsupported` unless the GEMM kernel would serve this shard's logits."""
+        x, weight = shard.operands[:2]
+        shape = list(weight.shape)
+        shape[self._spec.vocabulary_axis] += -shape[self._spec.vocabulary_axis] % KERNEL_COLUMNS
+        types = GemmInputs(ShapedArray(x.shape, x.dtype), ShapedArray(tuple(shape), x.dtype), ())
+        logits = product_type(types.a, types.b, self._spec.transpose_weight)
+        epilogue = Graph(lambda z: [jnp.exp(z).astype(x.dtype)], logits)
+        call = Gemm(epilogue, self._spec.transpose_weight, "cuda").kernel_call(types, on_mesh=False)
+        per_shard(call, backend, {}, {}, shard.devices, shard.automatic)
+
+
+class ForwardCall(_LossCall):
+    def __init__(self, types: Inputs, spec: LossSpec, outputs: tuple[str, ...]) -> None:
+        super().__init__(types, spec)
+        self._wanted = outputs
+        self._set_buffers((self._inputs,), only(self._outputs, outputs), outputs)
+
+    def _run(self, head: Head, split: Split, *rest: Outputs) -> Outputs:
+        return only(forward(head, self._wanted, split.get(_VOCABULARY, ())), self._wanted)
+
+
+class BackwardCall(_LossCall):
+    def __init__(
+        self,
+        types: Inputs,
+        saved: Outputs,
+        cotangents: Outputs,
+        spec: LossSpec,
+        dtypes: Inputs,
+        on_mesh: bool,
+    ) -> None:
+        super().__init__(types, spec)
+        self._dtypes, self._on_mesh = dtypes, on_mesh
+        rest = (
+            only(self._outputs, [name for name, aval in outputs._asdict().items() if aval is not None])
+            for outputs in (saved, cotangents)
+        )
+        gradients = (
+            None if dtype is None else buffer._replace(dtype=dtype, complete=True)
+            for buffer, dtype in zip(self._inputs, dtypes, strict=True)
+        )
+        self._set_buffers((self._inputs, *rest), Inputs(*gradients), dtypes)
+
+    def after(self, inputs: Any, results: Sequence[jax.Array]) -> Inputs:
+        """Left to itself, XLA may shard dx along D, as an FSDP weight is."""
+        gradients, x = super().after(inputs, results), inputs[0].x
+        if gradients.x is None or not self._on_mesh:
+            return gradients
+        return gradients._replace(x=shard_alike(gradients.x, x)[0])
+
+    def _run(self, head: Head, split: Split, *rest: Outputs) -> Inputs:
+        """dx crosses devices before it is rounded. The weight's gradient is large, so it crosses after."""
+        saved, cotangents = rest
+        dx, dweight, dbias, _ = backward(head, saved, cotangents, self._dtypes)
+        token_axes = sum((split.get(factor, ()) for factor in self._tokens[self._examples :]), ())
+        sums = Inputs(lax.psum(dx, split.get(_VOCABULARY, ())), *lax.psum((dweight, dbias), token_axes))
+        return jax.tree.map(lambda gradient, dtype: gradient.astype(dtype), sums, self._dtypes)

@@ -1,0 +1,115 @@
+"""The loss and its backward pass, as ops."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxnorm.backends.reference import loss as reference
+from jaxnorm.ops.loss.kernel_call import BackwardCall, ForwardCall
+from jaxnorm.ops.op import Broadcast, Op
+from jaxnorm.sharding import varying_alike
+from jaxnorm.spec.loss import Inputs, LossSpec, Outputs, only
+
+NAME = "linear_cross_entropy"
+
+
+@dataclass(frozen=True)
+class Loss(Op):
+    """From `Inputs` to the `Outputs` that are named in `outputs`."""
+
+    spec: LossSpec
+    outputs: tuple[str, ...]
+    backend: str
+    portable = True
+
+    def reference(self, inputs: Inputs) -> Outputs:
+        return only(reference.forward(inputs, self.spec), self.outputs)
+
+    def describe(self, types: Inputs) -> tuple[str, str]:
+        return NAME, sizes(self.spec)
+
+    def kernel_call(self, types: Inputs, on_mesh: bool) -> ForwardCall:
+        return ForwardCall(types, self.spec, self.outputs)
+
+    def batch(self, inputs: Inputs, mapped: Inputs, broadcast: Broadcast) -> tuple[Op, Inputs]:
+        return self, varying_alike(_batched(inputs, mapped, broadcast, shares_weight=True))
+
+    def forward(self, inputs: Inputs, wanted: Inputs) -> tuple[Outputs, Any]:
+        names = {*self.outputs, "shift", "label_logit", "others"}
+        if not self.spec.recompute:
+            names.add("exponentials")
+            if "mean_logit" in names and self.spec.softcap is not None:
+                names.add("slopes")
+        inputs = inputs._replace(weight=inputs.weight.astype(inputs.x.dtype))  # both passes read this copy
+        saving = dataclasses.replace(self, outputs=tuple(name for name in Outputs._fields if name in names))
+        outputs = saving(inputs)
+        return only(outputs, self.outputs), (inputs, only(outputs, names - set(self.outputs)))
+
+    def backward(self, saved: Any, cotangents: Outputs, wanted: Inputs) -> Inputs:
+        dtypes = Inputs(*(aval and aval.dtype for aval in wanted[:3]))
+        return LossBackward(self.spec, dtypes, self.backend)(BackwardInputs._make((*saved, cotangents)))
+
+    def keeping(self, used: Sequence[bool], types: Inputs) -> Op:
+        return dataclasses.replace(self, outputs=tuple(compress(self.outputs, used)))
+
+
+class BackwardInputs(NamedTuple):
+    inputs: Inputs
+    saved: Outputs
+    cotangents: Outputs
+
+
+@dataclass(frozen=True)
+class LossBackward(Op):
+    """From `BackwardInputs` to the gradients for which `dtypes` has one."""
+
+    spec: LossSpec
+    dtypes: Inputs
+    backend: str
+    portable = True
+
+    def reference(self, arrays: BackwardInputs) -> Inputs:
+        """It starts again from the inputs, so its own derivatives do not depend on how `saved` was made."""
+        inputs, _, cotangents = arrays
+        wanted = [name for name, dtype in self.dtypes._asdict().items() if dtype is not None]
+        given = [name for name, array in cotangents._asdict().items() if array is not None]
+
+        def outputs(varied: dict[str, jax.Array]) -> Outputs:
+            return only(reference.forward(inputs._replace(**varied), self.spec), given)
+
+        primals = {name: getattr(inputs, name).astype(getattr(self.dtypes, name)) for name in wanted}
+        (gradients,) = jax.vjp(outputs, primals)[1](cotangents)
+        return Inputs(None, None)._replace(**gradients)
+
+    def describe(self, types: BackwardInputs) -> tuple[str, str]:
+        return f"{NAME}_backward", sizes(self.spec)
+
+    def kernel_call(self, types: BackwardInputs, on_mesh: bool) -> BackwardCall:
+        return BackwardCall(*types, self.spec, self.dtypes, on_mesh)
+
+    def batch(self, arrays: BackwardInputs, mapped: BackwardInputs, broadcast: Broadcast) -> tuple[Op, Any]:
+        # A weight that is not mapped stays shared, unless each example is owed a gradient of its own.
+        shares_weight = self.dtypes.weight is None and self.dtypes.bias is None
+        inputs = _batched(arrays.inputs, mapped.inputs, broadcast, shares_weight)
+        rest = jax.tree.map(lambda array, has: array if has else broadcast(array), arrays[1:], mapped[1:])
+        return self, varying_alike(BackwardInputs(inputs, *rest))
+
+    def keeping(self, used: Sequence[bool], types: BackwardInputs) -> Op:
+        is_used = iter(used)
+        kept = jax.tree.map(lambda dtype: dtype if next(is_used) else None, self.dtypes)
+        return dataclasses.replace(self, dtypes=kept)
+
+
+def sizes(spec: LossSpec) -> str:
+    return f"V = {spec.vocabulary}"
+
+
+def _batched(inputs: Inputs, mapped: Inputs, broadcast: Broadcast, shares_weight: bool) -> Inputs:
+    """The mapped axis becomes one more leading axis of the tokens, and of the weight only if it must."""
+    if shares_weight and inputs.weight.ndim == 2 and not (mapped.weight or mapped.bias):
+        mapped = mapped._replace(weight=True, bias=None if inputs.bias is None else True)
+    return jax.tree.map(lambda array, has: array if has else broadcast(array), inputs, mapped)

@@ -1,0 +1,74 @@
+"""What a call of `linear_cross_entropy` computes, and the arrays that it computes with."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+NO_LABEL = -1
+
+
+@dataclass(frozen=True)
+class LossSpec:
+    """The options of a call.
+
+    Attributes:
+        vocabulary: V. Any columns of the weight beyond it are padding, and hold zeros.
+        skips_unlabelled: Whether all results of a token with no label are 0, and not only its loss.
+    """
+
+    vocabulary: int
+    transpose_weight: bool
+    logit_scale: float
+    softcap: float | None
+    skips_unlabelled: bool
+    recompute: bool
+
+    @property
+    def vocabulary_axis(self) -> int:
+        """The axis of the weight that runs over the vocabulary."""
+        return -2 if self.transpose_weight else -1
+
+
+class Inputs(NamedTuple):
+    """Arrays, or their types or gradients. The labels are int32, and each is valid or `NO_LABEL`.
+
+    The leading axes that `vmap` gives the weight are those of the bias too, and the first of `x`.
+    """
+
+    x: Any
+    weight: Any
+    bias: Any = None
+    labels: Any = None
+
+
+class Outputs(NamedTuple):
+    """The results of the forward pass. Those that nothing reads are None.
+
+    The first three are differentiable, and the others are what the backward pass needs. All hold one number
+    a token, but for the last two, which are tokens x V.
+    """
+
+    losses: Any = None  # with no label smoothing
+    lse: Any = None
+    mean_logit: Any = None  # label smoothing is made from this
+    shift: Any = None  # any number that keeps exp(z - shift) in range
+    label_logit: Any = None  # minus infinity where there is no label
+    # The sum of exp(z - shift) over all columns but the label's. So 1 - p is exact however near p is to 1.
+    others: Any = None
+    exponentials: Any = None  # exp(z - shift) times the softcap's slope, and 0 at the label
+    slopes: Any = None  # the softcap's slope alone
+
+
+def only(outputs: Outputs, names: Collection[str]) -> Outputs:
+    return Outputs(**{name: getattr(outputs, name) for name in names})
+
+
+def accumulator_dtype(x_dtype: Any) -> Any:
+    return jnp.promote_types(x_dtype, jnp.float32)
+
+
+def stored_dtype(x_dtype: Any) -> Any:
+    """Of a tokens x V matrix. float16 lacks the range for exponentials and for their gradients."""
+    return jnp.dtype(jnp.float32) if x_dtype == jnp.float16 else x_dtype

@@ -1,0 +1,103 @@
+"""Every kind of mesh, on 8 CPU devices: the values, and what crosses between the devices."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+
+from jaxnorm import linear_cross_entropy
+from tests.loss.harness import BACKENDS, both_passes
+from tests.loss.oracle import Problem, check, draw
+from tests.support.meshes import Run, make_mesh, placed
+
+BATCH, LENGTH, WIDTH, VOCABULARY = 4, 12, 64, 4 * 264
+TOKENS = BATCH * LENGTH
+# The specs of the tokens and of the weight. Mesh axis "a" has 2 devices, and "b" has 4.
+LAYOUTS = {
+    "tokens": (P("a", "b"), P(None, None)),
+    "fsdp": (P("b", None), P("b", None)),
+    "vocabulary": (P(None, None), P(None, "b")),
+    "everything": (P("a", None), P("a", "b")),
+}
+
+
+def problem_with_a_huge_loss():
+    problem = draw((BATCH, LENGTH), WIDTH, VOCABULARY)
+    problem.x[0, 0] *= 64  # only this token's devices run the GEMM again
+    return problem
+
+
+def specs(tokens, weight):
+    return Problem(tokens, weight, P(weight[1]), tokens, tokens, tokens)
+
+
+def assert_traffic(run, layout, row_numbers=12):
+    """Nothing crosses but the sums that the layout itself calls for, and a few numbers a token."""
+    tokens, columns = {"tokens": (8, 1), "fsdp": (4, 1), "vocabulary": (1, 4), "everything": (2, 4)}[layout]
+    weight = WIDTH * VOCABULARY // columns
+    sums = (weight + VOCABULARY // columns) * (tokens > 1)
+    sums += TOKENS // tokens * (WIDTH + row_numbers) * (columns > 1)
+    traffic = dict(run.traffic)
+    assert 0 < traffic.pop("all-reduce", 0) + traffic.pop("reduce-scatter", 0) <= sums
+    assert traffic.pop("all-gather", 0) <= weight * (layout in ("fsdp", "everything"))
+    assert not traffic
+
+
+@pytest.mark.parametrize(
+    ("path", "kind", "layout", "options"),
+    [
+        ("xla", "auto", "tokens", {}),
+        ("xla", "explicit", "fsdp", {}),
+        ("xla", "auto", "vocabulary", {"recompute": True}),
+        ("xla", "explicit", "vocabulary", {"label_smoothing": 0.1, "softcap": 50.0}),
+        ("xla", "mixed", "everything", {}),
+        ("emulated", "auto", "everything", {"return_lse": True}),
+        ("emulated", "explicit", "everything", {"recompute": True}),
+        ("reference", "explicit", "vocabulary", {}),
+    ],
+    indirect=["path"],
+    ids=str,
+)
+def test_meshes(path, kind, layout, options):
+    problem, mesh = problem_with_a_huge_loss(), make_mesh(kind)
+    arrays = Problem(*placed(mesh, problem, specs(*LAYOUTS[layout])))
+    with jax.set_mesh(mesh):
+        run = Run(functools.partial(both_passes, backend=BACKENDS[path], **options), arrays)
+    check(jax.device_get(run.results), problem, **options)
+    assert_traffic(run, layout)
+    for name in ("x", "weight"):
+        assert run.results[name].sharding.is_equivalent_to(getattr(arrays, name).sharding, 2 + (name == "x"))
+
+
+@pytest.mark.parametrize(
+    ("path", "layout", "options"),
+    [
+        ("xla", "tokens", {}),
+        ("emulated", "everything", {"label_smoothing": 0.1, "return_lse": True}),
+        ("xla", "vocabulary", {"recompute": True}),
+    ],
+    indirect=["path"],
+    ids=str,
+)
+def test_shard_map(path, layout, options):
+    problem, mesh = problem_with_a_huge_loss(), make_mesh("auto")
+    tokens, (_, columns) = LAYOUTS[layout]
+    if not options.get("label_smoothing"):
+        problem.bias[-264:] = -np.inf  # all the columns of one device
+        problem.labels[problem.labels >= VOCABULARY - 264] = 5
+    in_specs = specs(tokens, P(None, columns))
+
+    def loss(x, weight, labels, bias, **options):
+        def local(x, weight, bias, labels):
+            return linear_cross_entropy(x, weight, labels, bias=bias, axis_name=columns, **options)
+
+        return jax.shard_map(local, mesh=mesh, in_specs=in_specs[:4], out_specs=tokens)(
+            x, weight, bias, labels
+        )
+
+    function = functools.partial(both_passes, loss=loss, backend=BACKENDS[path], **options)
+    run = Run(function, Problem(*placed(mesh, problem, in_specs)))
+    check(jax.device_get(run.results), problem, **options)
+    assert_traffic(run, layout)

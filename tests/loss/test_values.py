@@ -1,0 +1,92 @@
+"""Every option, dtype and size, against float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxnorm import linear_cross_entropy
+from tests.loss import harness
+from tests.loss.harness import only_on
+from tests.loss.oracle import check, draw, expected
+
+EVERYTHING = {"logit_scale": 1.5, "softcap": 6.0, "label_smoothing": 0.1, "return_lse": True}
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@only_on("emulated", "reference")
+def test_all_options_at_once_on_an_odd_vocabulary(run, recompute):
+    problem = draw((3, 7), vocabulary=301)
+    check(run(problem, transpose_weight=True, recompute=recompute, **EVERYTHING), problem, **EVERYTHING)
+
+
+@pytest.mark.parametrize(
+    "options", [{"softcap": 4.0}, {"label_smoothing": 0.2, "logit_scale": -0.5}], ids=str
+)
+@only_on("emulated")
+def test_a_softcap_or_smoothing_alone(run, options):
+    problem = draw(vocabulary=136)._replace(bias=None)
+    check(run(problem, **options), problem, **options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "weight_dtype", "recompute"),
+    [(jnp.bfloat16, np.float32, False), (np.float16, np.float16, False), (np.float32, jnp.bfloat16, True)],
+)
+def test_dtypes(dtype, weight_dtype, recompute):
+    problem = draw(dtype=dtype, width=20, vocabulary=257)
+    problem = problem._replace(weight=draw(dtype=weight_dtype, width=20, vocabulary=257).weight)
+    found = harness.run("xla", problem, recompute=recompute)
+    if weight_dtype == jnp.bfloat16:  # rounded once, at the end
+        value = expected(problem)["weight"][0]
+        np.testing.assert_allclose(np.float64(found.pop("weight")), value, rtol=2**-8, atol=1e-5)
+    check(found, problem)
+
+
+@only_on("emulated")
+def test_a_master_weight_gets_a_gradient_that_was_never_rounded(run):
+    problem = draw()._replace(weight=draw(dtype=np.float32).weight)
+    found = run(problem)
+    check(found, problem)
+    assert np.mean(found["weight"] != found["weight"].astype(jnp.bfloat16)) > 0.9
+
+
+def test_float64():
+    with jax.enable_x64():
+        problem = draw(dtype=np.float64, vocabulary=9)
+        losses = jax.jit(linear_cross_entropy)(problem.x, problem.weight, problem.labels.astype(np.int64))
+    np.testing.assert_allclose(losses, expected(problem._replace(bias=None))["losses"][0], rtol=1e-13)
+
+
+@pytest.mark.parametrize(("tokens", "vocabulary"), [((2, 0), 16), ((), 1)])
+@only_on("emulated")
+def test_no_tokens_and_one_token(run, tokens, vocabulary):
+    problem = draw(tokens, vocabulary=vocabulary)
+    check(run(problem, return_lse=True), problem, return_lse=True)
+
+
+def test_narrow_labels_and_another_ignore_index():
+    x, weight, *_ = draw((3,), vocabulary=300)
+    labels = np.uint8([156, 0, 255])  # -100 wraps round to 156, and 300 to 44
+    wanted = expected(draw((3,), vocabulary=300)._replace(bias=None, labels=np.int32(labels)))["losses"][0]
+
+    @jax.jit
+    def losses(labels):
+        return [
+            linear_cross_entropy(x, weight, labels, ignore_index=i, backend="reference")
+            for i in (-100, 0, None)
+        ]
+
+    np.testing.assert_allclose(losses(labels), [wanted, wanted * [1, 0, 1], wanted], rtol=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize(("vocabulary", "transposed"), [(50257, True), (151936, False)])
+@pytest.mark.parametrize("path", ["gpu"], indirect=True)
+def test_real_vocabularies(run, vocabulary, transposed, recompute):
+    problem = draw((203,), width=128, vocabulary=vocabulary)
+    options = {"transpose_weight": transposed, "recompute": recompute}
+    found = run(problem, **options)
+    check(found, problem)
+    jax.tree.map(np.testing.assert_array_equal, run(problem, **options), found)
