@@ -42,10 +42,14 @@ class Gemm(Op):
         return product_type(a, b, transpose_b)
 
     def reference(self, inputs: GemmInputs) -> list[jax.Array]:
-        """Where the epilogue rounds first, XLA's GEMM does, unless a mesh might then sum rounded parts."""
+        """Where the epilogue starts by rounding the product, XLA's GEMM may round it instead.
+
+        Devices that share K then sum 16-bit parts, as they do for `a @ b`. That needs `fast_math`.
+        """
         a, b, captured = inputs
         has_mesh = not all(jax.typeof(factor).sharding.mesh.empty for factor in (a, b))
-        dtype = a.dtype if a.dtype == product_dtype(self.epilogue) and not has_mesh else "float32"
+        is_rounded = a.dtype == product_dtype(self.epilogue) and (self.fast_math or not has_mesh)
+        dtype = a.dtype if is_rounded else "float32"
         return self.epilogue(product(a, b, self.transpose_b, dtype).astype("float32"), *captured)
 
     def describe(self, types: GemmInputs) -> tuple[str, str]:
