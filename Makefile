@@ -39,3 +39,10 @@ $(TEST_VENV)/installed: WANTED = $(TEST_GROUPS) lint
 	$*/bin/python -m pip install --quiet 'pip>=25.1'
 	$*/bin/python -m pip install --quiet --no-compile --editable '.$(EXTRA)' $(WANTED:%=--group %) $(PINS)
 	touch $@
+
+# XLA's GPU compiler, for the tests that partition a program for GPUs on a machine with none. Linux only.
+%/gpu-compiler: %/installed
+	rm -rf $@
+	version=$$($*/bin/python -c 'import jaxlib.version as v; print(v.__version__)') && \
+	$*/bin/python -m pip install --quiet --no-deps --no-compile --target $@ \
+		jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version 'nvidia-cuda-nvcc==13.0.*' 'nvidia-nvvm==13.0.*'
