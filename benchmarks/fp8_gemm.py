@@ -4,10 +4,11 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxnorm
 from benchmarks import floor, xla
-from benchmarks.case import Case, Contender, Random
+from benchmarks.case import Case, Contender, Probe, Random
 from jaxnorm import epilogues
 
 SHAPES = [(8192, 14336, 4096), (16384, 3072, 1024)]  # (M, N, K)
@@ -31,15 +32,18 @@ def _torch_quantize(x, block_rows):
 
 
 def _torch_factors(a, b):
-    """In the memory orders that cuBLAS asks for."""
     (a, a_scales), (b, b_scales) = _torch_quantize(a, 1), _torch_quantize(b, 128)
+    return _in_cublas_order(a, b, a_scales, b_scales)
+
+
+def _in_cublas_order(a, b, a_scales, b_scales):
     return a, b.T, a_scales.T.contiguous().T, b_scales.T
 
 
-def _scaled_mm(*factors):
+def _scaled_mm(*factors, dtype="bfloat16"):
     import torch
 
-    return torch._scaled_mm(*factors, out_dtype=torch.bfloat16)
+    return torch._scaled_mm(*factors, out_dtype=getattr(torch, dtype))
 
 
 def _gemm_case(name, m, n, k):
@@ -87,10 +91,32 @@ def _quantize_case(shape, block_rows):
     return Case(f"quantize by {block_rows} x 128, {shape[0]} x {shape[1]}", (Random(shape),), contenders)
 
 
+def _errors(m=512, n=1024, k=4096):
+    """Of float32 results, in millionths, against the product of the same dequantised factors in float64."""
+    import torch
+
+    draw = np.random.default_rng(0).standard_normal
+    a, b = _factors(draw((m, k), np.float32), draw((n, k), np.float32))
+    exact = np.asarray(a.dequantize(), np.float64) @ np.asarray(b.dequantize(), np.float64).T
+    tensors = map(torch.from_dlpack, jax.block_until_ready((a.values, b.values, a.scales, b.scales)))
+    products = {
+        "jaxnorm": jaxnorm.flex_gemm(a, b, lambda acc: acc, transpose_b=True, backend="cuda"),
+        "cuBLAS": _scaled_mm(*_in_cublas_order(*tensors), dtype="float32").cpu(),
+    }
+    return [
+        (
+            f"{name}'s relative error, millionths",
+            1e6 * np.linalg.norm(np.asarray(y) - exact) / np.linalg.norm(exact),
+        )
+        for name, y in products.items()
+    ]
+
+
 def suite():
     return [
         *(_gemm_case(name, *shape) for shape in SHAPES for name in EPILOGUES),
         _mlp_case(8192, 4096, 14336),
         _quantize_case((16384, 4096), block_rows=1),
         _quantize_case((14336, 4096), block_rows=128),
+        Probe("accuracy", _errors, alone=True),
     ]

@@ -1,6 +1,6 @@
 """Which tiling is fastest for FP8 factors, and whether XLA would be faster still.
 
-Both follow from estimates in microseconds, whose constants were fitted to timings on an H100.
+Both follow from estimates in microseconds, whose constants were fitted to timings on an H200.
 """
 
 import math
@@ -11,13 +11,14 @@ from jaxnorm.spec.gemm import SCALE_BLOCK, GemmCall
 # The time of one step along K, on an idle GPU and on a full one. A partial sum takes 64 registers, which
 # leaves no room for an accumulator of 192.
 STEP_TIMES = {
-    Tiling(128, 256, pingpong=False, cluster_m=2): (0.62, 0.72),
-    Tiling(256, 128, pingpong=False, cluster_n=2): (0.63, 0.74),
-    Tiling(128, 128, pingpong=False): (0.33, 0.45),
-    Tiling(64, 128, pingpong=True): (0.25, 0.36),
+    Tiling(128, 256, pingpong=False, cluster_m=2): (0.61, 0.73),
+    Tiling(128, 256, pingpong=False): (0.61, 0.75),
+    Tiling(256, 128, pingpong=False, cluster_n=2): (0.62, 0.78),
+    Tiling(128, 128, pingpong=False): (0.36, 0.44),
+    Tiling(64, 128, pingpong=True): (0.26, 0.33),
 }
 _LAUNCH = 2.5
-_EPILOGUE = 1.0  # for a tile of 2**15 elements
+_EPILOGUE = 1.6  # for a tile of 2**15 elements
 _FLOPS, _BYTES = 400e6, 3e6  # of XLA's float32 GEMM and of memory, in a microsecond
 
 

@@ -16,6 +16,7 @@ from jaxnorm.backends.cuda.ptx import assembly, memory, vectors
 from jaxnorm.backends.cuda.scales import ScaleArray, inverse_scale, stored_scale
 from jaxnorm.spec.fp8 import MIN_AMAX, Fp8
 
+_VECTOR = 16  # the neighbouring elements of a row that one thread holds, and stores at once
 _max = partial(cute.arch.fmax, nan=True)
 
 
@@ -30,7 +31,6 @@ class QuantizeKernel:
     tile_rows: int
     tile_cols: int
     threads: int
-    vector: int  # the neighbouring elements of a row that one thread holds
     pdl: bool
 
     @cute.jit
@@ -80,13 +80,13 @@ class _Thread:
         self._scales = ScaleArray(kernel.spec, scales, batch)
         self._first_row = Int64(matrix) * Int64(self._length)
 
-        threads_across = kernel.tile_cols // kernel.vector
+        threads_across = kernel.tile_cols // _VECTOR
         self._threads_down = kernel.threads // threads_across
         self._down, self._across = assembly.divide(cute.arch.thread_idx()[0], threads_across)
         top = self._tile_m * kernel.tile_rows + self._down
         self._rows = [top + row for row in range(0, kernel.tile_rows, self._threads_down)]
-        self._col = tile_n * kernel.tile_cols + self._across * kernel.vector
-        self._group_lanes = kernel.spec.group_size // kernel.vector
+        self._col = tile_n * kernel.tile_cols + self._across * _VECTOR
+        self._group_lanes = kernel.spec.group_size // _VECTOR
 
     def run(self) -> None:
         if self._kernel.pdl:
@@ -125,9 +125,7 @@ class _Thread:
 
     def _load(self, row: Int32) -> vectors.Packed:
         """Zeros outside the matrix."""
-        return vectors.Packed(self._x.element_type, self._kernel.vector).load(
-            "global", *self._locate(self._x, row)
-        )
+        return vectors.Packed(self._x.element_type, _VECTOR).load("global", *self._locate(self._x, row))
 
     def _store_values(self, row: Int32, vector: vectors.Packed, inverse: Float32) -> None:
         values = vectors.Packed.of(vector.unpack() * inverse, self._values.element_type)  # this saturates
