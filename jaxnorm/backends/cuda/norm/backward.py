@@ -1,12 +1,9 @@
 """The backward kernel: one pass over the norm's input and dy gives dx, and partial sums of dw and db.
 
-It is persistent. The rows that share a parameter are a group, and each of a group's workers (a block,
-or a cluster) takes every so-many-th tile of them, summing dw and db in registers. The deal is fixed, so
-the sums are deterministic. A second, small kernel adds up the workers' sums.
+It is persistent; see workers.py.
 """
 
 import functools
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,8 +18,9 @@ from jaxnorm.backends.cuda.cutedsl import element_type
 from jaxnorm.backends.cuda.norm import arithmetic, launch
 from jaxnorm.backends.cuda.norm.config import Tiling
 from jaxnorm.backends.cuda.norm.finish import Finish, ParameterGradients
-from jaxnorm.backends.cuda.norm.reduce import RowSums, column_sum_bytes, store_column_sums
-from jaxnorm.backends.cuda.norm.tile import Extents, Row, RowReader, ThreadPartition, pointers
+from jaxnorm.backends.cuda.norm.reduce import RowSums, column_sum_bytes
+from jaxnorm.backends.cuda.norm.tile import Extents, Row, RowReader, ThreadPartition, pointers, sources
+from jaxnorm.backends.cuda.norm.workers import Deal, Worker
 from jaxnorm.backends.cuda.ptx.vectors import Packed, Vector
 from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, NormSpec, Rows
 
@@ -50,80 +48,52 @@ class Backward:
         outputs, partials = results
         parameter = next((p for p in (inputs.weight, outputs.dbias) if p is not None), None)
         extents = Extents.of(self.rows, inputs.prenorm, parameter)
-        groups = extents.outer * extents.inner
-        tiles = arithmetic.ceil_div(extents.shared, self.tiling.rows)
-        workers = cutlass.min(Uint32(self.resident_workers) // groups, tiles)
-        scratch = next((p for p in partials if p is not None), None)
-        if scratch is not None:
-            workers = cutlass.min(workers, Uint32(math.prod(scratch.shape[:-1])) // groups)
-        rounds = arithmetic.ceil_div(tiles, cutlass.max(workers, Uint32(1)))
-        # As few workers as need no more rounds, so that the last round is full.
-        workers = arithmetic.ceil_div(tiles, rounds)
-
-        arguments = (pointers(inputs), pointers(outputs), pointers(partials), extents, workers, rounds)
+        deal = Deal.of(extents, self.tiling, self.resident_workers, partials)
+        arguments = (pointers(inputs), pointers(outputs), pointers(partials), deal)
         name = f"{self.spec.name}_backward"
         # Not a dependent launch: blocks that start early pair up on the first free multiprocessors.
-        launch.start(_kernel, name, (self, arguments), self.tiling, groups * workers, False, stream)
-        if scratch is not None:
+        launch.start(_kernel, name, (self, arguments), self.tiling, deal.all_workers, False, stream)
+        if any(p is not None for p in partials):
             totals = ParameterGradients(outputs.dweight, outputs.dbias)
-            finish = Finish(name, self.tiling.width, self.rows, self.pdl)
-            control.when(
-                _needs_finish(extents, workers), lambda: finish(stream, partials, totals, extents, workers)
-            )
+            Finish(name, self.tiling.width, self.rows, self.pdl)(stream, partials, totals, deal)
 
     def run(
         self,
         inputs: BackwardInputs[Any],
         outputs: BackwardOutputs[Any],
         partials: ParameterGradients,
-        extents: Extents,
-        workers: Uint32,
-        rounds: Uint32,
+        deal: Deal,
     ) -> None:
-        tiling, extents = self.tiling, extents.folded(self.rows)
+        tiling = self.tiling
         partition, allocator = ThreadPartition(tiling), SmemAllocator()
-        groups = extents.outer * extents.inner
-        worker, group = partition.cluster // groups, partition.cluster % groups
-        outer, inner = group // extents.inner, group % extents.inner
-        parameter_row = Row(extents.parameter_row(outer, inner))
-
-        def row_at(step: Any) -> Row:
-            shared = (Uint32(step) * workers + worker) * tiling.rows + partition.row_in_block
-            return Row((outer * extents.shared + shared) * extents.inner + inner, shared < extents.shared)
-
-        activations = {"prenorm": inputs.prenorm, "dy": inputs.dy, "dnew_residual": inputs.dnew_residual}
-        reader = RowReader(partition, row_at, rounds, activations, {"mean": inputs.mean, "rstd": inputs.rstd})
+        worker = Worker(deal, self.rows, partition)
+        arrays = sources(partition, prenorm=inputs.prenorm, dy=inputs.dy, dnew_residual=inputs.dnew_residual)
+        arrays |= sources(None, mean=inputs.mean, rstd=inputs.rstd)
+        reader = RowReader(partition, worker.row_at, deal.rounds, arrays)
         row_sums = RowSums(partition, allocator, 2 if self.spec.center else 1)
         scratch = launch.shared_address(
             allocator, max(reader.ring_bytes, column_sum_bytes(tiling, tiling.chunks))
         )
-        sums = ParameterGradients._make(None if p is None else _zeros(tiling) for p in partials)
+        sums = ParameterGradients._make(None if p is None else worker.zeros() for p in partials)
 
         launch.let_next_kernel_start(self.pdl)
         weights = [
-            None if inputs.weight is None else partition.load(inputs.weight, parameter_row, c)
+            None if inputs.weight is None else partition.load(inputs.weight, worker.parameter_row, c)
             for c in partition.chunks
         ]
         reader.start(scratch)
         row_sums.join()
         control.repeat(
-            Int32(rounds),
+            Int32(deal.rounds),
             lambda step: self._step(
-                Uint32(step), row_at(step), partition, reader, row_sums, weights, sums, inputs, outputs
+                Uint32(step), worker.row_at(step), partition, reader, row_sums, weights, sums, inputs, outputs
             ),
         )
 
-        unfinished = _needs_finish(extents, workers)
         factors = (self.spec.out_scale, 1.0)
         for own, partial, total, factor in zip(sums, partials, outputs.parameters, factors, strict=True):
             if own is not None:
-                targets = [
-                    (partial, Row(group * workers + worker, unfinished)),
-                    (total, Row(parameter_row.index, ~unfinished)),
-                ]
-                store_column_sums(
-                    partition, scratch, [arithmetic.scaled(c.load(), factor) for c in own], targets
-                )
+                worker.store(scratch, [arithmetic.scaled(c.load(), factor) for c in own], partial, total)
 
     def _step(
         self,
@@ -186,18 +156,6 @@ class Backward:
             sums.dweight[chunk].store(sums.dweight[chunk].load() + dy * h)
         if sums.dbias is not None:
             sums.dbias[chunk].store(sums.dbias[chunk].load() + dy)
-
-
-def _needs_finish(extents: Extents, workers: Uint32) -> Any:
-    """A lone worker's sums are the totals, which saves few rows a launch. Other slots would need zeros."""
-    return (workers > 1) | (extents.slots > 1)
-
-
-def _zeros(tiling: Tiling) -> list[cute.Tensor]:
-    chunks = [cute.make_rmem_tensor(tiling.vector, Float32) for _ in range(tiling.chunks)]
-    for chunk in chunks:
-        chunk.fill(0.0)
-    return chunks
 
 
 @cute.kernel

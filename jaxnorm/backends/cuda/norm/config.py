@@ -13,6 +13,7 @@ from jaxnorm.spec.fp8 import Fp8
 
 WARP = 32
 LINE_BYTES = 128  # of L2
+SMALLEST_COPY_BYTES = 4  # of an asynchronous copy
 MAX_ROWS = 2**31 - 2**24  # rows are counted in 32 bits, with room to prefetch past the last
 
 _ACCESS_BYTES = 16
@@ -174,7 +175,7 @@ def _with_occupancy(tiling: Tiling, sizes: Sizes, row_registers: int, most_block
 
 
 def _stages_that_fit(tiling: Tiling, sizes: Sizes, gpu: Device) -> int:
-    if tiling.vector * min(sizes.inputs) < 4:  # below the smallest asynchronous copy
+    if tiling.vector * min(sizes.inputs) < SMALLEST_COPY_BYTES:
         return 0
     stage_bytes = tiling.block_threads * (tiling.elements * sum(sizes.inputs) + 8)  # with two statistics
     return (gpu.shared_bytes - _RESERVED_SHARED_BYTES) // stage_bytes

@@ -16,7 +16,7 @@ from jaxnorm.backends.cuda.norm import arithmetic, launch
 from jaxnorm.backends.cuda.norm.config import Tiling
 from jaxnorm.backends.cuda.norm.quantize import Quantizer
 from jaxnorm.backends.cuda.norm.reduce import RowSums, add_all
-from jaxnorm.backends.cuda.norm.tile import Extents, Row, RowReader, ThreadPartition, pointers
+from jaxnorm.backends.cuda.norm.tile import Extents, Row, RowReader, ThreadPartition, pointers, sources
 from jaxnorm.backends.cuda.ptx.vectors import Packed, Vector
 from jaxnorm.spec.norm import ForwardInputs, ForwardOutputs, NormSpec, Rows
 
@@ -51,16 +51,15 @@ class Forward:
         partition, allocator = ThreadPartition(tiling), SmemAllocator()
         index = partition.cluster * tiling.rows + partition.row_in_block
         row = Row(index, tiling.rows == 1 or index < count)
-        activations = {"x": inputs.x, "x2": inputs.x2, "residual": inputs.residual}
-        reader = RowReader(partition, lambda _: row, 1, activations, {})
+        activations = sources(partition, x=inputs.x, x2=inputs.x2, residual=inputs.residual)
+        reader = RowReader(partition, lambda _: row, 1, activations)
         row_sums = RowSums(partition, allocator, 2 if spec.center else 1)
 
         launch.wait_for_inputs(self.pdl)
         launch.let_next_kernel_start(self.pdl)
         later = index + tiling.prefetch * tiling.rows
-        for array in activations.values():
-            if array is not None and tiling.prefetch:
-                partition.prefetch(array, Row(later, later < count))
+        for source in activations.values() if tiling.prefetch else ():
+            partition.prefetch(source.array, Row(later, later < count))
         reader.start(launch.shared_address(allocator, reader.ring_bytes))
         v: Chunks = functools.partial(self._prenorm, reader, inputs, outputs)
         if not tiling.stages:  # the row stays in registers; with a stage, each pass reads it again

@@ -18,7 +18,10 @@ _max = partial(cute.arch.fmax, nan=True)
 
 
 class Quantizer:
-    """Quantises one row. A group is the same chunk's vectors in a run of neighbouring lanes."""
+    """Quantises one row. A group is the vectors of one batch of chunks in a run of neighbouring lanes.
+
+    A batch is a single chunk, unless chunks are narrower than a group.
+    """
 
     def __init__(
         self,
@@ -30,7 +33,10 @@ class Quantizer:
         sequence: cute.FastDivmodDivisorV2,
     ) -> None:
         self._fp8, self._partition, self._row, self._values = fp8, partition, row, values
-        self._lanes = fp8.group_size // partition.tiling.vector
+        self._batch_chunks = max(1, fp8.group_size // partition.tiling.chunk_width)
+        self._batches = range(partition.tiling.chunks // self._batch_chunks)
+        self._waiting: list[tuple[int, Vector]] = []
+        self._lanes = fp8.group_size // (partition.tiling.vector * self._batch_chunks)
         self._lane = partition.thread % self._lanes
         self._kept = Float32(0)
         self._groups = partition.tiling.width // fp8.group_size
@@ -50,23 +56,31 @@ class Quantizer:
 
     def store(self, chunk: int, y: Vector) -> None:
         """Call it for each chunk in order."""
-        largest = reduce(_max, (cute.math.absf(value) for value in vectors.elements_of(y)), Float32(MIN_AMAX))
-        amax = across_lanes(largest, self._lanes, _max)
-        scaled = y * self._inverse(amax)
-        self._partition.store(self._values, self._row, chunk, scaled)  # the conversion saturates
+        self._waiting.append((chunk, y))
+        if len(self._waiting) < self._batch_chunks:
+            return
+        magnitudes = (
+            cute.math.absf(value) for _, part in self._waiting for value in vectors.elements_of(part)
+        )
+        amax = across_lanes(reduce(_max, magnitudes, Float32(MIN_AMAX)), self._lanes, _max)
+        inverse = self._inverse(amax)
+        for own, part in self._waiting:
+            self._partition.store(self._values, self._row, own, part * inverse)  # the conversion saturates
+        self._waiting.clear()
 
-        # A group's lanes take turns to keep its amax, so that one division and one store serve many chunks.
-        turn = chunk % self._lanes
+        # A group's lanes take turns to keep its amax, so that one division and one store serve many batches.
+        batch = chunk // self._batch_chunks
+        turn = batch % self._lanes
         self._kept = control.select(self._lane == turn, amax, self._kept) if turn else amax
-        if turn == self._lanes - 1 or chunk == self._partition.chunks[-1]:
-            self._store_scales(chunk - turn, self._scale_bits(self._kept))
+        if turn == self._lanes - 1 or batch == self._batches[-1]:
+            self._store_scales(batch - turn, self._scale_bits(self._kept))
 
     def store_padding(self) -> None:
         """Zeros for the groups that fill the last word, and for the rows after a sequence's last."""
 
         def pad_row(index: Int32) -> None:
-            for first_chunk in self._partition.chunks[:: self._lanes]:
-                self._store_scales(first_chunk, Int32(0), index + 1)
+            for first_batch in self._batches[:: self._lanes]:
+                self._store_scales(first_batch, Int32(0), index + 1)
             self._pad_groups(index + 1)
 
         self._pad_groups(0)
@@ -84,10 +98,11 @@ class Quantizer:
         bits = _power_of_two_bits(amax)
         return bits >> 23 if self._fp8.scale_format == "ue8m0" else bits
 
-    def _store_scales(self, first_chunk: int, bits: Int32, rows_on: Any = 0) -> None:
-        """Lane `i` of each group stores the scale of chunk `first_chunk + i`."""
+    def _store_scales(self, first_batch: int, bits: Int32, rows_on: Any = 0) -> None:
+        """Lane `i` of each group stores the scale of batch `first_batch + i`."""
         partition, size = self._partition, self._fp8.group_size
-        group = partition.column // size + (self._lane + first_chunk) * (partition.tiling.chunk_width // size)
+        groups_a_batch = partition.tiling.chunk_width * self._batch_chunks // size
+        group = partition.column // size + (self._lane + first_batch) * groups_a_batch
         live = control.both(self._row.live, group < self._groups)
         vectors.store_bits(self._address(group, rows_on), bits, self._scale_bytes, live)
 

@@ -1,15 +1,18 @@
 """A thread's part of a row, and how it gets from global memory and back."""
 
+import copy
+import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import cutlass.cute as cute
+import jax
 from cutlass import Int32, Int64, Uint32
 
 from jaxnorm.backends.cuda import control
 from jaxnorm.backends.cuda.control import Predicate
-from jaxnorm.backends.cuda.norm.config import LINE_BYTES, Tiling
+from jaxnorm.backends.cuda.norm.config import LINE_BYTES, SMALLEST_COPY_BYTES, Tiling
 from jaxnorm.backends.cuda.ptx import vectors
 from jaxnorm.backends.cuda.ptx.vectors import Packed, Vector
 from jaxnorm.spec.norm import Rows
@@ -57,6 +60,13 @@ class ThreadPartition:
         self.thread_in_row = self.thread % tiling.threads if tiling.rows > 1 else self.thread
         self.column = (self.rank * tiling.threads + self.thread_in_row) * tiling.vector
 
+    def narrowed(self, columns: int, repeat: int = 1) -> "ThreadPartition":
+        """The same thread's part of a narrower array, whose columns each cover `repeat` of the row's."""
+        part = copy.copy(self)
+        part.tiling = dataclasses.replace(self.tiling, width=columns, vector=self.tiling.vector // repeat)
+        part.chunks, part.column = range(part.tiling.chunks), self.column // repeat
+        return part
+
     def inside(self, chunk: int) -> Predicate:
         """Whether this thread's vector of `chunk` lies within the row."""
         remaining = self.tiling.width - chunk * self.tiling.chunk_width
@@ -90,11 +100,48 @@ class ThreadPartition:
         )
 
 
+class Source(NamedTuple):
+    """An array that a `RowReader` reads."""
+
+    array: cute.Pointer
+    partition: ThreadPartition | None  # None for a statistic, which has one number a row
+    row_of: Callable[[Row], Row] = lambda row: row  # a table that several rows share has fewer rows
+
+    @property
+    def chunks(self) -> range:
+        return self.partition.chunks if self.partition else range(1)
+
+    def registers(self) -> Packed:
+        return Packed(self.array.dtype, self.partition.tiling.vector if self.partition else 1)
+
+    @property
+    def bytes(self) -> int:
+        return (self.partition.tiling.vector if self.partition else 1) * self.array.dtype.width // 8
+
+    def locate(self, row: Row, chunk: int) -> tuple[Int64, Predicate]:
+        """The address of this thread's vector, and whether it exists."""
+        row = self.row_of(row)
+        if self.partition is None:
+            return element_address(self.array, row.index), row.live
+        return self.partition.address(self.array, row, chunk), control.both(
+            row.live, self.partition.inside(chunk)
+        )
+
+    def load(self, row: Row, chunk: int) -> Packed:
+        return self.registers().load("global", *self.locate(row, chunk))
+
+
+def sources(partition: ThreadPartition | None, **arrays: cute.Pointer | None) -> dict[Hashable, Source]:
+    """Those of the arrays that are given, by name."""
+    return {name: Source(array, partition) for name, array in arrays.items() if array is not None}
+
+
 class RowReader:
     """Reads a thread's part of the rows `row_at(0)`, `row_at(1)`, ... of several arrays.
 
     With stages, asynchronous copies run that many steps ahead, through a ring in shared memory. A thread
-    copies just what it will read itself, so the ring needs no barrier. Without, reads go to global memory.
+    copies just what it will read itself, so the ring needs no barrier. Without, reads go to global memory,
+    as do those that are too small for an asynchronous copy.
     """
 
     def __init__(
@@ -102,18 +149,17 @@ class RowReader:
         partition: ThreadPartition,
         row_at: Callable[[Any], Row],
         steps: Any,
-        activations: Mapping[str, cute.Pointer | None],
-        statistics: Mapping[str, cute.Pointer | None],
+        arrays: Mapping[Hashable, Source],
     ) -> None:
         self._partition, self._row_at, self._stages = partition, row_at, partition.tiling.stages
-        self._steps = steps
-        self._arrays = {name: a for name, a in (*activations.items(), *statistics.items()) if a is not None}
-        self._statistics = set(statistics)
-        self._offsets, self._stage_bytes = {}, 0
-        for name in self._arrays:
-            self._offsets[name] = self._stage_bytes
-            self._stage_bytes += len(self._chunks(name)) * self._bytes(name) * partition.tiling.block_threads
-            self._stage_bytes += -self._stage_bytes % 16
+        self._steps, self._arrays = steps, arrays
+        self._offsets: dict[Hashable, int] = {}  # within a stage
+        self._stage_bytes = 0
+        for name, source in arrays.items():
+            if self._stages and source.bytes >= SMALLEST_COPY_BYTES:
+                self._offsets[name] = self._stage_bytes
+                self._stage_bytes += len(source.chunks) * source.bytes * partition.tiling.block_threads
+                self._stage_bytes += -self._stage_bytes % 16
         self.ring_bytes = self._stages * self._stage_bytes
 
     def start(self, ring: Int32) -> None:
@@ -128,11 +174,13 @@ class RowReader:
         if self._stages:
             cute.arch.cp_async_wait_group(self._stages - 1)
 
-    def read(self, name: str, step: Any, chunk: int = 0) -> Vector:
-        packed = Packed(self._arrays[name].dtype, self._length(name))
-        if self._stages:
-            return packed.load("shared", self._shared_address(name, step, chunk)).unpack()
-        return packed.load("global", *self._source(name, self._row_at(step), chunk)).unpack()
+    def read(self, name: Hashable, step: Any, chunk: int = 0) -> Vector:
+        return self.read_packed(name, step, chunk).unpack()
+
+    def read_packed(self, name: Hashable, step: Any, chunk: int) -> Packed:
+        if name in self._offsets:
+            return self._arrays[name].registers().load("shared", self._shared_address(name, step, chunk))
+        return self._arrays[name].load(self._row_at(step), chunk)
 
     def release(self, step: Any) -> None:
         """Refills the stage of `step`, which must not be read again."""
@@ -145,36 +193,21 @@ class RowReader:
 
     def _copy(self, step: Any) -> None:
         row = self._row_at(step)
-        for name in self._arrays:
-            for chunk in self._chunks(name):
-                address, live = self._source(name, row, chunk)
-                vectors.copy_async(self._shared_address(name, step, chunk), address, self._bytes(name), live)
+        for name in self._offsets:
+            source = self._arrays[name]
+            for chunk in source.chunks:
+                address, live = source.locate(row, chunk)
+                vectors.copy_async(self._shared_address(name, step, chunk), address, source.bytes, live)
 
-    def _source(self, name: str, row: Row, chunk: int) -> tuple[Int64, Predicate]:
-        if name in self._statistics:
-            return element_address(self._arrays[name], row.index), row.live
-        return self._partition.address(self._arrays[name], row, chunk), control.both(
-            row.live, self._partition.inside(chunk)
-        )
-
-    def _shared_address(self, name: str, step: Any, chunk: int) -> Int32:
-        size, partition = self._bytes(name), self._partition
+    def _shared_address(self, name: Hashable, step: Any, chunk: int) -> Int32:
+        size, partition = self._arrays[name].bytes, self._partition
         own = self._ring + Int32(step % self._stages) * self._stage_bytes + Int32(partition.thread) * size
         return own + (self._offsets[name] + chunk * partition.tiling.block_threads * size)
 
-    def _chunks(self, name: str) -> range:
-        return range(1) if name in self._statistics else self._partition.chunks
-
-    def _length(self, name: str) -> int:
-        return 1 if name in self._statistics else self._partition.tiling.vector
-
-    def _bytes(self, name: str) -> int:
-        return self._length(name) * self._arrays[name].dtype.width // 8
-
 
 def pointers(tensors: Any) -> Any:
-    """The named tuple `tensors` as bare pointers, which is all that a kernel needs of them."""
-    return tensors._make(None if tensor is None else tensor.iterator for tensor in tensors)
+    """A pytree of tensors as bare pointers, which is all that a kernel needs of them."""
+    return jax.tree.map(lambda tensor: tensor.iterator, tensors)
 
 
 def element_address(array: cute.Pointer, index: Any) -> Int64:

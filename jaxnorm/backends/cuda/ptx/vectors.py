@@ -85,11 +85,13 @@ def store_bits(address: Int64, bits: Int32, size: int, live: Predicate) -> None:
 
 
 def copy_async(shared: Int32, source: Int64, size: int, live: Predicate) -> None:
-    """Starts a copy of 4, 8 or 16 bytes to shared memory. Where not `live`, it writes zeros instead."""
-    cache = "cg" if size == 16 else "ca"  # only 16-byte copies may bypass L1
-    arguments = [shared, source] + ([] if live is True else [select(live, Int32(size), Int32(0))])
-    code = f"cp.async.{cache}.shared.global [{{$r0}}], [{{$r1}}], {size}{'' if live is True else ', {$r2}'};"
-    _emit(code, arguments, True)
+    """Starts a copy of 4, 8, 16 or 32 bytes to shared memory. Where not `live`, it writes zeros instead."""
+    cache = "cg" if size == 16 else "ca"  # only 16-byte copies may bypass L1, and two of them share a sector
+    piece = min(size, 16)
+    code = f"cp.async.{cache}.shared.global [{{$r0}}], [{{$r1}}], {piece}{'' if live is True else ', {$r2}'};"
+    bytes_read = [] if live is True else [select(live, Int32(piece), Int32(0))]
+    for offset in range(0, size, piece):
+        _emit(code, [shared + offset, source + offset, *bytes_read], True)
 
 
 def prefetch_line(address: Int64, live: Predicate) -> None:
