@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from jaxnorm import epilogues, fold
     from jaxnorm.fusion.api import fuse
     from jaxnorm.ops.explain import explain
+    from jaxnorm.ops.forms.api import gated_rms_norm, rms_norm_add, rotary_rms_norm, sandwich_rms_norm
     from jaxnorm.ops.gemm.api import flex_gemm
     from jaxnorm.ops.gemm.inline_ptx import inline_ptx
     from jaxnorm.ops.loss.api import linear_cross_entropy
@@ -42,6 +43,7 @@ __all__ = [
     "fuse",
     "fused_add_layer_norm",
     "fused_add_rms_norm",
+    "gated_rms_norm",
     "gemma_fused_add_rms_norm",
     "gemma_rms_norm",
     "inline_ptx",
@@ -50,6 +52,9 @@ __all__ = [
     "quantize",
     "register_kernels",
     "rms_norm",
+    "rms_norm_add",
+    "rotary_rms_norm",
+    "sandwich_rms_norm",
     "use_backend",
 ]
 
@@ -66,6 +71,8 @@ _MODULES = {
     "linear_cross_entropy": "ops.loss.api",
     "quantize": "ops.quantize",
 } | {name: "ops.norm.api" for name in __all__ if name.endswith("_norm")}
+_FORMS = ("gated_rms_norm", "rms_norm_add", "rotary_rms_norm", "sandwich_rms_norm")
+_MODULES |= dict.fromkeys(_FORMS, "ops.forms.api")
 
 if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
 

@@ -13,7 +13,9 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxnorm.backends.cuda.ptx.division import EXACT_DIVISION
 from jaxnorm.backends.reference import fp8
+from jaxnorm.backends.reference.forms import rotate
 from jaxnorm.backends.reference.rounding import divide_exactly, round_to
 from jaxnorm.ops import checks
 from jaxnorm.ops.gemm.inline_ptx import inline_ptx
@@ -21,20 +23,9 @@ from jaxnorm.ops.quantized import Quantized
 from jaxnorm.sharding import partitions, with_partitions
 from jaxnorm.spec.fp8 import Fp8
 
-__all__ = ["head_rms_norm", "quantize", "softmax", "sum_of_squares", "swiglu"]
+__all__ = ["head_rms_norm", "quantize", "rotary", "softmax", "sum_of_squares", "swiglu"]
 
 source_info_util.register_exclusion(__file__)  # errors name the caller's line, not ours
-
-# Correctly rounded for the operands that quantisation has, like div.rn but without its branch: a Newton
-# step on the reciprocal, then one on the quotient. A huge divisor is scaled down first.
-_EXACT_DIVISION = """
-    .reg .f32 s, a, b, r, e, q; .reg .pred p;
-    setp.gt.f32 p, $2, 0f5F800000; selp.f32 s, 0f1F800000, 0f3F800000, p;
-    mul.rn.f32 a, $1, s; mul.rn.f32 b, $2, s; rcp.approx.ftz.f32 r, b; mul.rn.f32 s, a, r; neg.f32 b, b;
-    fma.rn.f32 e, b, r, 0f3F800000; fma.rn.f32 r, r, e, r;
-    mul.rn.f32 q, a, r; fma.rn.f32 e, b, q, a; fma.rn.f32 q, e, r, q;
-    testp.finite.f32 p, q; selp.f32 $0, q, s, p;
-"""
 
 
 def head_rms_norm(
@@ -52,6 +43,26 @@ def head_rms_norm(
             )
         normalised *= lax.broadcast_to_rank(weight, heads.ndim)
     return normalised.reshape(acc.shape)
+
+
+def rotary(
+    acc: jax.Array, head_dim: int, cos: ArrayLike, sin: ArrayLike, interleaved: bool = False
+) -> jax.Array:
+    """The rotary embedding of each `head_dim` columns, as in `rotary_rms_norm`.
+
+    `cos` and `sin` are `(..., R)` and broadcast against the rows of `acc`, so all heads share them.
+    """
+    heads = _grouped(acc, "head_dim", head_dim)
+    cos, sin = checks.float_array("cos", cos), checks.float_array("sin", sin)
+    has_head_axis = cos.ndim == heads.ndim  # as `rotary_rms_norm` would take them
+    checks.rotary_tables(cos, sin, (heads if has_head_axis else acc).shape[:-1], head_dim)
+
+    def for_heads(table: jax.Array) -> jax.Array:
+        table = table if has_head_axis else jnp.expand_dims(table, -2)
+        return lax.broadcast_to_rank(table, heads.ndim).astype(acc.dtype)
+
+    interleaved = checks.switch("interleaved", interleaved)
+    return rotate(heads, for_heads(cos), for_heads(sin), interleaved).reshape(acc.shape)
 
 
 def swiglu(acc: jax.Array, *, interleaved: bool = False) -> jax.Array:
@@ -94,7 +105,7 @@ def quantize(acc: jax.Array, spec: Fp8 | None = None, *, dtype: DTypeLike = jnp.
 
 
 def _divide(a: jax.Array, b: jax.Array) -> jax.Array:
-    return inline_ptx(_EXACT_DIVISION, a, b, reference=divide_exactly)
+    return inline_ptx(EXACT_DIVISION, a, b, reference=divide_exactly)
 
 
 def _grouped(acc: jax.Array, name: str, size: Any) -> jax.Array:

@@ -8,6 +8,7 @@ import jax
 from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.gemm import GemmCall
 from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, ForwardOutputs, NormSpec, Rows
+from jaxnorm.spec.row_program import RowProgram
 
 Type = jax.ShapeDtypeStruct
 
@@ -28,6 +29,15 @@ class Backend(Protocol):
 
     def fingerprint(self) -> str:
         """What its kernels depend on beside the call and jaxnorm's source: the chip and the compiler."""
+
+    def rows(
+        self, name: str, program: RowProgram, operands: Sequence[Type], results: Sequence[Type]
+    ) -> Callable[..., Sequence[jax.Array]]:
+        """The launch of a row program, from its operands to its results. Raises `Unsupported` if there is none.
+
+        The results are its stores, its column sums, and then any FP8 values and scales. All arrays have one
+        rank, with 1 along the leading axes that an operand is broadcast along or a sum runs over.
+        """
 
     def why_not(
         self,

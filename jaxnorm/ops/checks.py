@@ -2,14 +2,18 @@
 
 import math
 import numbers
+import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnorm.spec.fp8 import Fp8
+
 FLOATS = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.float64)))
 _FLOAT_NAMES = "bfloat16, float16, float32 or float64"
+_LARGEST_USUAL_EPS = 1e-3  # other libraries take eps by position, where we take the weight or the bias
 
 
 def float_array(name: str, value: Any) -> jax.Array:
@@ -54,6 +58,50 @@ def eps(value: Any) -> float:
     if (checked := constant("eps", value)) < 0:
         raise ValueError(f"eps must not be negative, got {checked}.")
     return checked
+
+
+def not_an_eps(name: str, value: Any) -> None:
+    """For a weight or a bias. Call it three calls below the user's, so that the warning names their line."""
+    if isinstance(value, float | np.floating) and 0 < value <= _LARGEST_USUAL_EPS:
+        message = (
+            f"{name} got the number {value}, which looks like an eps. Pass eps={value} by keyword, or an "
+            f"array if a constant {name} is meant."
+        )
+        if name == "bias" and isinstance(value, float):
+            raise TypeError(message)
+        warnings.warn(message, stacklevel=5)
+
+
+def row_fp8(quantize: Any, shape: tuple[Any, ...]) -> Fp8 | None:
+    """A norm's `quantize`, for a result of this shape."""
+    if quantize is None:
+        return None
+    if not isinstance(quantize, Fp8):
+        raise TypeError(f"quantize must be a jaxnorm.Fp8 or None, got {quantize!r}.")
+    if getattr(quantize, "block_rows", 1) != 1:
+        raise ValueError(
+            f"A norm quantises each row on its own, but got block_rows={quantize.block_rows}. Pass "
+            "block_rows=1, or give the norm's plain result to jaxnorm.quantize."
+        )
+    quantize.scales_shape(shape)  # raises if the groups do not fit
+    return quantize
+
+
+def rotary_tables(cos: jax.Array, sin: jax.Array, rows: tuple[Any, ...], width: Any) -> None:
+    if cos.shape != sin.shape:
+        raise ValueError(f"cos and sin must have one shape, got {cos.shape} and {sin.shape}.")
+    if cos.ndim == 0 or not 0 < 2 * cos.shape[-1] <= width:
+        raise ValueError(
+            f"The last axis of cos and sin has one entry for each pair of features, so it must be from 1 to "
+            f"{width // 2} for heads of {width}, got shape {cos.shape}. If your tables hold each angle twice, "
+            "pass their first half, or with interleaved=True every other column."
+        )
+    pairs = zip(cos.shape[-2::-1], rows[::-1], strict=False)
+    if cos.ndim - 1 > len(rows) or any(own != 1 and own != wanted for own, wanted in pairs):
+        raise ValueError(
+            f"cos and sin must broadcast against the rows, {rows}, in all but their last axis, got shape "
+            f"{cos.shape}. Give them an axis of size 1 where heads share them, as in cos[:, None, :]."
+        )
 
 
 def fits_float32(name: str, number: float) -> None:

@@ -136,6 +136,13 @@ def test_a_float32_backward_rounds_to_float16_as_its_forward_did(cpu_as_npu):
     check(case, "auto")
 
 
+def test_the_norm_forms_take_the_reference(cpu_as_npu):
+    x = np.ones((2, 64), F32)
+    (call,) = jaxnorm.explain(jaxnorm.gated_rms_norm, x, x)
+    assert call.backend == "reference"
+    assert "plain norms and fused adds" in call.reason
+
+
 def test_flex_gemm_takes_the_reference(cpu_as_npu):
     a = jnp.ones((4, 8), BF16)
     np.testing.assert_array_equal(jaxnorm.flex_gemm(a, a.T, lambda acc: acc + 1), 9)
@@ -143,7 +150,7 @@ def test_flex_gemm_takes_the_reference(cpu_as_npu):
         jaxnorm.flex_gemm(a, a.T, lambda acc: acc + 1, backend="ascend")
 
 
-@pytest.mark.parametrize("platform", ["npu", "ascend"])
+@pytest.mark.parametrize("platform", ["npu", "ascend", "ASCEND"])
 def test_each_missing_tool_is_named(no_cann, monkeypatch, platform):
     monkeypatch.setitem(sys.modules, "tilelang", None)
     monkeypatch.setenv("CXX", "clang++-99 -v")
@@ -182,7 +189,7 @@ else:
         monkeypatch.setenv(name, str(tmp_path))
 
 
-@pytest.mark.parametrize("platform", ["npu", "ascend"])
+@pytest.mark.parametrize("platform", ["npu", "ascend", "ASCEND"])
 def test_lowering_for_an_npu_embeds_what_bisheng_built(fake_cann, monkeypatch, platform):
     registered = []
     monkeypatch.setattr(
@@ -193,7 +200,7 @@ def test_lowering_for_an_npu_embeds_what_bisheng_built(fake_cann, monkeypatch, p
 
     module = lower_for(platform, "auto")
 
-    assert registered == [("jaxnorm_ascend", "npu"), ("jaxnorm_ascend", "ascend")]
+    assert registered == [("jaxnorm_ascend", name) for name in ("npu", "ascend", "ASCEND")]
     for part in ("@jaxnorm_ascend(", "asc_copy_gm2ub_align", "--npu-arch=dav-3510", "-m aicorelinux"):
         assert part in module
 

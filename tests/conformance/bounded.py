@@ -44,6 +44,21 @@ class Bounded:
         value = self.value**-0.5
         return Bounded(value, value * (self.error / self.value / 2 + _RSQRT_ERROR))
 
+    def sigmoid(self):
+        """Of exact values. `exp` is good to two units in the last place, after its argument is scaled."""
+        value = 1 / (1 + np.exp(-self.value))
+        return Bounded(value, value * UNIT * (8 + 2 * np.abs(self.value)))
+
+    def moved(self, move):
+        """`move` indexes or reshapes an array."""
+        return Bounded(move(self.value), move(self.error + np.zeros_like(self.value)))
+
+    def sum_to(self, shape, repeats=1):
+        """The gradient of an array of this shape that was broadcast."""
+        aligned = (1,) * (self.value.ndim - len(shape)) + shape
+        total = self.sum(tuple(axis for axis, extent in enumerate(aligned) if extent == 1), repeats)
+        return total.moved(lambda array: array.reshape(shape))
+
     def sum(self, axes, repeats=1):
         """In any reasonable order: twice the depth of a tree. Each term counts `repeats` times."""
         terms = np.broadcast_to(repeats, self.value.shape).sum(axes).max(initial=1)

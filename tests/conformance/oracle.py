@@ -80,10 +80,7 @@ class Oracle:
         return h.rounded(self.arrays["x"].dtype) if self.options.get("round_before_weight") else h
 
     def _summed(self, terms, name, repeats):
-        shape = self.arrays[name].shape
-        aligned = (1,) * (terms.value.ndim - len(shape)) + shape
-        total = terms.sum(tuple(axis for axis, extent in enumerate(aligned) if extent == 1), repeats)
-        return Bounded(total.value.reshape(shape), total.error.reshape(shape))
+        return terms.sum_to(self.arrays[name].shape, repeats)
 
 
 def quantize(y, group_size, scale_format, scale_layout):

@@ -10,7 +10,7 @@ import jaxnorm
 from jaxnorm.backends import choice
 from jaxnorm.backends.cuda import device
 from jaxnorm.backends.cuda.gemm import backend
-from tests.support import emulated_gemm, emulated_norm, opaque
+from tests.support import emulated_gemm, emulated_norm, emulated_rows, opaque
 
 
 @pytest.fixture
@@ -70,6 +70,7 @@ def emulated(monkeypatch):
     monkeypatch.setattr(backend, "launch", launch)
     monkeypatch.setattr(choice.load("cuda"), "forward", emulated_norm.forward)
     monkeypatch.setattr(choice.load("cuda"), "backward", emulated_norm.backward)
+    monkeypatch.setattr(choice.load("cuda"), "rows", emulated_rows.rows)
     with jax.default_device(jax.devices("cpu")[0]):
         yield calls
 

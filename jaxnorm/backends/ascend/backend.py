@@ -16,6 +16,7 @@ from jaxnorm.backends.base import BackendError, Type
 from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.spec.gemm import GemmCall
 from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, ForwardOutputs, NormSpec, Rows
+from jaxnorm.spec.row_program import RowProgram
 
 _MOST_ROWS = 2**28  # the kernels hold the stride of transposed scales, 4 bytes a row, in an int32
 _NAMES_OF_A_950 = ("Ascend950", "Ascend910_95")  # the latter in early CANN releases
@@ -32,6 +33,11 @@ class AscendBackend:
 
     def fingerprint(self) -> str:
         return f"{self.runtime.platforms} TileLang {importlib.metadata.version('tilelang')}"
+
+    def rows(self, name: str, program: RowProgram, operands: Any, results: Any) -> NoReturn:
+        raise Unsupported(
+            "the Ascend kernels are plain norms and fused adds, and run no other program on a row"
+        )
 
     def gemm(self, call: GemmCall, automatic: bool) -> NoReturn:
         raise Unsupported("the ascend back end has no GEMM")

@@ -68,7 +68,11 @@ class Runtime:
     """Runs kernels on an NPU. The emulator overrides all but `handler` and `launch`."""
 
     target = "jaxnorm_ascend"
-    platforms: tuple[str, ...] = ("npu", "ascend")  # Huawei's PJRT plugin, and a community fork of it
+    platforms: tuple[str, ...] = (
+        "npu",
+        "ascend",
+        "ASCEND",
+    )  # Huawei's PJRT plugin, and a community fork of it
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

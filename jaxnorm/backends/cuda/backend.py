@@ -11,10 +11,12 @@ from jaxnorm.backends.cuda import device
 from jaxnorm.backends.cuda.gemm import backend as gemm
 from jaxnorm.backends.cuda.norm import config
 from jaxnorm.backends.cuda.quantize import backend as quantize
+from jaxnorm.backends.cuda.rows import calls as row_calls
 from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.gemm import GemmCall
 from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, ForwardOutputs, NormSpec, Rows
+from jaxnorm.spec.row_program import RowProgram
 
 
 class CudaBackend:
@@ -26,6 +28,11 @@ class CudaBackend:
 
         gpu = device.target()
         return f"{gpu} {gpu.uses_pdl} {runtime.toolchain()}"
+
+    def rows(
+        self, name: str, program: RowProgram, operands: Sequence[Type], results: Sequence[Type]
+    ) -> Callable[..., Sequence[jax.Array]]:
+        return row_calls.prepare(name, program, operands, results, device.target())
 
     def why_not(self, spec: NormSpec, rows: Rows, inputs: Any, results: Any) -> str | None:
         gpu, width = device.target(), inputs[0].shape[-1]

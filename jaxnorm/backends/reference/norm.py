@@ -114,5 +114,8 @@ def _effective_weight(weight: jax.Array | None, spec: NormSpec) -> jax.Array | f
 
 
 def compute_dtype(inputs: ForwardInputs[jax.Array], spec: NormSpec) -> np.dtype:
-    dtypes = [spec.out_dtype, spec.residual_dtype, *(a.dtype for a in jax.tree.leaves(inputs))]
+    return compute_dtype_of(spec.out_dtype, spec.residual_dtype, *(a.dtype for a in jax.tree.leaves(inputs)))
+
+
+def compute_dtype_of(*dtypes: np.dtype | None) -> np.dtype:
     return np.dtype(np.float64 if any(d is not None and d.itemsize == 8 for d in dtypes) else np.float32)

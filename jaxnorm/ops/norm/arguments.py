@@ -1,6 +1,5 @@
 """From a user's arguments to a checked spec, and from the spec to results."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -13,11 +12,9 @@ from jaxnorm.ops import checks
 from jaxnorm.ops.norm.op import Norm
 from jaxnorm.ops.notes import mark_reference
 from jaxnorm.ops.quantized import Quantized
-from jaxnorm.sharding import partitions, varying_alike, with_partitions
+from jaxnorm.sharding import Tree, partitions, varying_alike, with_partitions
 from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.norm import ForwardInputs, ForwardOutputs, NormSpec
-
-_LARGEST_USUAL_EPS = 1e-3  # other libraries take eps by position, where we take the weight or the bias
 
 
 class Options(NamedTuple):
@@ -55,7 +52,7 @@ def call(
 
 
 def _apply(op: Norm, inputs: ForwardInputs[jax.Array]) -> ForwardOutputs[jax.Array]:
-    inputs = aligned(inputs)
+    inputs = aligned(inputs, inputs.activations)
     if op.backend == "reference":  # plain JAX, which has forward mode too
         return op.reference(inputs._replace(x=mark_reference(inputs.x, op.describe(inputs)[0], op.backend)))
     return op(varying_alike(inputs))
@@ -64,19 +61,21 @@ def _apply(op: Norm, inputs: ForwardInputs[jax.Array]) -> ForwardOutputs[jax.Arr
 _apply_compiled = jax.jit(_apply, static_argnums=0, inline=True)  # one dispatch when eager
 
 
-def aligned(inputs: ForwardInputs[jax.Array]) -> ForwardInputs[jax.Array]:
-    """Gives every input the rank of `x`, and on an Explicit mesh its sharding. FSDP weights get gathered."""
-    rank = inputs.x.ndim
-    activations = jax.tree.leaves(inputs.activations)
-    leader = next((a for a in activations if any(partitions(a))), inputs.x)
+def aligned(inputs: Tree, activations: Any) -> Tree:
+    """Gives every input the activations' rank, and on an Explicit mesh their sharding.
+
+    FSDP weights get gathered, and so does an axis whose size differs from theirs, such as a rotary table's.
+    """
+    activations = jax.tree.leaves(activations)
+    leader = next((a for a in activations if any(partitions(a))), activations[0])
     meshes = (jax.typeof(array).sharding.mesh for array in (leader, *jax.tree.leaves(inputs)))
     mesh = next((mesh for mesh in meshes if not mesh.empty), None)  # a host array has none
 
     def align(array: jax.Array) -> jax.Array:
-        array = lax.expand_dims(array, range(rank - array.ndim))
-        entries = zip(array.shape, partitions(leader), strict=True)
+        array = lax.expand_dims(array, range(leader.ndim - array.ndim))
+        entries = zip(array.shape, leader.shape, partitions(leader), strict=True)
         return with_partitions(
-            array, tuple(None if extent == 1 else entry for extent, entry in entries), mesh
+            array, tuple(p if own == full != 1 else None for own, full, p in entries), mesh
         )
 
     return jax.tree.map(align, inputs)
@@ -86,15 +85,8 @@ def _checked_inputs(x: Any, x2: Any, add: Add | None, weight: Any, bias: Any) ->
     x = checks.float_array("x", x)
     if x.ndim == 0:
         raise ValueError("x must have at least one axis to normalise over, got a 0-d array.")
-    for name, value in (("weight", weight), ("bias", bias)):
-        if isinstance(value, float | np.floating) and 0 < value <= _LARGEST_USUAL_EPS:
-            message = (
-                f"{name} got the number {value}, which looks like an eps. Pass eps={value} by keyword, or an "
-                f"array if a constant {name} is meant."
-            )
-            if name == "bias" and isinstance(value, float):
-                raise TypeError(message)
-            warnings.warn(message, stacklevel=4)
+    checks.not_an_eps("weight", weight)
+    checks.not_an_eps("bias", bias)
 
     def checked(name: str, value: Any, fits: Any) -> jax.Array:
         fits(name, array := checks.float_array(name, value), x.shape)

@@ -66,6 +66,9 @@ class OpaqueBackend:
     def fingerprint(self):
         return cache.source_digest(_SOURCE)
 
+    def rows(self, name, program, operands, results):
+        raise Unsupported("the opaque back end runs no row programs")
+
     def gemm(self, call, automatic):
         raise Unsupported("the opaque back end has no GEMM")
 

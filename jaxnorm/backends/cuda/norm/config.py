@@ -16,15 +16,15 @@ LINE_BYTES = 128  # of L2
 SMALLEST_COPY_BYTES = 4  # of an asynchronous copy
 MAX_ROWS = 2**31 - 2**24  # rows are counted in 32 bits, with room to prefetch past the last
 
-_ACCESS_BYTES = 16
-_REGISTERS = 65536  # of a multiprocessor
-_THREADS = 1536  # of a multiprocessor, on the GPUs that hold the fewest
+ACCESS_BYTES = 16
+REGISTERS = 65536  # of a multiprocessor
+THREADS = 1536  # of a multiprocessor, on the GPUs that hold the fewest
 # Of the norm's input and dy, in the backward's ring. On an H200 both 40 KiB and 84 KiB are a tenth slower.
 _RING_BYTES = 66 * 1024
-_PREFETCH_BYTES = 2 * 2**20  # a microsecond of reading. On an H200, 8 MiB is slower than none.
+PREFETCH_BYTES = 2 * 2**20  # a microsecond of reading. On an H200, 8 MiB is slower than none.
 _BLOCK_WIDTH = 16384  # the most columns whose dw and db fit one block's registers
 # The row reduction's mailboxes, and the 1 KiB that CUDA takes for each block.
-_RESERVED_SHARED_BYTES = 6 * 1024
+RESERVED_SHARED_BYTES = 6 * 1024
 
 
 class Sizes(NamedTuple):
@@ -35,7 +35,7 @@ class Sizes(NamedTuple):
     parameters: Sequence[int] = ()
 
     def vector(self, width: int) -> int:
-        return math.gcd(width, _ACCESS_BYTES // max((*self.inputs, *self.outputs)))
+        return math.gcd(width, ACCESS_BYTES // max((*self.inputs, *self.outputs)))
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def forward_tiling(width: int, sizes: Sizes, fp8: Fp8 | None, gpu: Device) -> Ti
     )
     if loses_by_prefetch or gpu.capability != 90:  # measured on Hopper alone
         return tiling
-    return replace(tiling, prefetch=math.ceil(_PREFETCH_BYTES / (tiling.rows * width * sum(sizes.inputs))))
+    return replace(tiling, prefetch=math.ceil(PREFETCH_BYTES / (tiling.rows * width * sum(sizes.inputs))))
 
 
 def _forward_partition(width: int, sizes: Sizes, fp8: Fp8 | None, gpu: Device) -> Tiling:
@@ -125,7 +125,7 @@ def backward_tiling(width: int, sizes: Sizes, center: bool, gpu: Device, grouped
     # Half a block's width already fills the ring's two stages.
     cluster = max(_power_of_two_above(width / _BLOCK_WIDTH), min(2, gpu.max_cluster) if width > 8192 else 1)
     # More elements a thread spread a step's fixed work, which is most felt at width 128 and 8-byte accesses.
-    half_accesses = vector * max(sizes.inputs) == _ACCESS_BYTES // 2
+    half_accesses = vector * max(sizes.inputs) == ACCESS_BYTES // 2
     many_elements = width > 8192 * cluster or width == 128 or (half_accesses and width > 4096)
     threads = _threads(width, vector, cluster, 32 if many_elements else 16)
     row_bytes = math.ceil(width / cluster) * sum(sizes.inputs[:2])
@@ -170,7 +170,7 @@ def _with_occupancy(tiling: Tiling, sizes: Sizes, row_registers: int, most_block
     a_chunk = _registers(tiling.vector, sizes.parameters)
     lookahead = max(2 if tiling.stages else 1, 8 // max(1, a_chunk))
     registers = row_registers + min(lookahead, tiling.chunks) * a_chunk
-    blocks = min(min(_REGISTERS // registers, _THREADS) // tiling.block_threads, most_blocks)
+    blocks = min(min(REGISTERS // registers, THREADS) // tiling.block_threads, most_blocks)
     return replace(tiling, blocks=max(1, blocks), lookahead=lookahead)
 
 
@@ -178,7 +178,7 @@ def _stages_that_fit(tiling: Tiling, sizes: Sizes, gpu: Device) -> int:
     if tiling.vector * min(sizes.inputs) < SMALLEST_COPY_BYTES:
         return 0
     stage_bytes = tiling.block_threads * (tiling.elements * sum(sizes.inputs) + 8)  # with two statistics
-    return (gpu.shared_bytes - _RESERVED_SHARED_BYTES) // stage_bytes
+    return (gpu.shared_bytes - RESERVED_SHARED_BYTES) // stage_bytes
 
 
 def _registers(vector: int, sizes: Sequence[int]) -> int:

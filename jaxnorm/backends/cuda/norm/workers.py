@@ -45,7 +45,7 @@ class Deal(NamedTuple):
 
     @property
     def needs_finish(self) -> Any:
-        """A lone worker's sums are the totals, which saves few rows a launch. Other slots would need zeros."""
+        """A lone worker's sums are the totals, which saves few rows a launch. Other slots need zeros."""
         return (self.workers > 1) | (self.extents.slots > 1)
 
 

@@ -1,0 +1,223 @@
+"""Splits a function of rows into what XLA computes before the row kernel, its program, and what follows.
+
+The leading axes of the first argument are the frame, and each index into them is a row. XLA keeps only
+what is smaller than the frame: tables that it makes beforehand, and whatever follows a sum down the rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jaxnorm.compiler.graph import Graph, Operation, Value
+from jaxnorm.compiler.layout import Unsupported
+from jaxnorm.compiler.row_steps import (
+    COLUMN,
+    PAIR,
+    PARITY,
+    RESHAPES,
+    Placed,
+    RowSteps,
+    Shape,
+    dealt,
+    long_axes,
+)
+from jaxnorm.spec.fp8 import Fp8
+from jaxnorm.spec.program import Step
+from jaxnorm.spec.row_program import RowProgram, RowType, Store
+
+_FREE = (*RESHAPES, "convert_element_type")  # XLA merges these into whatever reads their results
+_MAX_OPERATIONS = 400  # each is unrolled over a thread's elements
+_MAX_DEPTH = 120  # of a chain of operations, which is followed by recursion
+
+
+class Result(NamedTuple):
+    """A value that the kernel gives. Shapes have the frame's rank."""
+
+    value: Value
+    store: Store
+    shape: Shape  # 1 along the axes that the value is summed over
+
+
+class RowTranslation(NamedTuple):
+    """`operands`, `stores` and `column_sums` are the function's values for those of the program.
+
+    A store whose `shape` is smaller than the frame holds the terms of a sum that XLA must still take.
+    """
+
+    program: RowProgram
+    lead: Shape
+    operands: list[Placed]
+    stores: list[Result]
+    column_sums: list[Result]
+
+
+def translate_rows(graph: Graph, fp8: Fp8 | None = None, fast_math: bool = False) -> RowTranslation:
+    """With `fp8`, the kernel also quantises the first result. Raises `Unsupported` with the reason."""
+    operations = graph.needed(graph.outputs)
+    _check_size(operations)
+    translator = _Translator(graph, operations, fast_math)
+    quantized = translator.result(graph.outputs[0]).store if fp8 else None
+    outputs = graph.outputs[1:] if fp8 and not fp8.keep_unquantized else graph.outputs
+    stores, column_sums = translator.results(outputs)
+    if not stores and not column_sums and not quantized:
+        raise Unsupported("no result needs a pass over the rows")
+
+    roots = [*(result.store for result in stores + column_sums), *([quantized] if quantized else [])]
+    steps, numbers, operands = _live(translator.steps, [store.step for store in roots])
+
+    def renumbered(store: Store) -> Store:
+        return store._replace(step=numbers[store.step])
+
+    program = RowProgram(
+        steps,
+        tuple(placed.row_type(placed.value.dtype) for placed in operands),
+        tuple(renumbered(result.store) for result in stores),
+        tuple(renumbered(result.store) for result in column_sums),
+        quantized and renumbered(quantized),
+        fp8,
+    )
+    return RowTranslation(program, translator.lead, operands, stores, column_sums)
+
+
+def only_copies(graph: Graph) -> bool:
+    """Whether every result is an argument or a constant, which leaves a kernel nothing to do."""
+    return all(map(_is_copy, graph.outputs))
+
+
+def _is_copy(value: Value) -> bool:
+    while (operation := value.producer) and operation.name in _FREE:
+        value = operation.inputs[0]
+    return value.producer is None
+
+
+class _Translator:
+    def __init__(self, graph: Graph, operations: list[Operation], fast_math: bool) -> None:
+        self.graph, self.operations = graph, operations
+        self.lead, self.width = graph.inputs[0].shape[:-1], graph.inputs[0].shape[-1]
+        self.steps = RowSteps(self.lead, fast_math)
+
+    def results(self, outputs: Sequence[Value]) -> tuple[list[Result], list[Result]]:
+        """What the kernel stores for each row, and what it sums down the rows."""
+        sums = [self.sum_result(op, outputs) for op in self.operations if self.sums_rows(op)]
+        following = {op.outputs[0] for op in self.operations if self.sums_rows(op)}
+        for operation in self.operations:
+            following.update(operation.outputs if following.intersection(operation.inputs) else ())
+        wanted = dict.fromkeys(self.unshaped(value) for value in outputs if value not in following)
+        stores = [self.result(value) for value in wanted if self.has_every_row(value) and not _is_copy(value)]
+        self.check_small(outputs, {result.value for result in stores + sums})
+        self.check_small([placed.value for placed in self.steps.operands], set())
+
+        # A block's registers hold the sums of one group of rows, so one grouping is all that it can serve.
+        full = RowType("float32", self.width)
+        candidates = [
+            s for s in sums if s.store.type[1:] == full[1:] and _is_one_run(s.shape[:-1], self.lead)
+        ]
+        shape = min((s.shape for s in candidates), key=lambda s: len(long_axes(s)), default=None)
+        column_sums = [s for s in candidates if s.shape == shape]
+        for result in sums:
+            if result not in column_sums:
+                terms = Store(result.store.step, result.store.type._replace(dtype="float32"))
+                stores.append(result._replace(store=terms))
+        return stores, column_sums
+
+    def check_small(self, wanted: Sequence[Value], known: set[Value]) -> None:
+        """Raises if XLA would need a pass of its own over the rows to compute `wanted`."""
+        for operation in self.graph.needed(wanted, known):
+            if operation.name.startswith("psum"):
+                raise Unsupported(f"{operation.describe()} sums across devices")
+            full = (v for v in operation.inputs if len(long_axes(v.shape)) > len(self.steps.row_axes) > 0)
+            if operation.name not in _FREE and any(map(self.has_every_row, full)):
+                raise Unsupported(f"{operation.describe()} needs a second pass over the rows")
+
+    def has_every_row(self, value: Value) -> bool:
+        rows = long_axes(self.lead)
+        extents = long_axes(value.shape)
+        return extents[: len(rows)] == rows and extents[len(rows) + 1 :] in ((), (2,))
+
+    def unshaped(self, value: Value) -> Value:
+        """A result before its last reshapes, which cost XLA nothing."""
+        while (operation := value.producer) and operation.name == "reshape" and not self.has_every_row(value):
+            value = operation.inputs[0]
+        return value
+
+    def sums_rows(self, operation: Operation) -> bool:
+        if operation.name != "reduce_sum" or not self.has_every_row(source := operation.inputs[0]):
+            return False
+        roles = dealt([*self.steps.row_axes, COLUMN, PARITY], source.shape)
+        return any(isinstance(roles[axis], int) for axis in operation.params["axes"])
+
+    def placed(self, value: Value) -> tuple[Placed, int]:
+        """Only trying shows whether the columns of a result stand for pairs, as a cosine's gradient's do."""
+        is_paired = len(long_axes(value.shape)) == len(self.steps.row_axes) + 2
+        errors = []
+        for last in [(PAIR, PARITY)] if is_paired else [(COLUMN,), (PAIR,)]:
+            roles = dealt([*self.steps.row_axes, *last], value.shape)
+            try:
+                return Placed(value, roles), self.steps.step(value, roles)
+            except Unsupported as error:
+                errors.append(error)
+        raise errors[0]
+
+    def result(self, value: Value) -> Result:
+        placed, step = self.placed(value)
+        return Result(value, Store(step, placed.row_type(value.dtype)), placed.shape(len(self.lead)))
+
+    def sum_result(self, operation: Operation, outputs: Sequence[Value]) -> Result:
+        placed, step = self.placed(operation.inputs[0])
+        summed = {placed.roles[axis] for axis in operation.params["axes"]}
+        value = self.cast_of(operation.outputs[0], outputs)
+        row = placed.row_type(value.dtype)
+        if summed & {PAIR, PARITY}:
+            raise Unsupported(f"{operation.describe()} sums pairs of columns as well as rows")
+        if COLUMN in summed:
+            step, row = self.steps.row_sum(step, row.columns), row._replace(columns=1)
+        lead = (1 if axis in summed else extent for axis, extent in enumerate(self.lead))
+        return Result(value, Store(step, row), (*lead, row.columns))
+
+    def cast_of(self, total: Value, outputs: Sequence[Value]) -> Value:
+        """The cast of a sum, if nothing else reads it, so that the kernel writes the final dtype."""
+        value = total
+        while value not in outputs:
+            readers = [operation for operation in self.operations if value in operation.inputs]
+            if len(readers) != 1 or long_axes(readers[0].outputs[0].shape) != long_axes(total.shape):
+                break
+            value = readers[0].outputs[0]
+            if readers[0].name == "convert_element_type" and str(value.dtype) in ("bfloat16", "float16"):
+                return value
+            if readers[0].name not in (*RESHAPES, "reduce_sum"):
+                break
+        return total
+
+
+def _is_one_run(summed: Shape, lead: Shape) -> bool:
+    """Whether the axes that are summed over are neighbours."""
+    pattern = "".join(
+        "s" if own == 1 else " " for own, extent in zip(summed, lead, strict=True) if extent != 1
+    )
+    return len(pattern.split()) == 1
+
+
+def _live(steps: RowSteps, roots: list[int]) -> tuple[tuple[Step, ...], dict[int, int], list[Placed]]:
+    """The steps that the roots need, their new numbers, and the operands that they load."""
+    made, live = steps.builder.steps, set(roots)
+    for number in reversed(range(len(made))):
+        live.update(made[number].args if number in live else ())
+    numbers = {old: new for new, old in enumerate(sorted(live))}
+    kept, operands = [], list[Placed]()
+    for step in (made[number] for number in numbers):
+        if step.op == "load":
+            operands.append(steps.operands[step.detail])
+            step = step._replace(detail=len(operands) - 1)
+        kept.append(step._replace(args=tuple(numbers[arg] for arg in step.args)))
+    return tuple(kept), numbers, operands
+
+
+def _check_size(operations: list[Operation]) -> None:
+    depths: dict[Any, int] = {}
+    for operation in operations:
+        depths[operation] = 1 + max((depths.get(value.producer, 0) for value in operation.inputs), default=0)
+    if len(operations) > _MAX_OPERATIONS:
+        raise Unsupported(f"it has {len(operations)} operations, over {_MAX_OPERATIONS}")
+    if (depth := max(depths.values(), default=0)) > _MAX_DEPTH:
+        raise Unsupported(f"it has a chain of {depth} operations, over {_MAX_DEPTH}")

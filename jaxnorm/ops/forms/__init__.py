@@ -1,0 +1,1 @@
+"""Norms with their neighbours: a gate, an add, a second norm or a rotation, in one kernel."""
