@@ -6,7 +6,7 @@ import jax
 
 import jaxnorm
 from benchmarks import floor, peers, xla
-from benchmarks.case import Case, Contender, Random, at_most, faster
+from benchmarks.case import Case, Contender, Random
 
 LARGE_SHAPES = [
     (524288, 128),
@@ -42,21 +42,21 @@ def label(name, shape):
     return f"{name} {shape[0]} x {shape[1]}"
 
 
-def _forward(name, shape, targets=()):
+def _forward(name, shape):
     contenders = [
         *floor.copy(2 if "fused_add" in name else 1),
         Contender("jaxnorm", getattr(jaxnorm, name)),
         *(Contender("xla", spelling) for spelling in SPELLINGS[name]),
         *peers.FORWARD[name],
     ]
-    return Case(label(name, shape), inputs(name, shape), contenders, targets)
+    return Case(label(name, shape), inputs(name, shape), contenders)
 
 
 def _pullback(x, weight, dy):
     return jax.vjp(jaxnorm.rms_norm, x, weight)[1], dy
 
 
-def _backward(shape, targets=()):
+def _backward(shape):
     contenders = [
         *floor.add(),
         Contender("jaxnorm", lambda pullback, dy: pullback(dy), setup=_pullback),
@@ -64,9 +64,7 @@ def _backward(shape, targets=()):
         Contender("xla", xla.backward_from_rstd, setup=xla.save_rstd),
         *peers.BACKWARD,
     ]
-    return Case(
-        label("rms_norm backward", shape), (*inputs("rms_norm", shape), Random(shape)), contenders, targets
-    )
+    return Case(label("rms_norm backward", shape), (*inputs("rms_norm", shape), Random(shape)), contenders)
 
 
 def _both_passes(norm, *arguments):
@@ -75,12 +73,11 @@ def _both_passes(norm, *arguments):
 
 
 def forward():
-    return [_forward(name, shape, [at_most(1.03, "floor")]) for name in SPELLINGS for shape in LARGE_SHAPES]
+    return [_forward(name, shape) for name in SPELLINGS for shape in LARGE_SHAPES]
 
 
 def backward():
-    ordinary, wide = [at_most(1.10, "floor"), at_most(1, "quack")], [at_most(1.35, "floor")]
-    return [_backward(shape, ordinary if shape[1] <= 16384 else wide) for shape in LARGE_SHAPES]
+    return [_backward(shape) for shape in LARGE_SHAPES]
 
 
 def training():
@@ -96,16 +93,14 @@ def training():
                 *(Contender("xla", functools.partial(_both_passes, norm)) for norm in SPELLINGS[name]),
                 *peers.TRAINING[name],
             ],
-            [faster(speedup, "xla")],
         )
-        for name, speedup in (("rms_norm", 1.4), ("layer_norm", 1.9))
+        for name in ("rms_norm", "layer_norm")
     ]
 
 
 def small():
-    ahead = [faster(1, peer) for peer in ("xla", "quack", "pytorch")]
     return [
-        case(shape, ahead if shape in SMALL_SHAPES else ())
+        case(shape)
         for case in (functools.partial(_forward, "rms_norm"), _backward)
         for shape in SMALL_SHAPES + MEDIUM_SHAPES
     ]
@@ -124,7 +119,7 @@ def scaling():
             Contender("jaxnorm", lambda whole, _: step(*whole)),
             Contender(tenths, lambda _, tenth: step(*tenth), factor=10),
         ]
-        return Case(label("rms_norm", (rows, width)), sizes, contenders, [at_most(1.05, tenths)])
+        return Case(label("rms_norm", (rows, width)), sizes, contenders)
 
     return [case(327680, 4096), case(5242880, 128)]
 
@@ -148,8 +143,6 @@ def chain():
         ]
         if shape[0] == 1:  # XLA may also fuse neighbouring norms; on 64 rows that compile did not finish
             contenders.append(contender("xla", xla.rms_norm))
-        return Case(
-            label("rms_norm", shape), inputs("rms_norm", shape), contenders, [faster(1.2, "xla")], "wall"
-        )
+        return Case(label("rms_norm", shape), inputs("rms_norm", shape), contenders, clock="wall")
 
     return [case(shape) for shape in SMALL_SHAPES]

@@ -33,7 +33,7 @@ class Backend(Protocol):
     def rows(
         self, name: str, program: RowProgram, operands: Sequence[Type], results: Sequence[Type]
     ) -> Callable[..., Sequence[jax.Array]]:
-        """The launch of a row program, from its operands to its results. Raises `Unsupported` if there is none.
+        """The launch of a row program, from its operands to its results. It may raise `Unsupported`.
 
         The results are its stores, its column sums, and then any FP8 values and scales. All arrays have one
         rank, with 1 along the leading axes that an operand is broadcast along or a sum runs over.

@@ -98,7 +98,7 @@ class RowSteps:
     def _load(self, placed: Placed) -> int:
         roles = [role for role in placed.roles if role is not None]
         rows = sorted(role for role in roles if isinstance(role, int))
-        if roles not in ([*rows, *last] for last in ([], [COLUMN], [PAIR], [PAIR, PARITY])):
+        if roles[: len(rows)] != rows or roles[len(rows) :] not in ([], [COLUMN], [PAIR], [PAIR, PARITY]):
             raise Unsupported("it transposes an array")
         varies = _ALONG_ROW if placed.row_type(placed.value.dtype).span > 1 else Bits()
         self.operands.append(placed)

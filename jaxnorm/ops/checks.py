@@ -78,7 +78,7 @@ def row_fp8(quantize: Any, shape: tuple[Any, ...]) -> Fp8 | None:
         return None
     if not isinstance(quantize, Fp8):
         raise TypeError(f"quantize must be a jaxnorm.Fp8 or None, got {quantize!r}.")
-    if getattr(quantize, "block_rows", 1) != 1:
+    if quantize.block_rows != 1:
         raise ValueError(
             f"A norm quantises each row on its own, but got block_rows={quantize.block_rows}. Pass "
             "block_rows=1, or give the norm's plain result to jaxnorm.quantize."
@@ -93,8 +93,8 @@ def rotary_tables(cos: jax.Array, sin: jax.Array, rows: tuple[Any, ...], width: 
     if cos.ndim == 0 or not 0 < 2 * cos.shape[-1] <= width:
         raise ValueError(
             f"The last axis of cos and sin has one entry for each pair of features, so it must be from 1 to "
-            f"{width // 2} for heads of {width}, got shape {cos.shape}. If your tables hold each angle twice, "
-            "pass their first half, or with interleaved=True every other column."
+            f"{width // 2} for heads of {width}, got shape {cos.shape}. If your tables hold each angle "
+            "twice, pass their first half, or with interleaved=True every other column."
         )
     pairs = zip(cos.shape[-2::-1], rows[::-1], strict=False)
     if cos.ndim - 1 > len(rows) or any(own != 1 and own != wanted for own, wanted in pairs):

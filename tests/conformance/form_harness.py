@@ -75,7 +75,7 @@ class FormCase:
         return [jax.ShapeDtypeStruct(x.shape, dtype) for dtype in dtypes]
 
     def draw(self):
-        """Seeded arrays and cotangents. Each row has its own scale, so that another's statistic cannot pass."""
+        """Seeded arrays and cotangents. Rows differ in scale, so that another's statistic cannot pass."""
         rng = np.random.default_rng(zlib.crc32(repr(self).encode()))
 
         def random(like):

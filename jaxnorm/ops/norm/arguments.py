@@ -13,7 +13,6 @@ from jaxnorm.ops.norm.op import Norm
 from jaxnorm.ops.notes import mark_reference
 from jaxnorm.ops.quantized import Quantized
 from jaxnorm.sharding import Tree, partitions, varying_alike, with_partitions
-from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.norm import ForwardInputs, ForwardOutputs, NormSpec
 
 
@@ -107,15 +106,6 @@ def _checked_spec(center: bool, inputs: ForwardInputs[Any], options: Options, ad
 
     numbers = {"eps": checks.eps(options.eps)}
     numbers |= {n: checks.constant(n, getattr(options, n)) for n in ("weight_offset", "x_scale", "out_scale")}
-    if (quantize := options.quantize) is not None:
-        if not isinstance(quantize, Fp8):
-            raise TypeError(f"quantize must be a jaxnorm.Fp8 or None, got {quantize!r}.")
-        if quantize.block_rows != 1:
-            raise ValueError(
-                f"A norm quantises each row on its own, but got block_rows={quantize.block_rows}. Pass "
-                "block_rows=1, or give the norm's plain result to jaxnorm.quantize."
-            )
-        quantize.scales_shape(inputs.x.shape)
     spec = NormSpec(
         center=center,
         axes=checks.negative_axes(options.axis, inputs.x.shape),
@@ -125,7 +115,7 @@ def _checked_spec(center: bool, inputs: ForwardInputs[Any], options: Options, ad
         else dtype_or("residual_dtype", add.residual_dtype, inputs.residual),
         round_before_weight=checks.switch("round_before_weight", options.round_before_weight),
         round_residual=add is not None and checks.switch("round_residual", add.round_residual),
-        quantize=quantize,
+        quantize=checks.row_fp8(options.quantize, inputs.x.shape),
         **numbers,
     )
     if reference.compute_dtype(inputs, spec) == np.float32:

@@ -135,7 +135,7 @@ def _centre(partition: ThreadPartition, row_sums: RowSums, v: Chunks) -> tuple[C
     reduction of the squares also sums the deviations from it, and their mean corrects it.
     """
     width = partition.tiling.width
-    rough_mean = row_sums(0, add_all(map(v, partition.chunks)))[0] * Float32(1 / width)
+    rough_mean = arithmetic.divided(row_sums(0, add_all(map(v, partition.chunks)))[0], width)
 
     def deviation(chunk: int) -> Vector:  # zeros past the row's end stay zero
         return v(chunk) - control.select(partition.inside(chunk), rough_mean, Float32(0))

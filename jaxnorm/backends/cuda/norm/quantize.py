@@ -12,7 +12,8 @@ from jaxnorm.backends.cuda.norm.reduce import across_lanes
 from jaxnorm.backends.cuda.norm.tile import Row, ThreadPartition
 from jaxnorm.backends.cuda.ptx import vectors
 from jaxnorm.backends.cuda.ptx.vectors import Vector
-from jaxnorm.spec.fp8 import FP8_MAX, MIN_AMAX, Fp8
+from jaxnorm.backends.cuda.scales import inverse_scale, stored_scale
+from jaxnorm.spec.fp8 import MIN_AMAX, Fp8
 
 _max = partial(cute.arch.fmax, nan=True)
 
@@ -63,7 +64,7 @@ class Quantizer:
             cute.math.absf(value) for _, part in self._waiting for value in vectors.elements_of(part)
         )
         amax = across_lanes(reduce(_max, magnitudes, Float32(MIN_AMAX)), self._lanes, _max)
-        inverse = self._inverse(amax)
+        inverse = inverse_scale(amax, self._fp8)
         for own, part in self._waiting:
             self._partition.store(self._values, self._row, own, part * inverse)  # the conversion saturates
         self._waiting.clear()
@@ -73,7 +74,7 @@ class Quantizer:
         turn = batch % self._lanes
         self._kept = control.select(self._lane == turn, amax, self._kept) if turn else amax
         if turn == self._lanes - 1 or batch == self._batches[-1]:
-            self._store_scales(batch - turn, self._scale_bits(self._kept))
+            self._store_scales(batch - turn, stored_scale(self._kept, self._fp8))
 
     def store_padding(self) -> None:
         """Zeros for the groups that fill the last word, and for the rows after a sequence's last."""
@@ -86,17 +87,6 @@ class Quantizer:
         self._pad_groups(0)
         if self._fp8.row_alignment > 1:
             control.repeat(Int32(self._padding_rows), pad_row)
-
-    def _inverse(self, amax: Float32) -> Float32:
-        if self._fp8.scale_format == "float32":
-            return Float32(FP8_MAX) / amax
-        return cute.arch.rcp_approx(_power_of_two_bits(amax).bitcast(Float32))  # exact for a power of two
-
-    def _scale_bits(self, amax: Float32) -> Int32:
-        if self._fp8.scale_format == "float32":
-            return (amax / Float32(FP8_MAX)).bitcast(Int32)
-        bits = _power_of_two_bits(amax)
-        return bits >> 23 if self._fp8.scale_format == "ue8m0" else bits
 
     def _store_scales(self, first_batch: int, bits: Int32, rows_on: Any = 0) -> None:
         """Lane `i` of each group stores the scale of batch `first_batch + i`."""
@@ -116,9 +106,3 @@ class Quantizer:
         return (
             self._first_scale + (Int64(word) * self._word_stride + rows_on) * self._word_bytes + Int64(byte)
         )
-
-
-def _power_of_two_bits(amax: Float32) -> Int32:
-    """The least power of two that is at least `amax / 448`. NaN and infinity stay as they are."""
-    bits, infinity = (amax * Float32(1 / FP8_MAX)).bitcast(Int32), 0x7F800000
-    return control.select(bits < infinity, (bits + 0x7FFFFF) & infinity, bits)

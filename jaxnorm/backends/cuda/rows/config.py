@@ -73,7 +73,12 @@ def _one_tile(tiling: Tiling, program: RowProgram, full: Sequence[RowType], gpu:
     registers = loaded + tiling.elements * (held + 1 if held > 1 else 1) + (8 if held <= 1 else 24)
     blocks = min(config.REGISTERS // max(32, registers), config.THREADS) // tiling.block_threads
     row_bytes = [row.columns * _itemsize(row) for row in full if row.span > 1]
-    prefetches = row_bytes and gpu.capability == 90 and all(n % config.LINE_BYTES == 0 for n in row_bytes)
+    # A kernel that reads more than it writes keeps enough loads in flight, and is 3% slower with a prefetch.
+    writes_most = sum(store.type.columns * _itemsize(store.type) for store in program.stores) >= sum(
+        row_bytes
+    )
+    is_aligned = row_bytes and all(size % config.LINE_BYTES == 0 for size in row_bytes)
+    prefetches = writes_most and is_aligned and gpu.capability == 90  # measured on Hopper alone
     ahead = math.ceil(config.PREFETCH_BYTES / (tiling.rows * sum(row_bytes))) if prefetches else 0
     return replace(tiling, blocks=max(1, blocks), prefetch=ahead)
 

@@ -16,7 +16,6 @@ from jaxnorm.backends.cuda.ptx.assembly import Scalar
 from jaxnorm.backends.cuda.ptx.vectors import Packed, Vector
 from jaxnorm.spec.row_program import RowProgram, Store
 
-
 _COSTLY = {"logistic", "exp", "tanh", "erf", "fast_tanh", "div"}
 
 

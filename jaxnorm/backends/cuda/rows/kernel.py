@@ -155,9 +155,10 @@ class _Thread:
     ) -> None:
         """Runs the program on a row. Each result leaves the registers in the first round that knows it."""
         program, values = self.program, Interpreter(self.program, self.partition, operand)
-        quantizer = program.fp8 and Quantizer(
-            program.fp8, self.partition, row, *self.outputs.fp8, self.sizes.sequence
-        )
+        quantizer = None
+        if program.fp8:
+            fp8_values, scales = self.outputs.fp8
+            quantizer = Quantizer(program.fp8, self.partition, row, fp8_values, scales, self.sizes.sequence)
         for round in range(self.reductions + 1):
             terms: dict[int, Vector] = {}
             for chunk in self.partition.chunks:
