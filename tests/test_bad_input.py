@@ -55,7 +55,8 @@ BAD_RESIDUALS = [
     ({"round_residual": 1}, TypeError, "round_residual must be True or False, got 1"),
 ]
 
-NORMS = [name for name in jaxnorm.__all__ if name.endswith("_norm")]
+_KINDS = [("", "rms_norm"), ("", "layer_norm"), ("gemma_", "rms_norm")]
+NORMS = [f"{kind}{add}{norm}" for kind, norm in _KINDS for add in ("", "fused_add_")]
 
 
 def assert_refused(name, arguments, error, message):
