@@ -53,13 +53,6 @@ class Contender:
     part: tuple[str, str] | None = None
 
 
-def at_most(*_: Any, **__: Any) -> None:
-    """Ignored. It goes once no suite calls it, with `faster` and `Case.targets`."""
-
-
-faster = at_most
-
-
 @dataclass(frozen=True)
 class Case:
     """One row of a table.
@@ -73,7 +66,6 @@ class Case:
     name: str
     inputs: tuple[Any, ...]
     contenders: Sequence[Contender]
-    targets: Sequence[None] = ()
     clock: Literal["device", "wall"] = "device"
     scratch: bool = False
 

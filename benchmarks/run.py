@@ -140,7 +140,7 @@ def _row(case: Case, keys: list[programs.Key], times: Any, parts: Any, errors: A
 
 def _probe_rows(probe: Probe) -> dict[str, Row]:
     try:
-        return {name: {"value": round(value, 3)} for name, value, *_ in probe.measure()}
+        return {name: {"value": round(value, 3)} for name, value in probe.measure()}
     except Exception as error:
         return {probe.name: {"errors": {"jaxnorm": _summary(error)}}}
 
