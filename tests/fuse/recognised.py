@@ -6,6 +6,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
 
+import jaxnorm
 from jaxnorm.fusion.recognise import recognise
 
 
@@ -62,23 +63,22 @@ def values_and_gradients(function, *arguments):
     leaves, tree = jax.tree.flatten(arguments)
     floats = [i for i, leaf in enumerate(leaves) if jnp.issubdtype(leaf.dtype, jnp.floating)]
 
-    @jax.jit
-    def run(leaves):
-        def of_floats(*changed):
-            merged = dict(enumerate(leaves)) | dict(zip(floats, changed, strict=True))
-            return jax.tree.leaves(function(*tree.unflatten(merged.values())))
+    def of_floats(*changed):
+        merged = dict(enumerate(leaves)) | dict(zip(floats, changed, strict=True))
+        return jax.tree.leaves(function(*tree.unflatten(merged.values())))
 
-        results, pullback = jax.vjp(of_floats, *(leaves[i] for i in floats))
-        rng = np.random.default_rng(0)  # Multiples of 1/8 are the same cotangents in every dtype.
-        return [*results, *pullback([(rng.integers(-8, 9, r.shape) / 8).astype(r.dtype) for r in results])]
-
-    return run(leaves)
+    results, pullback = jax.vjp(of_floats, *(leaves[i] for i in floats))
+    rng = np.random.default_rng(0)  # Multiples of 1/8 are the same cotangents in every dtype.
+    cotangents = [jnp.zeros_like(r) + (rng.integers(-8, 9, r.shape) / 8).astype(r.dtype) for r in results]
+    return [*results, *pullback(cotangents)]
 
 
 def assert_same(actual, expected, *arguments, tolerance=2e-5):
     """Values and gradients agree in type, in their NaNs, and to `tolerance` of their largest entry."""
-    pairs = zip(*(values_and_gradients(f, *arguments) for f in (actual, expected)), strict=True)
-    for got, wanted in pairs:
+    both = jax.jit(lambda *arrays: [values_and_gradients(f, *arrays) for f in (actual, expected)])
+    with jaxnorm.use_backend("reference"):  # What is tested is the call, so the quickest back end will do.
+        results = both(*arguments)
+    for got, wanted in zip(*results, strict=True):
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
         got, wanted = np.asarray(got, np.float64), np.asarray(wanted, np.float64)
         scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-2)

@@ -9,6 +9,7 @@ from flax import linen, nnx
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxnorm.fusion.recognise.walk import Walk
 from tests.fuse import norm_spellings as spellings
 from tests.fuse.norm_spellings import rstd
 from tests.fuse.recognised import Recognised, assert_same
@@ -153,3 +154,39 @@ def test_other_square_roots_are_not_reported():
 
     recognised = Recognised(function, *arguments())
     assert (recognised.matches, recognised.misses) == ([], [])
+
+
+@pytest.mark.parametrize("mode", ["explicit", "manual"])
+def test_on_a_mesh_the_result_keeps_its_type(mode):
+    mesh = jax.make_mesh(
+        (2, 2), ("data", "model"), (jax.sharding.AxisType.Explicit,) * 2, devices=jax.devices("cpu")
+    )
+    x, w, b = arguments((2, 4, 8))
+    function = spellings.weight_by_einsum
+    with jax.set_mesh(mesh):
+        if mode == "explicit":
+            inputs = jax.device_put((x, w, b), (jax.P("data", None, "model"), jax.P("model"), jax.P()))
+            assert_is_one_norm(function, "rms_norm", *inputs)
+        else:
+
+            def recognised(*inputs):
+                found = Recognised(function, *inputs)
+                assert found.names == ["rms_norm"]
+                return found(*inputs)
+
+            specs = {"in_specs": (jax.P("data"), jax.P(), jax.P()), "out_specs": jax.P("data")}
+            inputs = jax.device_put((x, w, b), specs["in_specs"])
+            assert_same(jax.shard_map(recognised, **specs), jax.shard_map(function, **specs), *inputs)
+
+
+def test_the_work_is_linear_in_the_number_of_norms(monkeypatch):
+    """Every norm here reads the same array, and feeds one long chain of arithmetic."""
+    steps, step = [], Walk.step
+    monkeypatch.setattr(Walk, "step", lambda walk, eqn: steps.append(eqn) or step(walk, eqn))
+
+    def count(norms):
+        steps.clear()
+        Recognised(lambda x: sum(x * rstd(x) for _ in range(norms)), arguments()[0])
+        return len(steps)
+
+    assert count(40) <= 4.2 * count(10)

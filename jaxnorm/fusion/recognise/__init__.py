@@ -11,6 +11,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.fusion.recognise.body import Atom, Body
+from jaxnorm.fusion.recognise.loss import find_losses
 from jaxnorm.fusion.recognise.match import Match, NearMiss
 from jaxnorm.fusion.recognise.norm import find_norms
 
@@ -35,7 +36,7 @@ def recognise(
     read: set[Var] = set()
     removed: set[Var] = set()
     replaced: set[int] = set()
-    for found in find_norms(body):
+    for found in (*find_norms(body), *find_losses(body)):
         if isinstance(found, NearMiss):
             misses.append(found)
             continue

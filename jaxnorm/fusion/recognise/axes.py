@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn
 
-from jaxnorm.fusion.recognise.body import Atom, Body, is_cast
+from jaxnorm.fusion.recognise.body import Atom, Body, Equation, is_cast
 from jaxnorm.sharding import partitions, with_partitions
 
 # For each dimension, an axis of the source. None marks a dimension along which the array does not vary.
@@ -33,7 +32,7 @@ def named(axes: Axes) -> list[int]:
     return [axis for axis in axes if axis is not None]
 
 
-def moved_dimensions(eqn: JaxprEqn) -> Axes | None:
+def moved_dimensions(eqn: Equation) -> Axes | None:
     """If `eqn` only moves, adds or drops dimensions: the operand's dimension behind each of the result's."""
     name = eqn.primitive.name
     if len(eqn.invars) != 1:

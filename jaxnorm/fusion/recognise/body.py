@@ -8,9 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import Literal, Var, jaxprs_in_params
 
+# JAX's annotations give a variable's type no shape or dtype, so these two are left unchecked.
 Atom = Any  # a Var or a Literal
+Equation = Any  # a JaxprEqn
 
 # The dtypes that a kernel's float32 arithmetic is at least as exact as.
 FLOATS = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32)))
@@ -37,9 +39,9 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 
 
 class Body:
-    def __init__(self, eqns: Sequence[JaxprEqn], outvars: Sequence[Atom], known: Mapping[Var, Any]) -> None:
+    def __init__(self, eqns: Sequence[Equation], outvars: Sequence[Atom], known: Mapping[Var, Any]) -> None:
         self.eqns = eqns
-        self.known = {var: value for var, value in known.items() if not isinstance(value, jax.core.Tracer)}
+        self._known = {var: value for var, value in known.items() if not isinstance(value, jax.core.Tracer)}
         self.positions: dict[Var, int] = {}
         self.readers: dict[Var, list[int]] = defaultdict(list)  # len(eqns) stands for what follows the body
         self._constants: dict[Var, float] = {}
@@ -51,14 +53,17 @@ class Body:
         for var in variables(outvars):
             self.readers[var].append(len(eqns))
 
-    def producer(self, atom: Atom) -> JaxprEqn | None:
+    def producer(self, atom: Atom) -> Equation | None:
         return self.eqns[self.positions[atom]] if isinstance(atom, Var) and atom in self.positions else None
+
+    def value(self, atom: Atom) -> Any:
+        """The array behind a literal or a constant of the body, or None."""
+        return atom.val if isinstance(atom, Literal) else self._known.get(atom)
 
     def constant(self, atom: Atom) -> float | None:
         """The number that every element of `atom` equals, if it is known while tracing."""
-        if isinstance(atom, Literal):
-            return _as_number(atom.val, atom.aval)
-        return _as_number(self.known[atom], atom.aval) if atom in self.known else self._constants.get(atom)
+        value = self.value(atom)
+        return self._constants.get(atom) if value is None else _as_number(value, atom.aval)
 
     def before_casts(self, atom: Atom, *, exact: bool = False) -> Atom:
         """What `atom` was cast from. With `exact`, only casts that do not round are undone."""
@@ -66,7 +71,7 @@ class Body:
             atom = eqn.invars[0]
         return atom
 
-    def ancestors(self, atom: Atom, stop: Callable[[JaxprEqn], bool]) -> Iterator[JaxprEqn]:
+    def ancestors(self, atom: Atom, stop: Callable[[Equation], bool]) -> Iterator[Equation]:
         """The nearest equations that `atom` depends on. The search yields a `stop` but does not pass it."""
         queue, seen = deque([atom]), set[int]()
         while queue and len(seen) < _SEARCH_LIMIT:
@@ -97,7 +102,23 @@ class Body:
                     heapq.heappush(queue, -self.positions[var])
         return frozenset(unused)
 
-    def _fold(self, eqn: JaxprEqn) -> None:
+    def hoisted(self, wanted: Sequence[Var], position: int) -> tuple[list[Equation], list[Var]] | None:
+        """A few pure equations that compute `wanted` at `position`, and the variables that they read."""
+        late, early, stack = set[int](), dict[Var, None](), list(reversed(wanted))
+        while stack:
+            index = self.positions.get(var := stack.pop(), -1)
+            if index < position:
+                early[var] = None
+            elif index not in late:
+                eqn = self.eqns[index]
+                is_call = any(True for _ in jaxprs_in_params(eqn.params))
+                if eqn.effects or is_call or len(late) == _SEARCH_LIMIT:
+                    return None
+                late.add(index)
+                stack += variables(eqn.invars)
+        return [self.eqns[index] for index in sorted(late)], list(early)
+
+    def _fold(self, eqn: Equation) -> None:
         if eqn.primitive.name not in _FOLDS:
             return
         operands = [self.constant(atom) for atom in eqn.invars]
@@ -113,14 +134,23 @@ def variables(atoms: Iterable[Atom]) -> list[Var]:
     return [atom for atom in atoms if isinstance(atom, Var)]
 
 
-def is_cast(eqn: JaxprEqn) -> bool:
+def evaluate(eqns: Sequence[Equation], values: dict[Var, Any]) -> None:
+    """Adds the results of `eqns` to `values`."""
+    for eqn in eqns:
+        operands = [atom.val if isinstance(atom, Literal) else values[atom] for atom in eqn.invars]
+        with eqn.ctx.manager:
+            results = eqn.primitive.bind(*operands, **eqn.params)
+        values.update(zip(eqn.outvars, results if eqn.primitive.multiple_results else [results], strict=True))
+
+
+def is_cast(eqn: Equation) -> bool:
     """Whether `eqn` returns its floating-point operand, up to rounding."""
     return eqn.primitive.name in ("convert_element_type", "copy", "pvary") and all(
         atom.aval.dtype in FLOATS for atom in (*eqn.invars, *eqn.outvars)
     )
 
 
-def rounds(cast: JaxprEqn) -> bool:
+def rounds(cast: Equation) -> bool:
     return cast.outvars[0].aval.dtype not in (cast.invars[0].aval.dtype, np.float32)
 
 

@@ -3,19 +3,20 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Var
 
 import jaxnorm
 from jaxnorm.fusion.recognise.axes import Axes, Operand, can_restore, from_source, named, own_axes, to_source
-from jaxnorm.fusion.recognise.body import FLOATS, Atom, Body, is_cast, rounds, variables
+from jaxnorm.fusion.recognise.body import FLOATS, Atom, Body, Equation, is_cast, rounds, variables
 from jaxnorm.fusion.recognise.match import Match, NearMiss
-from jaxnorm.fusion.recognise.polynomial import Polynomial, number, symbol
-from jaxnorm.fusion.recognise.walk import Value, Walk, exponent
+from jaxnorm.fusion.recognise.polynomial import Polynomial, number, symbol, tidy
+from jaxnorm.fusion.recognise.walk import Value, Walk, exponent, summed_dimensions
 
 X, ABS, MEAN, MEAN_SQUARE = map(symbol, ("x", "abs", "mean", "mean square"))
 VARIANCE = MEAN_SQUARE - MEAN * MEAN
@@ -58,19 +59,16 @@ class _NormWalk(Walk):
         is_column = varying <= self.reduced or (varying > self.reduced and is_shared)
         return self.new_operand(operand) if is_column and aval.dtype in FLOATS else None
 
-    def sum(self, eqn: JaxprEqn, value: Value, dimensions: Sequence[int]) -> Value | None:
-        summed = [value.axes[d] for d in dimensions]
-        extents = [eqn.invars[0].aval.shape[d] for d in _summed_dimensions(eqn)]
-        if set(named(tuple(summed))) != self.reduced or math.prod(extents) != self.width:
+    def sum(self, eqn: Equation, polynomial: Polynomial, summed: set[int], axes: Axes) -> Value | None:
+        if summed != self.reduced:
             return None
-        once, rest = value.polynomial.divide("x")
+        once, rest = polynomial.divide("x")
         twice, once = once.divide("x")
         if not (twice.symbols | once.symbols | rest.symbols) <= {"mean", "mean square"}:
             return None
-        total = (twice * MEAN_SQUARE + once * MEAN + rest) * self.width
-        return Value(total, tuple(axis for d, axis in enumerate(value.axes) if d not in dimensions))
+        return Value((twice * MEAN_SQUARE + once * MEAN + rest) * self.width, axes)
 
-    def apply(self, eqn: JaxprEqn, operands: list[Polynomial], axes: Axes) -> Polynomial | None:
+    def apply(self, eqn: Equation, operands: list[Polynomial], axes: Axes) -> Polynomial | None:
         name, power = eqn.primitive.name, exponent(eqn, operands)
         if name == "abs":
             return ABS if operands[0] == X else None
@@ -88,7 +86,7 @@ class _NormWalk(Walk):
             return inverse and operands[0] * inverse
         return super().apply(eqn, operands, axes)
 
-    def _root(self, eqn: JaxprEqn, radicand: Polynomial, kind: str) -> Polynomial | None:
+    def _root(self, eqn: Equation, radicand: Polynomial, kind: str) -> Polynomial | None:
         """`sqrt(a * variance + b)` is `sqrt(a) * sqrt(variance + b / a)`, which covers sums and N - 1."""
         if not (found := _as_variance(radicand)):
             return None
@@ -97,7 +95,7 @@ class _NormWalk(Walk):
         self.roots[position] = root
         return symbol(f"{kind} {position}") * factor ** (0.5 if kind == "std" else -0.5)
 
-    def as_norm(self, var: Var, position: int) -> _Norm | None:
+    def as_norm(self, var: Atom, position: int) -> _Norm | None:
         """`var` as a norm that divides by the root at `position`."""
         value, producer = self.values[var], self.body.producer(var)
         if var.aval.shape != self.shape or value.axes != own_axes(self.shape) or not can_restore(var.aval):
@@ -126,7 +124,7 @@ def find_norms(body: Body) -> Iterator[Match | NearMiss]:
         total, squared = next(((eqn, a) for eqn in sums if (a := _squared(body, eqn))), (None, None))
         if total is None or squared is None:
             continue
-        rank, axes = squared.aval.ndim, tuple(sorted(_summed_dimensions(total)))
+        rank, axes = squared.aval.ndim, tuple(sorted(summed_dimensions(total)))
         if len(axes) == rank > 1:
             continue  # the norm of a whole array, as in gradient clipping
         sources = _sources(body, squared)
@@ -144,7 +142,7 @@ def find_norms(body: Body) -> Iterator[Match | NearMiss]:
                 yield NearMiss("layer_norm" if sources[1:] else "rms_norm", root.source_info, str(reason))
 
 
-def _match(walk: _NormWalk, position: int, total: JaxprEqn, axes: tuple[int, ...]) -> Match | str:
+def _match(walk: _NormWalk, position: int, total: Equation, axes: tuple[int, ...]) -> Match | str:
     """The longest norm around the root at `position` that needs none of its own steps kept."""
     body = walk.body
     if position not in walk.roots:
@@ -163,12 +161,13 @@ def _match(walk: _NormWalk, position: int, total: JaxprEqn, axes: tuple[int, ...
     return "its statistic is also used elsewhere" if norms else _why_no_norm(walk, position)
 
 
-class _Call(NamedTuple):
+@dataclass(frozen=True)
+class _Call:
     root: _Root
     norm: _Norm
     axes: tuple[int, ...]
     columns: dict[str, Axes]
-    result: jax.core.ShapedArray
+    result: Any  # the type that the user's code gave it
 
     def __call__(self, x: jax.Array, *columns: jax.Array) -> list[jax.Array]:
         pairs = zip(self.columns.items(), columns, strict=True)
@@ -186,7 +185,7 @@ class _Call(NamedTuple):
             eps=self.root.eps,
             axis=self.axes,
             weight_offset=0.0 if weight is None else weight_constant / weight_factor,
-            out_scale=_tidy(weight_constant if weight is None else weight_factor),
+            out_scale=tidy(weight_constant if weight is None else weight_factor),
             out_dtype=self.result.dtype,
         )
         return [from_source(y, own_axes(y.shape), self.result)]
@@ -198,17 +197,12 @@ def _affine(polynomial: Polynomial, arrays: dict[str, jax.Array]) -> tuple[jax.A
     return arrays.get(name), polynomial.coefficient(name), polynomial.coefficient()
 
 
-def _tidy(factor: float) -> float:
-    """Drops the float32 rounding of a constant such as `1 / 768`, which would cost a multiplication."""
-    return 1.0 if number(factor) == number(1.0) else factor
-
-
 def _as_variance(polynomial: Polynomial) -> tuple[float, _Root] | None:
     """`(a, root)` such that the polynomial is `a * (variance + root.eps)`."""
     factor, constant = polynomial.coefficient("mean square"), polynomial.coefficient()
     for center, variance in ((False, MEAN_SQUARE), (True, VARIANCE)):
         if factor > 0 and constant >= 0 and polynomial == variance * factor + number(constant):
-            return _tidy(factor), _Root(center, constant / _tidy(factor))
+            return tidy(factor), _Root(center, constant / tidy(factor))
     return None
 
 
@@ -219,22 +213,16 @@ def _reciprocal(polynomial: Polynomial) -> Polynomial | None:
     return None
 
 
-def _is_root(body: Body, eqn: JaxprEqn) -> bool:
+def _is_root(body: Body, eqn: Equation) -> bool:
     name = eqn.primitive.name
     return name in ("sqrt", "rsqrt") or (name == "pow" and body.constant(eqn.invars[1]) in (0.5, -0.5))
 
 
-def _is_sum(eqn: JaxprEqn) -> bool:
+def _is_sum(eqn: Equation) -> bool:
     return eqn.primitive.name in ("reduce_sum", "dot_general")
 
 
-def _summed_dimensions(total: JaxprEqn) -> Sequence[int]:
-    """The dimensions of its first operand that a sum or an einsum runs along."""
-    is_einsum = total.primitive.name == "dot_general"
-    return [int(d) for d in (total.params["dimension_numbers"][0][0] if is_einsum else total.params["axes"])]
-
-
-def _squared(body: Body, total: JaxprEqn) -> Atom | None:
+def _squared(body: Body, total: Equation) -> Atom | None:
     """The array whose squares `total` seems to add up. This only says where to start: the walk decides."""
     eqn = (
         total if total.primitive.name == "dot_general" else body.producer(body.before_casts(total.invars[0]))
@@ -266,7 +254,7 @@ def _sources(body: Body, squared: Atom) -> list[Atom]:
     return sources
 
 
-def _unsupported(squared: Var, axes: tuple[int, ...]) -> str | None:
+def _unsupported(squared: Atom, axes: tuple[int, ...]) -> str | None:
     shape, dtype = squared.aval.shape, squared.aval.dtype
     if dtype not in FLOATS:
         return f"it is computed in {np.dtype(dtype).name}, and the kernels compute in float32"
@@ -277,7 +265,7 @@ def _unsupported(squared: Var, axes: tuple[int, ...]) -> str | None:
     return "its rows have fewer than two elements" if math.prod(shape[axis] for axis in axes) < 2 else None
 
 
-def _why_no_root(walk: _NormWalk, root: JaxprEqn) -> str:
+def _why_no_root(walk: _NormWalk, root: Equation) -> str:
     if value := walk.value(root.invars[0]):
         if value.polynomial.symbols & walk.operands.keys():
             return "its eps is a traced value, and the kernels need a Python number"

@@ -77,5 +77,10 @@ def number(value: float) -> Polynomial:
     return Polynomial([((), value)])
 
 
+def tidy(factor: float) -> float:
+    """Drops what rounding leaves of a factor such as `768 * (1 / 768)`, which would cost a multiplication."""
+    return 1.0 if number(factor) == number(1.0) else factor
+
+
 def symbol(name: str) -> Polynomial:
     return Polynomial([((name,), 1.0)])

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Var
 
 from jaxnorm.fusion.recognise.axes import (
     Axes,
@@ -16,7 +16,7 @@ from jaxnorm.fusion.recognise.axes import (
     named,
     own_axes,
 )
-from jaxnorm.fusion.recognise.body import FLOATS, Atom, Body, variables
+from jaxnorm.fusion.recognise.body import FLOATS, Atom, Body, Equation, variables
 from jaxnorm.fusion.recognise.polynomial import Polynomial, number, symbol
 
 # No spelling comes near these limits. They bound the work for each source, whatever the program does.
@@ -49,14 +49,14 @@ class Walk:
 
     pointwise: tuple[str, ...] = ()  # the primitives, besides arithmetic, that `apply` has rules for
 
-    def __init__(self, body: Body, source: Var, reduced: Sequence[int]) -> None:
+    def __init__(self, body: Body, source: Atom, reduced: Sequence[int]) -> None:
         self.body, self.source = body, source
         self.shape = source.aval.shape
         self.reduced = {axis for axis in reduced if self.shape[axis] != 1}
         self.width = math.prod(self.shape[axis] for axis in reduced)
         self.values = {source: Value(symbol("x"), own_axes(self.shape))}
         self.operands: dict[str, Operand] = {}
-        self.stops: list[JaxprEqn] = []
+        self.stops: list[Equation] = []
         self._names: dict[tuple[int, Axes], str] = {}
 
     def run(self) -> None:
@@ -77,14 +77,14 @@ class Walk:
     def value(self, atom: Atom) -> Value | None:
         return self.values.get(atom) if isinstance(atom, Var) else None
 
-    def step(self, eqn: JaxprEqn) -> Value | None:
+    def step(self, eqn: Equation) -> Value | None:
         name, first = eqn.primitive.name, self.value(eqn.invars[0])
         if first and (origins := moved_dimensions(eqn)) is not None:
             return Value(first.polynomial, tuple(None if d is None else first.axes[d] for d in origins))
         if name == "select_n" and (which := self.body.constant(eqn.invars[0])) is not None:
             return self.value(eqn.invars[1 + int(which)])  # `jnp.var` checks its constant divisor
         if name == "reduce_sum" and first:
-            return self.sum(eqn, first, eqn.params["axes"])
+            return self._sum(eqn, first, eqn.params["axes"])
         if name == "dot_general":
             return self._dot(eqn)
         if name in _ARITHMETIC or name in self.pointwise:
@@ -94,12 +94,12 @@ class Walk:
                 return None if result is None else Value(result, joined[1])
         return None
 
-    def apply(self, eqn: JaxprEqn, operands: list[Polynomial], axes: Axes) -> Polynomial | None:
+    def apply(self, eqn: Equation, operands: list[Polynomial], axes: Axes) -> Polynomial | None:
         """The result of a pointwise equation."""
         return _arithmetic(eqn, operands)
 
-    def sum(self, eqn: JaxprEqn, value: Value, dimensions: Sequence[int]) -> Value | None:
-        """The sum of `value` over some of its dimensions."""
+    def sum(self, eqn: Equation, polynomial: Polynomial, summed: set[int], axes: Axes) -> Value | None:
+        """The sum of a polynomial along the source's axes `summed`. The result has `axes`."""
         raise NotImplementedError
 
     def admit(self, operand: Operand, axes: Axes) -> Polynomial | None:
@@ -111,7 +111,15 @@ class Walk:
         self.operands[name] = operand
         return symbol(name)
 
-    def _dot(self, eqn: JaxprEqn) -> Value | None:
+    def _sum(self, eqn: Equation, value: Value, dimensions: Sequence[int]) -> Value | None:
+        summed = {axis for d in dimensions if (axis := value.axes[d]) is not None}
+        terms = math.prod(eqn.invars[0].aval.shape[d] for d in summed_dimensions(eqn))
+        if terms != math.prod(self.shape[axis] for axis in summed):
+            return None  # It also adds up copies that a broadcast made.
+        axes = tuple(axis for d, axis in enumerate(value.axes) if d not in dimensions)
+        return self.sum(eqn, value.polynomial, summed, axes)
+
+    def _dot(self, eqn: Equation) -> Value | None:
         """An einsum is a product followed by a sum, or with no contraction only a product."""
         contracted, batch = eqn.params["dimension_numbers"]
         shape = eqn.outvars[0].aval.shape
@@ -130,7 +138,7 @@ class Walk:
             return None
         (left, right), axes = joined
         product = Value(left * right, axes)
-        return self.sum(eqn, product, summed) if summed else product
+        return self._sum(eqn, product, summed) if summed else product
 
     def _join(
         self, atoms: Sequence[Atom], placements: Sequence[Sequence[int]], shape: Sequence[Any]
@@ -186,7 +194,13 @@ class Walk:
         return whole() or expanded()
 
 
-def exponent(eqn: JaxprEqn, operands: Sequence[Polynomial]) -> float | None:
+def summed_dimensions(total: Equation) -> Sequence[int]:
+    """The dimensions of its first operand that a sum or an einsum runs along."""
+    is_einsum = total.primitive.name == "dot_general"
+    return [int(d) for d in (total.params["dimension_numbers"][0][0] if is_einsum else total.params["axes"])]
+
+
+def exponent(eqn: Equation, operands: Sequence[Polynomial]) -> float | None:
     """The constant power to which `eqn` raises its first operand."""
     match eqn.primitive.name:
         case "integer_pow":
@@ -196,7 +210,7 @@ def exponent(eqn: JaxprEqn, operands: Sequence[Polynomial]) -> float | None:
     return {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}.get(eqn.primitive.name)
 
 
-def _arithmetic(eqn: JaxprEqn, operands: list[Polynomial]) -> Polynomial | None:
+def _arithmetic(eqn: Equation, operands: list[Polynomial]) -> Polynomial | None:
     match eqn.primitive.name, operands:
         case _ if eqn.outvars[0].aval.dtype not in FLOATS:
             return None

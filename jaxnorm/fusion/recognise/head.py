@@ -1,0 +1,159 @@
+"""Traces logits back to their matrix product, through a bias, a scale, a softcap and changes to the rows."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Var
+
+from jaxnorm.fusion.recognise.axes import Operand, before_moves, is_placed, moved_dimensions, named
+from jaxnorm.fusion.recognise.body import FLOATS, Atom, Body, Equation, is_cast
+from jaxnorm.fusion.recognise.polynomial import tidy
+from jaxnorm.sharding import explicit_sharding, partitions
+
+_MAX_STEPS = 32
+
+
+@dataclass(frozen=True)
+class Head:
+    """Logits that are `softcap * tanh((x @ weight + bias * bias_factor) * scale / softcap)`.
+
+    Attributes:
+        dot: The matrix product.
+        features: The dimension of `x` that the product contracts.
+        weight: As it was before any cast or transpose. Axis 0 is the features, and axis 1 the classes.
+        row_steps: The slices, reshapes and transposes after the product, each with the dimension of its
+            result that holds the classes. They are applied to `x` instead.
+    """
+
+    dot: Equation
+    x: Atom
+    features: int
+    weight: Operand
+    bias: Atom | None
+    bias_factor: float
+    scale: float
+    softcap: float | None
+    row_steps: tuple[tuple[Equation, int], ...]
+
+    @property
+    def inputs(self) -> list[Atom]:
+        return [self.x, self.weight.atom, *([] if self.bias is None else [self.bias])]
+
+    def arguments(self, values: dict[Var, Any]) -> dict[str, Any]:
+        """The head as keyword arguments of `linear_cross_entropy`."""
+        # The op casts the weight to the dtype of x, so x must have the wider of the two factors' dtypes.
+        dtype = jnp.promote_types(*(factor.aval.dtype for factor in self.dot.invars))
+        x = jnp.moveaxis(values[self.x].astype(dtype), self.features, -1)
+        for eqn, classes in self.row_steps:
+            x = _on_rows(x, eqn, classes)
+        bias = None if self.bias is None else values[self.bias].reshape(-1)
+        if bias is not None and self.bias_factor != 1:
+            bias = bias.astype(jnp.float32) * self.bias_factor
+        return dict(
+            x=x,
+            weight=values[self.weight.atom],
+            transpose_weight=self.weight.axes == (1, 0),
+            bias=bias,
+            logit_scale=self.scale,
+            softcap=self.softcap,
+        )
+
+
+def find_head(body: Body, logits: Atom, classes: int) -> Head | str:
+    """The head behind `logits`, whose dimension `classes` holds the classes, or why there is none."""
+    scale, softcap, bias, bias_scale = 1.0, None, None, 1.0
+    row_steps: list[tuple[Equation, int]] = []
+    for _ in range(_MAX_STEPS):
+        if (eqn := body.producer(logits)) is None:
+            break
+        name, operands = eqn.primitive.name, list(eqn.invars)
+        constants = [body.constant(atom) for atom in operands]
+        if name == "dot_general":
+            if isinstance(factors := _factors(body, eqn, classes), str):
+                return factors
+            logit_scale, bias_factor = tidy(scale * (softcap or 1.0)), tidy(bias_scale / scale)
+            return Head(eqn, *factors, bias, bias_factor, logit_scale, softcap, tuple(row_steps[::-1]))
+        if is_cast(eqn):
+            pass
+        elif name in ("mul", "div") and (factor := constants[1]) and 0 < factor < math.inf:
+            scale *= factor if name == "mul" else 1 / factor
+        elif name == "mul" and (factor := constants[0]) and 0 < factor < math.inf:
+            scale *= factor
+            operands.reverse()
+        elif name == "tanh" and softcap is None and bias is None:
+            scale, softcap = 1.0, scale
+        elif name == "add" and bias is None and (found := _bias(body, eqn, classes)):
+            (operands[0], bias), bias_scale = found, scale
+        elif (before := _classes_before(eqn, classes)) is not None:
+            row_steps.append((eqn, classes))
+            logits, classes = operands[0], before
+            continue
+        else:
+            return f"its logits pass through `{name}` after their matrix product"
+        if operands[0].aval.shape != logits.aval.shape:
+            break
+        logits = operands[0]
+    return "its logits are not computed by a matrix product in the same function body"
+
+
+def _factors(body: Body, dot: Equation, classes: int) -> tuple[Atom, int, Operand] | str:
+    contracted, batch = dot.params["dimension_numbers"]
+    side = 0 if classes < dot.invars[0].aval.ndim - 1 else 1
+    weight, x = dot.invars[side], dot.invars[1 - side]
+    if batch[0] or len(contracted[0]) != 1 or weight.aval.ndim != 2:
+        return "its head's weight is not a matrix"
+    if any(atom.aval.dtype not in FLOATS for atom in (x, weight, *dot.outvars)):
+        return "its head is not in bfloat16, float16 or float32"
+    if dot.params["precision"] not in (None, (lax.Precision.DEFAULT,) * 2):
+        return "its head asks for a `precision` of its own"
+    axes = (0, 1) if contracted[side][0] == 0 else (1, 0)
+    stored = before_moves(body, weight, axes)
+    if stored.axes not in ((0, 1), (1, 0)):
+        stored = Operand(weight, axes)
+    return x, int(contracted[1 - side][0]), stored
+
+
+def _bias(body: Body, add: Equation, classes: int) -> tuple[Atom, Atom] | None:
+    """`(logits, bias)`, if one term of the sum varies along the classes alone."""
+    found = []
+    for logits, term in (add.invars, add.invars[::-1]):
+        bias = before_moves(body, term, tuple(d if d == classes else None for d in range(term.aval.ndim)))
+        if is_placed(bias) and named(bias.axes) == [classes]:
+            found.append((logits, bias.atom))
+    return min(found, key=lambda pair: pair[1].aval.ndim, default=None)  # With one row, both terms qualify.
+
+
+def _classes_before(eqn: Equation, classes: int) -> int | None:
+    """If `eqn` only rearranges or selects rows: the dimension of its operand that holds the classes."""
+    if len(eqn.invars) != 1:
+        return None
+    before, after = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
+    if eqn.primitive.name == "slice":
+        return classes if before[classes] == after[classes] else None
+    if eqn.primitive.name == "reshape" and eqn.params["dimensions"] is None:
+        place = (math.prod(after[:classes]), after[classes])
+        return next((d for d, n in enumerate(before) if (math.prod(before[:d]), n) == place), None)
+    origins = moved_dimensions(eqn)
+    return origins[classes] if origins and math.prod(before) == math.prod(after) else None
+
+
+def _on_rows(x: jax.Array, eqn: Equation, classes: int) -> jax.Array:
+    """Does to the rows of `x` what `eqn` does to the rows of the logits."""
+
+    def rows(entries: Any) -> list[Any]:
+        return [entry for d, entry in enumerate(entries) if d != classes]
+
+    result = eqn.outvars[0].aval
+    if eqn.primitive.name == "slice":
+        starts, limits = rows(eqn.params["start_indices"]), rows(eqn.params["limit_indices"])
+        strides = eqn.params["strides"] and [*rows(eqn.params["strides"]), 1]
+        return lax.slice(x, [*starts, 0], [*limits, x.shape[-1]], strides)
+    if eqn.primitive.name == "transpose":
+        order = rows(eqn.params["permutation"])
+        return lax.transpose(x, [*map(sorted(order).index, order), x.ndim - 1])
+    sharding = explicit_sharding((*rows(partitions(result)), None), x)
+    return lax.reshape(x, (*rows(result.shape), x.shape[-1]), out_sharding=sharding)

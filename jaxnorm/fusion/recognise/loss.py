@@ -1,0 +1,156 @@
+"""Finds a head followed by softmax cross-entropy, and computes it with `linear_cross_entropy`."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Var
+
+import jaxnorm
+from jaxnorm.fusion.recognise.axes import Operand, can_restore, from_source, to_source
+from jaxnorm.fusion.recognise.body import FLOATS, Body, Equation, evaluate, variables
+from jaxnorm.fusion.recognise.head import Head, find_head
+from jaxnorm.fusion.recognise.match import Match, NearMiss
+from jaxnorm.fusion.recognise.polynomial import Polynomial
+from jaxnorm.fusion.recognise.softmax import Result, SoftmaxWalk, library_call
+from jaxnorm.sharding import partitions, with_partitions
+
+_NAME = "linear_cross_entropy"
+
+
+def find_losses(body: Body) -> Iterator[Match | NearMiss]:
+    """One result for each array of logits whose normaliser's logarithm is taken."""
+    seen = set()
+    for eqn in body.eqns:
+        if (found := _logits(body, eqn)) is None or found in seen:
+            continue
+        seen.add(found)
+        walk, head = SoftmaxWalk(body, *found), find_head(body, *found)
+        if walk.labels is None and isinstance(head, str):
+            continue  # With neither labels nor a head, it is some other use of logsumexp.
+        match = head if isinstance(head, str) else _match(walk, head, eqn)
+        yield NearMiss(_NAME, eqn.source_info, match) if isinstance(match, str) else match
+
+
+def _logits(body: Body, log: Equation) -> tuple[Var, int] | None:
+    """The logits and their axis of classes, if `log` seems to take the logarithm of a softmax's sum."""
+
+    def is_sum(eqn: Equation) -> bool:
+        return eqn.primitive.name in ("reduce_sum", "custom_jvp_call")
+
+    if log.primitive.name == "log":
+        total = next(filter(is_sum, body.ancestors(log.invars[0], is_sum)), None)
+    else:
+        total = log if (call := library_call(log)) and not call.is_softmax else None
+    if total is None or not total.invars:
+        return None
+    exp = body.producer(body.before_casts(total.invars[0]))
+    if call := library_call(total):
+        logits, axes = total.invars[0], [call.classes]
+    elif total.primitive.name == "reduce_sum" and exp and exp.primitive.name == "exp":
+        logits, axes = exp.invars[0], total.params["axes"]
+    else:
+        return None
+    shape, dtype = logits.aval.shape, logits.aval.dtype
+    while (eqn := body.producer(logits := body.before_casts(logits))) and eqn.primitive.name == "sub":
+        if eqn.invars[0].aval.shape != shape:
+            break
+        logits = eqn.invars[0]  # A user's own shift may come before the one in `log_softmax`.
+    if len(axes) != 1 or not isinstance(logits, Var) or dtype not in FLOATS:
+        return None
+    return (logits, int(axes[0])) if isinstance(shape[axes[0]], int) and shape[axes[0]] > 1 else None
+
+
+def _match(walk: SoftmaxWalk, head: Head, log: Equation) -> Match | str:
+    body, results = walk.body, walk.results()
+    if walk.labels is None:
+        return "its targets are not integer labels, or a one-hot array made from them in the same body"
+    if isinstance(results, str):
+        return results
+    symbols = {name for r in results.values() for name in r.if_valid.symbols | r.if_invalid.symbols}
+    if "mean" in symbols and head.softcap:
+        return "it has both label smoothing and a softcap"
+    if not all(can_restore(var.aval) for var in results):
+        return "its result is unreduced or weakly typed"
+
+    operands = {name: operand for name, operand in walk.operands.items() if name in symbols}
+    atoms = [*head.inputs, walk.labels.atom, *(operand.atom for operand in operands.values())]
+    position = min(body.positions[var] for var in results)
+    hoisted = body.hoisted(variables(atoms), position)
+    eqns, invars = hoisted or ([], [])
+    is_circular = any(var in walk.values or var in results for eqn in eqns for var in variables(eqn.invars))
+    if hoisted is None or is_circular or len(variables(atoms)) != len(atoms):
+        return "its labels or its mask are not ready when its first result is needed"
+    replaces = body.unused_without(results, invars)
+    if body.positions[head.dot.outvars[0]] not in replaces:
+        return "its logits are also used elsewhere"
+    call = _Call(invars, eqns, head, walk.shape, walk.classes, walk.labels, operands, results, symbols)
+    return Match(_NAME, tuple(invars), tuple(results), position, replaces, call, log.source_info)
+
+
+@dataclass(frozen=True)
+class _Call:
+    invars: list[Var]
+    hoisted: list[Equation]  # They compute the labels and masks, if the user's code does so too late.
+    head: Head
+    shape: tuple[Any, ...]  # of the logits
+    classes: int
+    labels: Operand
+    operands: dict[str, Operand]
+    results: dict[Var, Result]
+    symbols: set[str]
+
+    def __call__(self, *inputs: jax.Array) -> list[jax.Array]:
+        values: dict[Var, Any] = dict(zip(self.invars, inputs, strict=True))
+        evaluate(self.hoisted, values)
+        head, last = self.head.arguments(values), self.shape[self.classes] - 1
+        labels = self._per_row(self.labels, values)
+        labels = labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
+        clipped = jnp.broadcast_to(jnp.clip(labels, 0, last).astype(jnp.int32), head["x"].shape[:-1])
+
+        rows = {name: self._per_row(o, values).astype(jnp.float32) for name, o in self.operands.items()}
+        loss = functools.partial(jaxnorm.linear_cross_entropy, labels=clipped, ignore_index=None, **head)
+        if self.symbols & {"lse", "stopped lse"}:
+            rows["loss"], rows["lse"] = loss(return_lse=True)
+        else:
+            rows["loss"] = loss()
+        if self.symbols & {"mean", "stopped mean"}:
+            rows["mean"] = _mean_logit(**head)
+
+        outputs = []
+        for var, result in self.results.items():
+            value = _evaluate(result.if_valid, rows)
+            if result.if_invalid != result.if_valid:
+                value = jnp.where((labels >= 0) & (labels <= last), value, _evaluate(result.if_invalid, rows))
+            value = jnp.expand_dims(value, self.classes).sum(result.summed, keepdims=True)
+            outputs.append(from_source(value, result.axes, var.aval))
+        return outputs
+
+    def _per_row(self, operand: Operand, values: dict[Var, Any]) -> jax.Array:
+        return to_source(values[operand.atom], operand.axes, len(self.shape)).squeeze(self.classes)
+
+
+def _evaluate(polynomial: Polynomial, rows: dict[str, jax.Array]) -> jax.Array:
+    def read(name: str) -> Any:
+        if name.startswith("stopped "):
+            return lax.stop_gradient(read(name.removeprefix("stopped ")))
+        return jnp.nan if name.startswith("nan") else rows[name]
+
+    total = jnp.zeros_like(rows["loss"])
+    for names, coefficient in polynomial.terms.items():
+        total += math.prod(map(read, names), start=coefficient)
+    return total
+
+
+def _mean_logit(
+    x: jax.Array, weight: jax.Array, transpose_weight: bool, bias: Any, logit_scale: float, softcap: None
+) -> jax.Array:
+    """The product with the mean column. The op's own smoothing gives nothing for a label out of range."""
+    column = weight.mean(0 if transpose_weight else 1, dtype=jnp.float32)
+    mean = (x * with_partitions(column, partitions(x)[-1:], jax.typeof(x).sharding.mesh)).sum(-1)
+    return (mean if bias is None else mean + bias.mean(dtype=jnp.float32)) * logit_scale

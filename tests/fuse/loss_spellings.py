@@ -1,0 +1,138 @@
+"""Ways to write a head, from `(x, table, bias)`, and a cross-entropy, from `(logits, labels)`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+
+from tests.fuse.norm_spellings import doubled_gradient
+
+F32 = jnp.float32
+
+HEADS = {
+    "tied": lambda x, table, b: x @ table.astype(x.dtype).T,
+    "cast after the transpose": lambda x, table, b: (x @ table.T.astype(x.dtype)).astype(F32),
+    "bias": lambda x, table, b: jnp.einsum("btd,vd->btv", x, table.astype(x.dtype)) + b,
+    "scale, then bias": lambda x, table, b: b + 0.25 * jnp.dot(x, table.T.astype(x.dtype)),
+    "softcap": lambda x, table, b: jnp.tanh((x @ table.T.astype(x.dtype) + b) / 3.0) * 3.0,
+    "mapped": lambda x, table, b: jax.vmap(jax.vmap(lambda row: table.astype(x.dtype) @ row + b))(x),
+    "flattened": lambda x, table, b: (x.reshape(-1, x.shape[-1]) @ table.T.astype(x.dtype)).reshape(
+        *x.shape[:2], -1
+    ),
+    "shifted": lambda x, table, b: (jnp.pad(x, ((0, 0), (0, 1), (0, 0))) @ table.T.astype(x.dtype))[:, :-1],
+    "time first": lambda x, table, b: (x.swapaxes(0, 1) @ table.T.astype(x.dtype)).swapaxes(0, 1) / 2,
+}
+
+
+def take(array, labels, **options):
+    return jnp.take_along_axis(array, labels[..., None], -1, **options)[..., 0]
+
+
+def one_hot(z, labels):
+    return jax.nn.one_hot(labels, z.shape[-1])
+
+
+def shifted_by_hand(z, labels):
+    z -= lax.stop_gradient(z.max(-1, keepdims=True))
+    return jnp.log(jnp.exp(z).sum(-1)) - take(z, labels)
+
+
+def flattened(z, labels, arange=jnp.arange):
+    return -jax.nn.log_softmax(z.reshape(-1, z.shape[-1]))[arange(labels.size), labels.ravel()]
+
+
+def indexed(z, labels):
+    return -jax.nn.log_softmax(z)[jnp.arange(z.shape[0])[:, None], jnp.arange(z.shape[1]), labels]
+
+
+def masked_total(z, labels):
+    mask = (labels != 1).astype(F32)
+    return -jnp.sum(jax.nn.log_softmax(z) * (one_hot(z, labels) * mask[..., None])) / mask.sum()
+
+
+def z_loss_first(z, labels):
+    lse = jax.nn.logsumexp(z, -1)
+    penalty = 0.1 * lse**2
+    return penalty + lse - take(z, labels)
+
+
+def ignoring(z, labels):
+    return jnp.where(labels >= 0, optax.softmax_cross_entropy_with_integer_labels(z, labels), 0)
+
+
+def selected(z, labels):
+    return -jnp.where(labels[..., None] == jnp.arange(z.shape[-1]), jax.nn.log_softmax(z), 0).sum(-1)
+
+
+def smoothed(z, labels):
+    return optax.softmax_cross_entropy(z, optax.smooth_labels(one_hot(z, labels), 0.1))
+
+
+LOSSES = {
+    "optax, integers": optax.softmax_cross_entropy_with_integer_labels,
+    "optax, one-hot": lambda z, labels: optax.softmax_cross_entropy(z, one_hot(z, labels)),
+    "take": lambda z, labels: -take(jax.nn.log_softmax(z), labels),
+    "take, clipped": lambda z, labels: -take(jax.nn.log_softmax(z), labels, mode="clip"),
+    "take, filled": lambda z, labels: jax.nn.logsumexp(z, -1) - take(z, labels, fill_value=0),
+    "log of softmax": lambda z, labels: -jnp.log(take(jax.nn.softmax(z), labels)),
+    "einsum": lambda z, labels: -jnp.einsum("btv,btv->b", one_hot(z, labels), jax.nn.log_softmax(z)),
+    "mapped": jax.vmap(jax.vmap(lambda z, label: -jax.nn.log_softmax(z)[label])),
+    "numpy's arange": lambda z, labels: flattened(z, labels, np.arange),
+    **{
+        function.__name__: function
+        for function in (
+            shifted_by_hand,
+            flattened,
+            indexed,
+            masked_total,
+            z_loss_first,
+            ignoring,
+            selected,
+            smoothed,
+        )
+    },
+}
+
+_plain = LOSSES["take"]
+
+
+def stopped_normaliser(z, labels):
+    return lax.stop_gradient(jax.nn.logsumexp(z, -1)) - take(z, labels)
+
+
+def shift_left_in(z, labels):
+    """For a label that is out of range, this is `logsumexp(z) - max(z)`."""
+    z -= lax.stop_gradient(z.max(-1, keepdims=True))
+    return jnp.log(jnp.exp(z).sum(-1)) - (z * one_hot(z, labels)).sum(-1)
+
+
+def weighted_by_itself(z, labels):
+    lse = jax.nn.logsumexp(z, -1, keepdims=True)
+    return (jnp.sin(lse) * one_hot(z, labels) * (lse - z)).sum(-1)
+
+
+@jax.custom_jvp
+def own_logsumexp(z):
+    return jnp.log(jnp.exp(z).sum(-1))
+
+
+own_logsumexp.defjvp(lambda primals, tangents: (own_logsumexp(*primals), tangents[0].mean(-1)))
+
+# Each with a part of its reason. The logits are a cube, so that every wrong axis has the right size.
+NEAR_MISSES = {
+    "accuracy": (lambda z, labels: (_plain(z, labels), z.argmax(-1)), "read by `argmax`"),
+    "returned": (lambda z, labels: (_plain(z, labels), z), "also returned"),
+    "returned before a scale": (lambda z, labels: (_plain(z / 2, labels), z), "used elsewhere"),
+    "named": (lambda z, labels: _plain(checkpoint_name(z, "logits"), labels), "`name`"),
+    "custom_vjp": (lambda z, labels: _plain(doubled_gradient(z), labels), "`custom_vjp_call`"),
+    "soft targets": (
+        lambda z, labels: optax.softmax_cross_entropy(z, jnp.sin(one_hot(z, labels))),
+        "integer",
+    ),
+    "two labels": (lambda z, labels: _plain(z, labels) + _plain(z, labels.T), "read by `gather`"),
+    "another row": (lambda z, labels: -jax.nn.log_softmax(z)[labels, jnp.arange(6), labels], "integer"),
+    "shift left in": (shift_left_in, "maximum"),
+    "weighted by itself": (weighted_by_itself, "not ready"),
+}

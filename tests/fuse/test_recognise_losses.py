@@ -1,0 +1,89 @@
+"""A head with softmax cross-entropy becomes `linear_cross_entropy`, and keeps its meaning for any label."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.fuse import loss_spellings as spellings
+from tests.fuse.recognised import Recognised, assert_same
+
+
+def arguments(rows=(3, 3), classes=12, dtype=jnp.float32):
+    """The labels include a negative one that wraps around, one that cannot, and one that is too large."""
+    rng = np.random.default_rng(0)
+    x, table, bias = (rng.normal(0, 1, shape) for shape in ((*rows, 8), (classes, 8), (classes,)))
+    labels = rng.integers(0, classes, rows)
+    labels.flat[1:4] = (-2, -100, classes)
+    return jnp.asarray(x, dtype), jnp.float32(table), jnp.float32(bias), jnp.int32(labels)
+
+
+def model(loss, head="bias"):
+    return lambda x, table, bias, labels: loss(spellings.HEADS[head](x, table, bias), labels)
+
+
+def assert_is_one_loss(function, *inputs):
+    recognised = Recognised(function, *inputs)
+    assert (recognised.names, recognised.misses) == (["linear_cross_entropy"], [])
+    assert not {"dot_general", "exp"} & set(recognised.left)
+    assert_same(recognised, function, *inputs)
+
+
+@pytest.mark.parametrize("name", spellings.LOSSES)
+def test_a_spelling_becomes_one_loss(name):
+    assert_is_one_loss(model(spellings.LOSSES[name]), *arguments())
+
+
+@pytest.mark.parametrize("head", spellings.HEADS)
+def test_a_head_joins_the_loss(head):
+    assert_is_one_loss(model(spellings.LOSSES["optax, integers"], head), *arguments())
+
+
+@pytest.mark.parametrize("name", spellings.LOSSES)
+def test_a_spelling_is_found_in_bfloat16_with_a_batch_of_one(name):
+    inputs = arguments((1, 5), dtype=jnp.bfloat16)
+    assert Recognised(model(spellings.LOSSES[name], "tied"), *inputs).names == ["linear_cross_entropy"]
+
+
+@pytest.mark.parametrize("name", spellings.NEAR_MISSES)
+def test_a_near_miss_is_left_alone_with_its_reason(name):
+    loss, reason = spellings.NEAR_MISSES[name]
+    recognised = Recognised(model(loss, "tied"), *arguments((6, 6), 6))
+    assert not recognised.matches
+    assert [reason in miss.reason for miss in recognised.misses] == [True], recognised.misses
+
+
+def test_a_stopped_normaliser_stays_stopped():
+    assert_is_one_loss(model(spellings.stopped_normaliser), *arguments())
+
+
+@pytest.mark.parametrize("normaliser", [spellings.own_logsumexp, lambda z: jax.nn.logsumexp(z, 1)])
+def test_another_normaliser_is_left_alone(normaliser):
+    function = model(lambda z, labels: normaliser(z) - spellings.take(z, labels))
+    assert not Recognised(function, *arguments((6, 6), 6)).matches
+
+
+def test_a_head_with_its_own_precision_is_left_alone():
+    def function(x, table, bias, labels):
+        return spellings.LOSSES["take"](jnp.dot(x, table.T, precision="highest"), labels)
+
+    recognised = Recognised(function, *arguments())
+    assert not recognised.matches and "`precision`" in recognised.misses[0].reason
+
+
+def test_a_float32_weight_is_not_rounded_to_the_dtype_of_x():
+    def function(x, table, bias, labels):
+        return spellings.LOSSES["take"](x @ table.T, labels)
+
+    inputs = arguments(dtype=jnp.bfloat16)
+    recognised = Recognised(function, *inputs)
+    assert recognised.matches
+    np.testing.assert_allclose(recognised(*inputs), function(*inputs), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["optax, integers", "smoothed"])
+def test_on_an_explicit_mesh(name):
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        inputs = jax.device_put(arguments((2, 4)), (jax.P("data"), jax.P(), jax.P(), jax.P("data")))
+        assert_is_one_loss(model(spellings.LOSSES[name], "shifted"), *inputs)
