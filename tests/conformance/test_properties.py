@@ -4,10 +4,16 @@ import hypothesis
 import pytest
 from hypothesis import strategies as st
 
-import jaxnorm
 from tests.conformance.harness import BF16, F16, F32, Case, check
 
-NORMS = [name for name in jaxnorm.__all__ if name.endswith("_norm")]
+NORMS = [
+    "fused_add_layer_norm",
+    "fused_add_rms_norm",
+    "gemma_fused_add_rms_norm",
+    "gemma_rms_norm",
+    "layer_norm",
+    "rms_norm",
+]
 DTYPES = st.sampled_from([BF16, F16, F32])
 OPTIONS = {
     "eps": st.sampled_from([1e-5, 0.1]),
