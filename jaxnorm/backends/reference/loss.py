@@ -29,7 +29,8 @@ def softcap_slope(z: jax.Array, spec: LossSpec) -> jax.Array:
 def forward(inputs: Inputs, spec: LossSpec) -> Outputs:
     x, weight, bias, labels = inputs
     has_label = labels != NO_LABEL
-    is_skipped = ~has_label & spec.skips_unlabelled
+    # Even when it holds for no token, this mask makes XLA shard dx by tokens and not like an FSDP weight.
+    is_skipped = labels < (0 if spec.skips_unlabelled else NO_LABEL)
     x = jnp.where(is_skipped[..., None], 0, x)
     if bias is not None:
         bias = jnp.expand_dims(bias, range(bias.ndim - 1, x.ndim - 1))

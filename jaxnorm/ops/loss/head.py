@@ -29,6 +29,7 @@ class Head:
     Attributes:
         end: The column of the whole vocabulary at which padding begins, or None if there is no padding.
         backend: What to ask of `flex_gemm`.
+        may_be_sharded: Whether XLA may split these arrays further, on a mesh whose shardings it hides.
     """
 
     x: jax.Array
@@ -39,6 +40,7 @@ class Head:
     end: Any
     spec: LossSpec
     backend: str
+    may_be_sharded: bool
 
     @property
     def vocabulary_axis(self) -> int:

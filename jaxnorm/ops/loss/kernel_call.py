@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
-from jax.experimental.shard_alike import shard_alike
 
 from jaxnorm.backends.base import Backend
 from jaxnorm.backends.reference.gemm import product_type
@@ -88,7 +87,7 @@ class _LossCall(KernelCall):
             width = inputs.weight.shape[self._spec.vocabulary_axis]
             first_column = lax.axis_index(axes) * width if axes else 0
             end = self._spec.vocabulary if is_padded else None
-            head = Head(*inputs, first_column, end, self._spec, gemm_backend)
+            head = Head(*inputs, first_column, end, self._spec, gemm_backend, shard.devices > 1)
             return self._run(head, shard.split, *rest)
 
         run: Callable[..., Any] = functools.reduce(
@@ -126,10 +125,9 @@ class BackwardCall(_LossCall):
         cotangents: Outputs,
         spec: LossSpec,
         dtypes: Inputs,
-        on_mesh: bool,
     ) -> None:
         super().__init__(types, spec)
-        self._dtypes, self._on_mesh = dtypes, on_mesh
+        self._dtypes = dtypes
         rest = (
             only(self._outputs, [name for name, aval in outputs._asdict().items() if aval is not None])
             for outputs in (saved, cotangents)
@@ -139,13 +137,6 @@ class BackwardCall(_LossCall):
             for buffer, dtype in zip(self._inputs, dtypes, strict=True)
         )
         self._set_buffers((self._inputs, *rest), Inputs(*gradients), dtypes)
-
-    def after(self, inputs: Any, results: Sequence[jax.Array]) -> Inputs:
-        """Left to itself, XLA may shard dx along D, as an FSDP weight is."""
-        gradients, x = super().after(inputs, results), inputs[0].x
-        if gradients.x is None or not self._on_mesh:
-            return gradients
-        return gradients._replace(x=shard_alike(gradients.x, x)[0])
 
     def _run(self, head: Head, split: Split, *rest: Outputs) -> Inputs:
         """dx crosses devices before it is rounded. The weight's gradient is large, so it crosses after."""

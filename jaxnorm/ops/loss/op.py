@@ -89,7 +89,7 @@ class LossBackward(Op):
         return f"{NAME}_backward", sizes(self.spec)
 
     def kernel_call(self, types: BackwardInputs, on_mesh: bool) -> BackwardCall:
-        return BackwardCall(*types, self.spec, self.dtypes, on_mesh)
+        return BackwardCall(*types, self.spec, self.dtypes)
 
     def batch(self, arrays: BackwardInputs, mapped: BackwardInputs, broadcast: Broadcast) -> tuple[Op, Any]:
         # A weight that is not mapped stays shared, unless each example is owed a gradient of its own.
