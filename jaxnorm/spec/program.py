@@ -8,6 +8,7 @@ broadcasts cost nothing, and a program does not depend on M or N.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -104,6 +105,13 @@ class Program:
             elif step.op == "join":
                 bits |= step.detail
         return bits
+
+    @property
+    def joined(self) -> Bits:
+        """The bits along which pieces are concatenated."""
+        return functools.reduce(
+            Bits.__or__, (step.detail for step in self.steps if step.op == "join"), Bits()
+        )
 
     @property
     def row_period(self) -> int:

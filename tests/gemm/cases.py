@@ -149,6 +149,15 @@ def rotary(acc, draw):
     return turned.reshape(acc.shape).astype(BF16), swapped.astype(BF16)
 
 
+def tables(acc, draw):
+    """Captured arrays that repeat along both axes, and are too large for the registers."""
+    heads = acc.reshape(-1, 128, acc.shape[-1] // 128, 128)
+    first, second = jnp.split(heads * draw((128, 1, 128), BF16), 2, -1)
+    cos, sin = (draw((128, 1, 64), F32) for _ in range(2))
+    turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+    return turned.reshape(acc.shape).astype(BF16), rows(acc, 32) + draw((32, acc.shape[-1]), F16)
+
+
 def grouped_operands(acc, draw):
     m, n = acc.size // acc.shape[-1], acc.shape[-1]
     scaled = cols(acc, 32) * draw((*acc.shape[:-1], n // 32, 1), BF16)
@@ -273,6 +282,7 @@ CASES = SHIPPED | {
     blocks: (128, 128),
     picks: (1, 64),
     rotary: (1, 64),
+    tables: (128, 128),
     grouped_operands: (16, 32),
     ptx: (1, 8),
     half_ptx: (1, 8),

@@ -140,11 +140,13 @@ class Config:
         """The positions of a thread's distinct units of a value, in the order of the epilogue.
 
         A unit is a pair of neighbouring columns, or one element where the value ignores column bit 0.
+        Columns that a rotation combines come together, as halves do, so their registers come free together.
         """
+        joined = self.program.joined.cols
         held = (
             Bits(SLAB_ROWS * slab + row, half, col)
             for slab in range(self.tiling.slabs)
-            for col in range(0, self.tile_cols, 8)
+            for col in sorted(range(0, self.tile_cols, 8), key=lambda col: col & ~joined)
             for half in range(self.program.halves)
             for row in (0, 8)
         )
@@ -152,19 +154,25 @@ class Config:
 
     def box_bytes(self, matrix: Matrix) -> int:
         """The width of the TMA boxes that move a tile of `matrix`, or 0 if it is too small for them."""
-        if matrix.varies.rows != -1 or matrix.varies.cols >= 0:
+        if ~matrix.varies.rows & (WARP_ROWS - 1):
             return 0
-        width = compress(self.tile_cols, matrix.varies.cols) * itemsize(matrix)
-        return next((box for box in (128, 64, 32) if width and width % box == 0), 0)
+        width = (compress(self.tile_cols - 1, matrix.varies.cols) + 1) * itemsize(matrix)
+        return next((box for box in (128, 64, 32) if width % box == 0), 0)
 
     @cached_property
     def queued_operands(self) -> list[int]:
-        """The operands that come by TMA through shared memory. Threads load the others themselves."""
-        return self._queued(self.program.operands, self.aligned_operands)
+        """The operands that come by TMA through shared memory. Threads load the others themselves.
+
+        A table that repeats, such as a rotation's cosines, comes by TMA only if the registers cannot hold it.
+        """
+        operands = self.program.operands
+        full = self._queued(operands, self.aligned_operands, tables=False)
+        held = sum(self._registers(i) for i in range(len(operands)) if i not in full)
+        return self._queued(operands, self.aligned_operands, tables=held > self._spare_registers)
 
     @cached_property
     def queued_results(self) -> list[int]:
-        return self._queued(self.program.results, self.aligned_results)
+        return self._queued(self.program.results, self.aligned_results, tables=False)
 
     @cached_property
     def operand_boxes(self) -> list[Box]:
@@ -177,12 +185,15 @@ class Config:
     @cached_property
     def early_operands(self) -> list[int]:
         """The small operands for which there are registers all through the main loop."""
-        partial_sum = self.part_cols // 2 if self.factor_specs else 0
-        spare = _DATA_REGISTERS - self.accumulator_registers - partial_sum
         direct = [i for i in range(len(self.program.operands)) if i not in self.queued_operands]
         direct.sort(key=self._registers)
         totals = itertools.accumulate(map(self._registers, direct))
-        return [i for i, total in zip(direct, totals, strict=True) if total <= spare]
+        return [i for i, total in zip(direct, totals, strict=True) if total <= self._spare_registers]
+
+    @property
+    def _spare_registers(self) -> int:
+        partial_sum = self.part_cols // 2 if self.factor_specs else 0
+        return _DATA_REGISTERS - self.accumulator_registers - partial_sum
 
     @property
     def load_buffers(self) -> int:
@@ -215,8 +226,14 @@ class Config:
         taken = _BARRIER_BYTES + 2 * self.exchange_bytes + CONSUMER_WARPS * warp_bytes
         return min(8, (_SHARED_BYTES - taken) // (self.tiling.stage_bytes + self.stage_scale_bytes))
 
-    def _queued(self, matrices: Sequence[Matrix], aligned: Sequence[bool]) -> list[int]:
-        return [i for i, matrix in enumerate(matrices) if aligned[i] and self.box_bytes(matrix)]
+    def _queued(self, matrices: Sequence[Matrix], aligned: Sequence[bool], tables: bool) -> list[int]:
+        return [
+            i
+            for i, matrix in enumerate(matrices)
+            if aligned[i]
+            and self.box_bytes(matrix)
+            and (tables or (matrix.varies.rows == -1 and matrix.varies.cols < 0))
+        ]
 
     def _boxes(self, matrices: Sequence[Matrix], queued: Sequence[int]) -> list[Box]:
         units: dict[tuple[int, ...], list[Bits]] = {}

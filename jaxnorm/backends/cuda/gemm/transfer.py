@@ -114,7 +114,7 @@ class SharedBox:
         row = tile.m * self._config.tiling.tile_m + self._thread.warp_row + first.rows
         byte = self._byte(tile.n * self._config.tile_cols + first.cols)
         return (
-            assembly.divide(row, WARP_ROWS)[0],
+            assembly.divide(compress(row, self._matrix.varies.rows), WARP_ROWS)[0],
             assembly.divide(byte, self.width)[0],
             first.half,
             tile.batch,
