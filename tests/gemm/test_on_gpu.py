@@ -13,7 +13,7 @@ import jaxnorm
 from jaxnorm import epilogues
 from jaxnorm.backends.cuda import device
 from jaxnorm.backends.cuda.gemm import tuning
-from tests.gemm import cases, test_pairs, test_transforms
+from tests.gemm import cases, test_axes, test_pairs, test_transforms
 from tests.gemm.cases import BF16, F16, F32
 from tests.gemm.test_translate import RandomEpilogue
 
@@ -58,6 +58,28 @@ def test_random_epilogue(seed):
 @pytest.mark.parametrize(("dtype", "reach"), [(BF16, 70), (F16, 12)])
 def test_pairs_round_as_single_steps_do(dtype, reach):
     test_pairs.check_bits(dtype, reach)
+
+
+def test_fast_math_keeps_its_error_bounds():
+    x = np.linspace(-12, 12, 2**16, dtype=F32).reshape(-1, 128)
+    zeros = np.zeros((len(x), 8), BF16), np.zeros((8, 128), BF16)
+
+    def epilogue(acc):
+        return jnp.tanh(acc + x), jax.nn.gelu(acc + x), (acc + x).astype(BF16).astype(F32)
+
+    tanh, gelu, unrounded = jaxnorm.flex_gemm(*zeros, epilogue, fast_math=True, backend="cuda")
+    wide = x.astype(np.float64)
+    exact_gelu = wide / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (wide + 0.044715 * wide**3)))
+    np.testing.assert_allclose(tanh, np.tanh(wide), rtol=2**-11)
+    assert (np.abs(np.asarray(gelu) - exact_gelu) <= np.abs(wide) / 4096).all()
+    np.testing.assert_array_equal(unrounded, x)
+
+
+def test_a_batch_of_weights_with_heads():
+    spelling = "btk,bhsk->bths"
+    args, options = test_axes.factors(spelling), test_axes.SPELLINGS[spelling]
+    got = jaxnorm.flex_gemm(*args, test_axes.centred, backend="cuda", **options)
+    test_transforms.assert_same(got, test_axes.plain(spelling, *args))
 
 
 def test_smallest_shapes():

@@ -126,6 +126,28 @@ def test_auto_takes_large_gemms_on_any_hopper(emulated, monkeypatch, multiproces
         assert call.backend == "cuda"
 
 
+def geglu_derivative(acc):
+    gate = acc.astype(BF16)
+    return jax.vjp(jax.nn.gelu, gate)[1](gate)
+
+
+@pytest.mark.parametrize(
+    ("shape", "epilogue", "backend"),
+    [
+        ((16384, 6912, 1152), geglu_derivative, "cuda"),
+        ((8192, 3072, 1024), lambda acc: jnp.tan(jnp.sin(acc)) + jnp.cos(acc) ** acc, "reference"),
+        # The last round of tiles is half empty, which costs less than a pass over float32, but not nothing.
+        ((1280, 4096, 2048), lambda acc: (acc + np.ones(4096, F32)).astype(BF16), "cuda"),
+        ((1280, 4096, 2048), lambda acc: acc.astype(BF16) + np.ones(4096, BF16), "reference"),
+    ],
+)
+def test_auto_weighs_the_epilogue(emulated, shape, epilogue, backend):
+    m, n, k = shape
+    types = jax.ShapeDtypeStruct((m, k), BF16), jax.ShapeDtypeStruct((k, n), BF16)
+    (call,) = jaxnorm.explain(partial(jaxnorm.flex_gemm, epilogue=epilogue), *types, platform="cpu")
+    assert call.backend == backend
+
+
 def test_other_gpus_take_the_reference(emulated, monkeypatch):
     monkeypatch.setenv("JAXNORM_CUDA_ARCH", "sm_100a")
     assert "for Hopper" in reason(jnp.abs, *factors())

@@ -31,7 +31,7 @@ def why_slower(call: GemmCall) -> str | None:
     """Why `"auto"` leaves to XLA a call that the kernel could serve."""
     if _tuning(call).is_worthwhile(call, _config(call), device.target().multiprocessors):
         return None
-    return "XLA should be faster on this shape, whose tiles would leave much of the GPU idle"
+    return "XLA should be faster: the tiles would leave much of the GPU idle, or fusing saves too little"
 
 
 def launch(call: GemmCall, operands: Sequence[jax.Array]) -> list[jax.Array]:

@@ -20,8 +20,8 @@ _SHUFFLE = 2  # with the instruction that combines its result
 _EXCHANGE = 6  # between warps, through shared memory
 
 
-def instructions(config: Config) -> int:
-    """Those of one thread for one tile, all unrolled."""
+def instructions(config: Config, exact_tanh: bool = False) -> int:
+    """Those of one thread for one tile, all unrolled. `exact_tanh` counts `fast_tanh` as XLA runs it."""
     program = with_pairs(config.program)
 
     @functools.cache
@@ -30,7 +30,8 @@ def instructions(config: Config) -> int:
 
     total = sum(len(config.units(matrix.varies)) * _conversion(matrix.dtype) for matrix in program.results)
     for step in _computed_steps(program):
-        total += elements(step.varies) * _length(step, program)
+        length = _LENGTHS["tanh"] if exact_tanh and step.op == "fast_tanh" else _length(step, program)
+        total += elements(step.varies) * length
         if step.op == "reduce":
             total += elements(step.varies | step.detail[1])
     return total
