@@ -1,5 +1,6 @@
 """Lowers a region: its cheap work joins the GEMMs and the norms, and XLA gets the rest."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +11,11 @@ from jax.interpreters import mlir
 
 from jaxnorm.backends import choice
 from jaxnorm.fusion import gemms, norms
-from jaxnorm.fusion.body import Body, is_plain_call, replacement, traced
+from jaxnorm.fusion.body import Body, is_plain_call, replacement, traced, type_of, variables
 from jaxnorm.fusion.offers import Offers, Remark
 from jaxnorm.fusion.region import Settings, region_p
 from jaxnorm.fusion.residuals import with_forward_mode
-from jaxnorm.fusion.walk import Walk
+from jaxnorm.fusion.walk import Walk, inside_shard_map
 from jaxnorm.ops import calls, lowering, planning
 from jaxnorm.ops.notes import note
 from jaxnorm.ops.planning import Target
@@ -59,18 +60,35 @@ def _lower(
 
 
 def _explain(region: JaxprEqn, target: Target) -> Any:
+    """Unlike lowering, `explain` does not enter a `shard_map`, so a region inside one enters it here."""
     with region.ctx.manager:
         mesh = jax.sharding.get_abstract_mesh()
-        devices = max(1, target.devices // math.prod(mesh.shape[axis] for axis in mesh.manual_axes))
-        body, remarks = absorbed(
-            *map(region.params.get, ("call_jaxpr", "settings")), target._replace(devices=devices)
-        )
-    for remark in remarks:
-        body.invars = [*body.invars, operand := Var(remark.operand_type)]
-        like = region.replace(source_info=remark.source_info)
-        closed = traced(lambda x, r=remark: [note(x, r.operation, r.reason, r.sizes)], [operand], like)
-        body.eqns.append(replacement(closed, [operand], [Var(operand.aval)], like))
+    if not mesh.manual_axes:
+        return _with_notes(region, target)
+    devices = max(1, target.devices // math.prod(mesh.shape[axis] for axis in mesh.manual_axes))
+    expand = functools.partial(_with_notes, region, target._replace(devices=devices))
+    check_vma = any(type_of(atom).manual_axis_type.varying for atom in (*region.invars, *region.outvars))
+    outer = mesh.update_axis_types(dict.fromkeys(mesh.manual_axes, jax.sharding.AxisType.Auto))
+    with jax.sharding.use_abstract_mesh(outer):
+        return inside_shard_map(expand, outer, frozenset(mesh.manual_axes), check_vma)
+
+
+def _with_notes(region: JaxprEqn, target: Target) -> Any:
+    body, remarks = absorbed(region.params["call_jaxpr"], region.params["settings"], target)
+    notes = [_note(remark, region) for remark in remarks]
+    body.invars = [*body.invars, *(var for eqn in notes for var in variables(eqn.invars))]
+    # Each note goes where the equation that it speaks of is.
+    positions = {id(eqn.source_info): i for i, eqn in enumerate(body.eqns)}
+    placed = [*((positions.get(id(eqn.source_info), 0), eqn) for eqn in notes), *enumerate(body.eqns)]
+    body.eqns = [eqn for _, eqn in sorted(placed, key=lambda pair: pair[0])]
     return body.inlined(lambda _: False).closed().jaxpr
+
+
+def _note(remark: Remark, region: JaxprEqn) -> JaxprEqn:
+    """It reads an input of its own, so that it is in the way of nothing."""
+    operand, like = Var(remark.operand_type), region.replace(source_info=remark.source_info)
+    closed = traced(lambda x: [note(x, remark.operation, remark.reason, remark.sizes)], [operand], like)
+    return replacement(closed, [operand], [Var(operand.aval)], like)
 
 
 region_p.def_impl(_run)

@@ -64,7 +64,7 @@ def _call(function: Callable[[], Any], backend: str) -> Any:
     """The arguments are closed over, so they may be of any type. The trace finds the arrays among them."""
     if backend == "reference" or not (explaining.value or _has_kernels(backend)):
         return function()
-    returned = []
+    returned: list[Any] = []
 
     def of_arrays() -> list[jax.Array]:
         returned.extend(jax.tree.flatten(function()))
@@ -96,9 +96,7 @@ def _recognised(body: Body, backend: str) -> tuple[Body, list[Remark]]:
     by_source = {id(eqn.source_info): eqn for eqn in body.eqns}
     for miss in misses:
         is_differentiated = "jvp(" in str(miss.source_info.name_stack)
-        offers.remark(
-            miss.name,
-            by_source[id(miss.source_info)],
-            _INSIDE_DERIVATIVE if is_differentiated else miss.reason,
-        )
+        reason = _INSIDE_DERIVATIVE if is_differentiated else miss.reason
+        operand = by_source[id(miss.source_info)].invars[0]
+        offers.remarks.append(Remark(miss.name, operand.aval, reason, miss.source_info))
     return body.pruned(replacements).inlined(is_plain_call), offers.remarks

@@ -28,7 +28,7 @@ _replacement_p = core.Primitive("jaxnorm_replacement")  # `Body.inlined` removes
 @dataclasses.dataclass
 class Body:
     invars: list[Var]
-    outvars: list[Atom]
+    outvars: list[Any]  # variables, or literals
     eqns: list[JaxprEqn]
     consts: dict[Var, Any] = dataclasses.field(default_factory=dict)
 
@@ -58,27 +58,27 @@ class Body:
         """The body with replacements, and the calls that `is_inlined` accepts, written out in place."""
         eqns, consts = list[JaxprEqn](), dict(self.consts)
 
-        def copy(body: Body, names: dict[Var, Atom], caller: JaxprEqn | None) -> list[Atom]:
+        def copy(body: Body, names: dict[Var, Atom], caller: JaxprEqn | None, is_ours: bool) -> list[Atom]:
             def read(atoms: Iterable[Atom]) -> list[Atom]:
                 return [names.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
 
             for eqn in body.eqns:
                 # One jaxpr may be called many times, so each copy gets variables of its own.
-                outvars = eqn.outvars if caller is None else [Var(var.aval) for var in eqn.outvars]
-                moved = eqn.replace(read(eqn.invars), outvars, source_info=_source(eqn, caller))
+                outvars: Any = eqn.outvars if caller is None else [Var(var.aval) for var in eqn.outvars]
+                moved = eqn.replace(read(eqn.invars), outvars, source_info=_source(eqn, caller, is_ours))
                 if eqn.primitive is _replacement_p or is_inlined(eqn):
                     inner = Body.of(eqn.params.get("call_jaxpr") or eqn.params["jaxpr"])
                     inner_names = dict(zip(inner.invars, moved.invars, strict=True))
                     for var, value in inner.consts.items():
                         inner_names[var] = renamed = Var(var.aval)
                         consts[renamed] = value
-                    outvars = copy(inner, inner_names, moved)
+                    outvars = copy(inner, inner_names, moved, is_ours or eqn.primitive is _replacement_p)
                 else:
                     eqns.append(moved)
                 names.update(zip(eqn.outvars, outvars, strict=True))
             return read(body.outvars)
 
-        return Body(self.invars, copy(self, {}, None), eqns, consts)
+        return Body(self.invars, copy(self, {}, None, False), eqns, consts)
 
     def pruned(self, replacements: Sequence[JaxprEqn] = ()) -> Body:
         """The equations that the results need, each after those that it needs.
@@ -131,8 +131,8 @@ def evaluate(body: Body, known: Mapping[Var, Any], apply: Callable[..., Sequence
     reread = {var for eqn in body.eqns for var in variables(eqn.invars) if var in body.outvars}
 
     def write(var: Var, value: Any) -> None:
-        is_rounded = var in reread and var.aval.dtype.itemsize == 2
-        values[var] = jax.lax.optimization_barrier(value.astype(var.aval.dtype)) if is_rounded else value
+        is_rounded = var in reread and type_of(var).dtype.itemsize == 2
+        values[var] = jax.lax.optimization_barrier(value.astype(type_of(var).dtype)) if is_rounded else value
 
     def read(atoms: Iterable[Atom]) -> list[Any]:
         return [values[atom] if isinstance(atom, Var) else atom.val for atom in atoms]
@@ -145,7 +145,7 @@ def evaluate(body: Body, known: Mapping[Var, Any], apply: Callable[..., Sequence
     return read(body.outvars)
 
 
-def traced(function: Callable[..., Sequence[Any]], atoms: Sequence[Atom], like: JaxprEqn) -> Any:
+def traced(function: Callable[..., Any], atoms: Sequence[Atom], like: JaxprEqn) -> Any:
     """The jaxpr of a function of these atoms, on the mesh and with the settings of the equation `like`."""
     with like.ctx.manager:
         return jax.make_jaxpr(function)(*(atom.aval for atom in atoms))
@@ -158,7 +158,7 @@ def replacement(closed: Any, invars: Sequence[Atom], outvars: Sequence[Var], lik
 
 def has_types(closed: Any, outvars: Sequence[Var]) -> bool:
     """Whether a jaxpr's results could stand in for these variables, shardings included."""
-    pairs = zip(closed.out_avals, (var.aval for var in outvars), strict=True)
+    pairs = zip(closed.out_avals, map(type_of, outvars), strict=True)
     return all((a.shape, a.dtype, partitions(a)) == (b.shape, b.dtype, partitions(b)) for a, b in pairs)
 
 
@@ -190,15 +190,21 @@ def variables(atoms: Iterable[Atom]) -> list[Var]:
     return [atom for atom in atoms if isinstance(atom, Var)]
 
 
+def type_of(atom: Atom) -> Any:
+    """An atom's `ShapedArray`. JAX's own annotation allows types that have no shape."""
+    return atom.aval
+
+
 def size(atom: Atom) -> int:
     shape = getattr(atom.aval, "shape", ())
     return math.prod(extent if isinstance(extent, int) else _SYMBOLIC_EXTENT for extent in shape)
 
 
-def _source(eqn: JaxprEqn, caller: JaxprEqn | None) -> Any:
+def _source(eqn: JaxprEqn, caller: JaxprEqn | None, is_ours: bool) -> Any:
+    """The equations of a replacement show the user's line that they replace, at any depth."""
     if caller is None:
         return eqn.source_info
-    if caller.primitive is _replacement_p:
+    if is_ours:
         return caller.source_info
     return eqn.source_info.replace(name_stack=caller.source_info.name_stack + eqn.source_info.name_stack)
 

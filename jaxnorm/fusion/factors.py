@@ -8,6 +8,7 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jaxnorm.fusion.body import type_of
 from jaxnorm.sharding import partitions
 
 
@@ -23,13 +24,13 @@ class Factors(NamedTuple):
     @classmethod
     def of(cls, dot: JaxprEqn, readers: Sequence[JaxprEqn]) -> "Factors":
         """`jnp.einsum` may put the weight on the left and transpose the product. Then the operands swap."""
-        contracted, _ = dot.params["dimension_numbers"]
+        contracted, batch = dot.params["dimension_numbers"]
         free = [
-            tuple(axis for axis in range(operand.aval.ndim) if axis not in axes)
-            for operand, axes in zip(dot.invars, contracted, strict=True)
+            tuple(axis for axis in range(type_of(operand).ndim) if axis not in (*axes, *shared))
+            for operand, axes, shared in zip(dot.invars, contracted, batch, strict=True)
         ]
         is_transposed = len(readers) == 1 and readers[0].primitive.name == "transpose"
-        is_swapped = is_transposed and readers[0].params["permutation"][-1] < len(free[0])
+        is_swapped = is_transposed and not batch[0] and readers[0].params["permutation"][-1] < len(free[0])
         a, b = (1, 0) if is_swapped else (0, 1)
         pairs = sorted(zip(contracted[a], contracted[b], strict=True))
         return cls(is_swapped, free[a], tuple(i for i, _ in pairs), free[b], tuple(j for _, j in pairs))
@@ -37,6 +38,12 @@ class Factors(NamedTuple):
     @property
     def transpose_b(self) -> bool:
         return max(self.cols, default=-1) < min(self.b_contracted)
+
+    def describe(self, dot: JaxprEqn) -> tuple[Any, str]:
+        """The type of `a` and the product's sizes, for `explain`."""
+        a, b = map(type_of, self._ordered(dot.invars))
+        n, k = (math.prod(b.shape[axis] for axis in axes) for axes in (self.cols, self.b_contracted))
+        return a, f"N = {n}, K = {k}"
 
     def why_not(self, dot: JaxprEqn) -> str | None:
         a, b = (operand.aval for operand in self._ordered(dot.invars))

@@ -12,7 +12,8 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.compiler.translate import MAX_GROUP_COLS
 from jaxnorm.fusion import storage
-from jaxnorm.fusion.body import Body, size, variables
+from jaxnorm.fusion.body import Body, size, type_of, variables
+from jaxnorm.fusion.constraints import is_constraint
 
 Test = Callable[[JaxprEqn], bool]
 
@@ -118,6 +119,9 @@ class Grouping:
             if is_private or (eqn.outvars[0] in variables(anchor.invars) and all(map(can_wait, others))):
                 members.add(eqn)
                 visit(eqn)
+        for eqn in sorted(members - later, key=self._positions.__getitem__):
+            if _is_free(eqn) and self.makers.get(eqn.invars[0]) not in members:
+                members.remove(eqn)
         return members
 
     def _stored(self, members: set[JaxprEqn]) -> list[Var]:
@@ -134,7 +138,7 @@ class Grouping:
             if var in seen or (eqn := self.makers.get(var)) not in members:
                 continue
             seen.add(var)
-            if var in self._recomputed or storage.is_view(eqn):
+            if var in self._recomputed or _is_free(eqn):
                 stack += variables(eqn.invars)
             else:
                 stored.append(var)
@@ -155,12 +159,19 @@ class Grouping:
         return found
 
 
+def _is_free(eqn: JaxprEqn) -> bool:
+    """Such an equation is no work, so at either end of a group it is left outside."""
+    return storage.is_view(eqn) or is_constraint(eqn)
+
+
 def is_long_reduction(eqn: JaxprEqn) -> bool:
     """Whether an equation reduces more than one head of a row, as the gradient of a bias does."""
     if eqn.primitive.name not in storage.REDUCTIONS:
         return False
     operand, axes = eqn.invars[0], eqn.params["axes"]
     is_trailing = all(
-        extent == 1 for i, extent in enumerate(operand.aval.shape) if i not in axes and axes and i > min(axes)
+        extent == 1
+        for i, extent in enumerate(type_of(operand).shape)
+        if i not in axes and axes and i > min(axes)
     )
     return not is_trailing or size(operand) > MAX_GROUP_COLS * size(eqn.outvars[0])

@@ -5,13 +5,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from jaxnorm.fusion.body import Body, bind
+from jaxnorm.fusion import storage
+from jaxnorm.fusion.body import Body, bind, evaluate, type_of
+from jaxnorm.fusion.constraints import is_constraint
 from jaxnorm.fusion.groups import Grouping, Reach
 from jaxnorm.fusion.offers import Function, Offers
+from jaxnorm.ops.forms.row_op import map_rows
 from jaxnorm.ops.norm.op import Norm, NormBackward
 from jaxnorm.ops.op import op_p
+
+_REGROUPINGS = storage.REGROUPINGS | (storage.VIEWS - {"transpose"}) | {"pad"}
 
 
 def is_forward_norm(eqn: JaxprEqn) -> bool:
@@ -36,29 +42,79 @@ def bind_reference(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
 
 
 def absorb(body: Body, offers: Offers) -> Body:
-    grouping = Grouping(body, lambda eqn: is_norm(eqn) and is_plain(eqn), lambda eqn: False)
+    grouping = Grouping(body, lambda eqn: is_norm(eqn) and is_plain(eqn), _is_recomputable)
     replacements = []
     for norm in grouping.anchors():
-        reach = Reach(lambda _: False, _is_sum) if is_forward_norm(norm) else Reach(_is_sum)
-        group = grouping.group(norm, reach)
-        function = _with_residual(group, norm) if is_forward_norm(norm) else _with_cotangent(group, norm)
-        if function and not isinstance(answer := offers.group(group, norm, function), str):
-            grouping.take(group)
-            replacements.append(answer)
+        for reach in _reaches(norm):
+            group = grouping.group(norm, reach)
+            if group.eqns == [norm]:
+                break
+            own_form = _with_residual if is_forward_norm(norm) else _with_cotangent
+            function = own_form(group, norm) or _as_row_program(group, norm, offers.backend)
+            if function and not isinstance(answer := offers.group(group, norm, function), str):
+                grouping.take(group)
+                replacements.append(answer)
+                break
     return body.pruned(replacements)
+
+
+def _reaches(norm: JaxprEqn) -> list[Reach]:
+    """From the most to the least. The translator has the last word on what a kernel can do."""
+    rows = type_of(norm.invars[0]).shape[:-1]
+
+    def has_rows(atoms: Sequence[Any]) -> bool:
+        return all(type_of(atom).shape[: len(rows)] == rows for atom in atoms)
+
+    def is_pointwise(eqn: JaxprEqn) -> bool:
+        is_float = all(jnp.issubdtype(type_of(var).dtype, jnp.floating) for var in eqn.outvars)
+        return is_float and has_rows(eqn.outvars) and storage.is_elementwise(eqn)
+
+    def is_within_row(eqn: JaxprEqn) -> bool:
+        if is_norm(eqn):
+            return is_plain(eqn) and type_of(eqn.invars[0]).shape == type_of(norm.invars[0]).shape
+        if eqn.primitive.name == "reduce_sum":  # A bias's gradient is summed as the norm's own weight's is.
+            return has_rows(eqn.invars) and tuple(eqn.params["axes"]) == tuple(range(len(rows)))
+        if eqn.primitive.name in _REGROUPINGS:
+            return has_rows([eqn.invars[0], *eqn.outvars])
+        return has_rows(eqn.outvars) and (storage.is_elementwise(eqn) or is_constraint(eqn))
+
+    def is_prologue(eqn: JaxprEqn) -> bool:
+        return not is_norm(eqn) and is_within_row(eqn)
+
+    sums = Reach(lambda _: False, _is_sum) if is_forward_norm(norm) else Reach(_is_sum)
+    return [Reach(is_within_row, is_prologue), Reach(is_pointwise, is_pointwise), sums]
+
+
+def _as_row_program(group: Body, norm: JaxprEqn, backend: str) -> Function | None:
+    """Any other group runs on the kernel that takes a program. Its first operand tells it what a row is."""
+    op, shape = norm.params["op"], type_of(norm.invars[0]).shape
+    first = next((var for var in group.invars if type_of(var).shape == shape), None)
+    if first is None:
+        return None
+    order = [first, *(var for var in group.invars if var is not first)]
+    name = f"fused_{op.spec.name}" + ("" if is_forward_norm(norm) else "_backward")
+
+    def of_rows(*arrays: jax.Array) -> list[jax.Array]:
+        return evaluate(group, dict(zip(order, arrays, strict=True)), bind_reference)
+
+    def fused(*arrays: jax.Array) -> list[jax.Array]:
+        values = dict(zip(group.invars, arrays, strict=True))
+        return map_rows(of_rows, [values[var] for var in order], name=name, backend=backend, fast_math=True)
+
+    return fused
 
 
 def _with_residual(group: Body, norm: JaxprEqn) -> Function | None:
     """`norm(x + residual)`, as the fused add that the norm's own kernel has."""
     add, op, inputs = group.eqns[0], norm.params["op"], _inputs(norm, norm.invars)
-    if group.eqns != [add, norm] or add.outvars != [inputs.x]:
+    if group.eqns != [add, norm] or not _is_sum(add) or add.outvars != [inputs.x]:
         return None
     if inputs.x2 is not None or inputs.residual is not None or op.spec.x_scale != 1:
         return None
-    spec = dataclasses.replace(op.spec, residual_dtype=inputs.x.aval.dtype, round_residual=True)
+    spec = dataclasses.replace(op.spec, residual_dtype=type_of(inputs.x).dtype, round_residual=True)
 
     def fused(*arrays: jax.Array) -> list[jax.Array]:
-        read = dict(zip(group.invars, arrays, strict=True)).__getitem__
+        read: Any = dict(zip(group.invars, arrays, strict=True)).__getitem__
         given = jax.tree.map(read, inputs._replace(x=add.invars[0], residual=add.invars[1]))
         outputs = dataclasses.replace(op, spec=spec).bare(given)
         values = dict(zip(norm.outvars, jax.tree.leaves(outputs._replace(new_residual=None)), strict=True))
@@ -70,7 +126,7 @@ def _with_residual(group: Body, norm: JaxprEqn) -> Function | None:
 def _with_cotangent(group: Body, norm: JaxprEqn) -> Function | None:
     """`dx + cotangent`, where the cotangent is that of the residual stream."""
     add, op, inputs, dx = group.eqns[-1], norm.params["op"], _inputs(norm, norm.invars), norm.outvars[0]
-    if group.eqns != [norm, add] or add.invars.count(dx) != 1 or dx in group.outvars:
+    if group.eqns != [norm, add] or not _is_sum(add) or add.invars.count(dx) != 1 or dx in group.outvars:
         return None
     dtypes = op.wanted.dtypes
     if (
@@ -83,7 +139,7 @@ def _with_cotangent(group: Body, norm: JaxprEqn) -> Function | None:
     (other,) = (var for var in add.invars if var is not dx)
 
     def fused(*arrays: jax.Array) -> list[jax.Array]:
-        read = dict(zip(group.invars, arrays, strict=True)).__getitem__
+        read: Any = dict(zip(group.invars, arrays, strict=True)).__getitem__
         outputs = op.bare(jax.tree.map(read, inputs._replace(dnew_residual=other)))
         values = dict(zip([*add.outvars, *norm.outvars[1:]], jax.tree.leaves(outputs), strict=True))
         return [values[var] for var in group.outvars]
@@ -91,8 +147,12 @@ def _with_cotangent(group: Body, norm: JaxprEqn) -> Function | None:
     return fused
 
 
+def _is_recomputable(eqn: JaxprEqn) -> bool:
+    return storage.is_recomputable_in_kernel(eqn) and eqn.primitive.name not in ("reshape", "squeeze")
+
+
 def _is_sum(eqn: JaxprEqn) -> bool:
-    types = {(operand.aval.shape, operand.aval.dtype) for operand in (*eqn.invars, *eqn.outvars)}
+    types = {(type_of(operand).shape, type_of(operand).dtype) for operand in (*eqn.invars, *eqn.outvars)}
     return eqn.primitive.name in ("add", "add_any") and len(types) == 1
 
 

@@ -9,6 +9,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxnorm.backends.base import BackendError
 from jaxnorm.backends.choice import explaining
+from jaxnorm.fusion import constraints
 from jaxnorm.fusion.body import Atom, Body, has_types, replacement, traced
 from jaxnorm.ops.calls import plan_all
 from jaxnorm.ops.planning import Target
@@ -44,7 +45,7 @@ class Offers:
         """An equation that computes the group by `function`, or the reason why no kernel would."""
         key = (self.backend, anchor.ctx, group.structure())
         if key not in self._answers:
-            self._answers[key] = self.trace(function, group.invars, group.outvars, anchor)
+            self._answers[key] = self._answer(group, anchor, function)
         answer = self._answers[key]
         return answer if isinstance(answer, str) else replacement(answer, group.invars, group.outvars, anchor)
 
@@ -64,5 +65,11 @@ class Offers:
             return "a kernel would shard its results differently"
         return closed
 
-    def remark(self, operation: str, eqn: JaxprEqn, reason: str, sizes: str = "") -> None:
-        self.remarks.append(Remark(operation, eqn.invars[0].aval, reason, eqn.source_info, sizes))
+    def _answer(self, group: Body, anchor: JaxprEqn, function: Function) -> Any:
+        if (moved := constraints.moved_to_results(group)) is None:
+            return "a sharding constraint lies between it and the work beside it"
+
+        def constrained(*arrays: jax.Array) -> list[jax.Array]:
+            return constraints.constrained(group, function(*arrays), moved)
+
+        return self.trace(constrained, group.invars, group.outvars, anchor)

@@ -32,7 +32,7 @@ class Settings:
 def as_region(body: Body, outvars: Sequence[Any], settings: Settings, like: JaxprEqn) -> JaxprEqn:
     closed = body.closed()
     params = {"call_jaxpr": closed, "settings": settings}
-    return like.replace(body.invars, list(outvars), region_p, params, closed.effects)
+    return like.replace(list(body.invars), list(outvars), region_p, params, closed.effects)
 
 
 def _call(body: Body, settings: Settings, arguments: Sequence[Any]) -> list[Any]:
@@ -108,5 +108,6 @@ ad.primitive_jvps[region_p] = _jvp
 ad.primitive_transposes[region_p] = _transpose
 batching.fancy_primitive_batchers[region_p] = _batch
 # JAX's rules for a call remove its dead code, and let a checkpoint's policy look inside it.
-for _rules in (partial_eval.dce_rules, partial_eval.partial_eval_jaxpr_custom_rules):
-    _rules[region_p] = _rules[primitives.closed_call_p]
+partial_eval.dce_rules[region_p] = partial_eval.dce_rules[primitives.closed_call_p]
+_policy_rules = partial_eval.partial_eval_jaxpr_custom_rules
+_policy_rules[region_p] = _policy_rules[primitives.closed_call_p]

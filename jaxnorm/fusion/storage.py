@@ -10,12 +10,11 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.compiler.builder import is_pointwise
-from jaxnorm.fusion.body import Body, size, variables
+from jaxnorm.fusion.body import Body, size, type_of, variables
 
 VIEWS = {"reshape", "squeeze", "transpose", "name", "stop_gradient", "copy"}
 REGROUPINGS = {"broadcast_in_dim", "slice", "split", "unstack", "concatenate", "stack"}
 REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or"}
-SLOW_FUNCTIONS = {"sin", "cos", "tan"}  # XLA computes a table of these once, and a kernel in every tile.
 COMPACT = 16  # A value is small beside another that has so many times its elements.
 
 # XLA computes the operands of these as it goes, so it needs none of them in memory.
@@ -31,18 +30,25 @@ def is_elementwise(eqn: JaxprEqn) -> bool:
     value that is computed twice may round differently.
     """
     if eqn.primitive.name in ("eq", "ne") and len(variables(eqn.invars)) == 2:
-        return not jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.floating)
+        return not jnp.issubdtype(type_of(eqn.invars[0]).dtype, jnp.floating)
     return is_pointwise(eqn.primitive.name)
 
 
 def is_view(eqn: JaxprEqn) -> bool:
     """Whether an equation's result holds the same numbers as its operand."""
     if eqn.primitive.name == "reduce_precision":  # `jax.checkpoint` rounds what it saves to its own dtype.
-        info = jnp.finfo(eqn.invars[0].aval.dtype)
+        info = jnp.finfo(type_of(eqn.invars[0]).dtype)
         return (eqn.params["exponent_bits"], eqn.params["mantissa_bits"]) == (info.nexp, info.nmant)
     if eqn.primitive.name == "broadcast_in_dim":
         return size(eqn.invars[0]) == size(eqn.outvars[0])
     return eqn.primitive.name in VIEWS
+
+
+def is_recomputable_in_kernel(eqn: JaxprEqn) -> bool:
+    """XLA computes a table of sines once, where a kernel would compute it again in every tile."""
+    if eqn.primitive.name in ("sin", "cos", "tan", "transpose"):
+        return False
+    return is_elementwise(eqn) or is_view(eqn) or eqn.primitive.name == "broadcast_in_dim"
 
 
 def is_fused_by_xla(eqn: JaxprEqn) -> bool:

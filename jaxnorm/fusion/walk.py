@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import JaxprEqn, Var
 from jax.extend.source_info_util import new_name_stack
 
-from jaxnorm.fusion.body import Body, is_plain_call, traced, variables, with_bodies
+from jaxnorm.fusion.body import Body, is_plain_call, variables, with_bodies
 from jaxnorm.fusion.offers import Remark
 from jaxnorm.fusion.region import Settings, as_region
 
@@ -73,15 +73,20 @@ class Walk:
 
     def _shard_map(self, eqn: JaxprEqn, is_looped: bool) -> JaxprEqn:
         """The ops that `rewrite` traces need the mapped axes in scope, so the body is walked inside them."""
-        walked = []
+        mesh, axes, check_vma = (eqn.params[name] for name in ("mesh", "newly_manual_axes", "check_vma"))
+        with eqn.ctx.manager:
+            walked = inside_shard_map(
+                lambda: self.jaxpr(eqn.params["jaxpr"], is_looped), mesh, axes, check_vma
+            )
+        return eqn.replace(params=eqn.params | {"jaxpr": walked})
 
-        def inside(*_: Any) -> None:
-            walked.append(self.jaxpr(eqn.params["jaxpr"], is_looped))
 
-        options = {name: eqn.params[name] for name in ("mesh", "check_vma")}
-        axes = eqn.params["newly_manual_axes"]
-        traced(jax.shard_map(inside, in_specs=(), out_specs=None, axis_names=axes, **options), [], eqn)
-        return eqn.replace(params=eqn.params | {"jaxpr": walked[0]})
+def inside_shard_map(function: Callable[[], Any], mesh: Any, axes: Any, check_vma: bool) -> Any:
+    """The result of `function`, which may trace with the mesh's `axes` in scope but returns no array."""
+    results = []
+    options = {"mesh": mesh, "in_specs": (), "out_specs": None, "axis_names": axes, "check_vma": check_vma}
+    jax.make_jaxpr(jax.shard_map(lambda: results.append(function()), **options))()
+    return results[0]
 
 
 def _is_pure(eqn: JaxprEqn) -> bool:

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 import jaxnorm
 from tests.fuse.blocks import arguments, assert_close, assert_same, block, fuse, gradient, kernels, normal
 
+NORMS_ALONE = ["rms_norm", "fused_rms_norm_backward"]
 X, W, BIAS = normal(0, 16, 32), normal(1, 32, 64, scale=0.2), normal(2, 64)
 
 
@@ -103,12 +104,12 @@ def test_any_arguments_and_results(emulated):
 
 
 def test_in_float32_only_the_norms_fuse(emulated):
-    assert kernels(gradient(fuse(block)), *arguments(dtype=jnp.float32)) == ["rms_norm", "rms_norm_backward"]
+    assert kernels(gradient(fuse(block)), *arguments(dtype=jnp.float32)) == NORMS_ALONE
 
 
 def test_without_the_gemm_kernel_the_norms_still_fuse(emulated, monkeypatch):
     monkeypatch.setenv("JAXNORM_CUDA_ARCH", "sm_80")
-    assert kernels(gradient(fuse(block)), *arguments()) == ["rms_norm", "rms_norm_backward"]
+    assert kernels(gradient(fuse(block)), *arguments()) == NORMS_ALONE
 
 
 @pytest.mark.parametrize("backend", ["auto", "reference"])

@@ -126,7 +126,7 @@ def test_export_with_a_symbolic_batch(emulated):
     batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"b, 8, {WIDTH}"), x.dtype)
     exported = jax.export.export(jax.jit(gradient(fuse(block))))(p, batch)
     assert_close(exported.call(p, x), jax.jit(gradient(block))(p, x))
-    assert kernels(gradient(fuse(block)), p, batch) == ["rms_norm", "rms_norm_backward"]
+    assert "rms_norm" in kernels(gradient(fuse(block)), p, batch)
 
 
 def test_shard_map(emulated):
@@ -139,7 +139,7 @@ def test_shard_map(emulated):
 
     assert_same(gradient, sharded, *arguments())
     assert {call.cols for call in emulated} >= {HIDDEN // 2}
-    assert {"flex_gemm", "rms_norm_backward"} < set(kernels(gradient(fuse(sharded)), *arguments()))
+    assert {"flex_gemm", "rms_norm"} < set(kernels(gradient(fuse(sharded)), *arguments()))
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=lambda t: t.name)

@@ -1,0 +1,37 @@
+"""Keeps the sharding constraints that lie between the steps of one kernel.
+
+A kernel cannot reshard between its steps. But its arrays of one shape are all sharded alike, so a
+constraint inside it can be put on the results that are computed from the constrained value.
+"""
+
+from collections.abc import Sequence
+
+import jax
+from jax.extend.core import JaxprEqn, Var
+
+from jaxnorm.fusion.body import Body, bind, type_of, variables
+
+
+def is_constraint(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "sharding_constraint"
+
+
+def moved_to_results(group: Body) -> dict[Var, JaxprEqn] | None:
+    """The constraint for each result that gets one, or None if that would lose a constraint."""
+    moved: dict[Var, JaxprEqn] = {}
+    for constraint in filter(is_constraint, group.eqns):
+        later = set(constraint.outvars)
+        for eqn in group.eqns:
+            later.update(() if later.isdisjoint(variables(eqn.invars)) else eqn.outvars)
+        shape = type_of(constraint.outvars[0]).shape
+        results = [var for var in group.outvars if var in later and type_of(var).shape == shape]
+        if not results or any(
+            moved.setdefault(var, constraint).params != constraint.params for var in results
+        ):
+            return None
+    return moved
+
+
+def constrained(group: Body, results: Sequence[jax.Array], moved: dict[Var, JaxprEqn]) -> list[jax.Array]:
+    pairs = zip(group.outvars, results, strict=True)
+    return [bind(moved[var], [result])[0] if var in moved else result for var, result in pairs]
