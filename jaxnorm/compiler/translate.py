@@ -7,9 +7,8 @@ reduction that is too long for a tile is split: the kernel stores partial result
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax.extend import core
@@ -19,17 +18,13 @@ from jaxnorm.compiler.builder import Builder, is_pointwise, widened
 from jaxnorm.compiler.captures import Captures, Placed, keeps_order
 from jaxnorm.compiler.graph import Graph, Operation, Value
 from jaxnorm.compiler.layout import Frame, Layout, Mode, Unsupported
+from jaxnorm.compiler.partials import Partials, remaining_axes
 from jaxnorm.compiler.product import product_dtype
-from jaxnorm.sharding import shard_counts
 from jaxnorm.spec.program import Bits, Matrix, Program
 
 MAX_GROUP_ROWS, MAX_GROUP_COLS = 128, 256
 _MAX_OPERATIONS = 250  # each is unrolled over a thread's 128 elements
 _MAX_DEPTH = 128  # of a chain of steps, each of which must wait for the one before it
-_COMPACT = 16  # a compact value has at most one element for so many of the accumulator's
-# The most that one partial result covers. These rows are one warp's, and combining warps would spill
-# registers. These columns divide every tile.
-_PARTIAL_ROWS, _PARTIAL_COLS = 16, 64
 
 _REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "or": "max", "and": "min"}
 _GROUPS = (
@@ -81,17 +76,6 @@ def translate(epilogue: Graph, max_row_period: int | None = None, fast_math: boo
         return _Translator(epilogue, Frame(rows, 2, cols // 2), max_row_period, fast_math).run()
 
 
-def _partial_extents(acc: Any) -> dict[str, int]:
-    """The largest groups for partial results that an Explicit mesh does not cut."""
-    *counts, col_shards = shard_counts(acc)
-    innermost = max((axis for axis, count in enumerate(counts) if count > 1), default=0)
-    rows, cols = (
-        math.prod(acc.shape[innermost:-1]) // math.prod(counts[innermost:]),
-        acc.shape[-1] // col_shards,
-    )
-    return {"rows": math.gcd(rows, _PARTIAL_ROWS), "half": 2, "cols": math.gcd(cols, _PARTIAL_COLS)}
-
-
 def _reduction_kind(operation: Operation) -> str | None:
     kind = operation.name.removeprefix("reduce_")
     return kind if kind != operation.name and kind in _REDUCTIONS else None
@@ -105,7 +89,7 @@ class _Translator:
         self.after: dict[Value, str] = {}  # with the reason why the kernel does not compute it
         self.captures = Captures(self.builder, frame, max_row_period)
         self.max_group_rows = min(MAX_GROUP_ROWS, max_row_period or MAX_GROUP_ROWS)
-        self.partial = _partial_extents(epilogue.jaxpr.in_avals[0])
+        self.partials = Partials(epilogue, frame)
         self.operations = epilogue.needed(epilogue.outputs)
 
     def run(self) -> Translation:
@@ -115,22 +99,11 @@ class _Translator:
         for operation in self.operations:
             if reason := self.place(operation):
                 inputs = [value for value in operation.inputs if value in self.held]
-                if not all(map(self.is_compact, inputs)):
+                if not all(map(self.partials.is_compact, inputs)):
                     inputs = [self.partial_result(operation, reason)]
                 self.after.update(dict.fromkeys(operation.outputs, reason))
                 stored += inputs
         return self.finish([value for value in dict.fromkeys(stored) if value in self.held])
-
-    def is_compact(self, value: Value) -> bool:
-        return value.size * _COMPACT <= self.frame.size
-
-    def flows_back(self, value: Value) -> bool:
-        """Whether anything that is not compact is computed from the value."""
-        reached = {value}
-        for operation in self.operations:
-            if reached.intersection(operation.inputs):
-                reached.update(operation.outputs)
-        return not all(map(self.is_compact, reached))
 
     def place(self, operation: Operation) -> str | None:
         """Add the operation to the program if it belongs there. Returns why it must follow the kernel."""
@@ -245,20 +218,11 @@ class _Translator:
         return layouts.by_axis(layouts.anchored(self.held[value].layout, self.frame.size), value.shape)
 
     def reduce(self, operation: Operation, kind: str) -> _Held:
-        (source,), axes = operation.inputs, operation.params["axes"]
+        (source,), axes = operation.inputs, sorted(operation.params["axes"])
         modes = self.axis_modes(source)
         group = layouts.concatenated(modes[axis] for axis in axes)
-        rows = layouts.size(mode for axis, mode in self.frame.within_axes(group) if axis == "rows")
-        # Even where one tile would hold all the rows, partial results let them be sharded.
-        if rows == self.frame.rows > self.partial["rows"] and not self.flows_back(operation.outputs[0]):
-            raise Unsupported(f"it spans all {rows} rows, and partial results need an even number")
-        is_cut = shard_counts(self.epilogue.jaxpr.in_avals[0])[-1] > 1
-        if (
-            is_cut
-            and layouts.size(group) // rows == self.frame.cols
-            and not self.flows_back(operation.outputs[0])
-        ):
-            raise Unsupported("it spans the columns of several devices")
+        if reason := self.partials.why_split(group, operation.outputs[0]):
+            raise Unsupported(reason)
         step = self.builder.rounded(self.combined(source, kind, group), source.dtype)
         return _Held(step, layouts.concatenated(d for axis, d in enumerate(modes) if axis not in axes))
 
@@ -268,10 +232,10 @@ class _Translator:
         if kind is None:
             raise Unsupported(reason)
         try:
-            modes, axes = self.axis_modes(source), operation.params["axes"]
-            group = self.partial_group(layouts.concatenated(modes[axis] for axis in axes))
+            modes, axes = self.axis_modes(source), sorted(operation.params["axes"])
+            group = self.partials.within_kernel(layouts.concatenated(modes[axis] for axis in axes))
             step = self.combined(source, kind, group)
-            rest = [layouts.without(own, group) for own in modes]
+            rest = remaining_axes(modes, axes, group)
         except Unsupported:
             raise Unsupported(reason) from None
         if not group:
@@ -280,17 +244,6 @@ class _Translator:
         part = Value(tuple(map(layouts.size, rest)), dtype, partial_of=operation)
         self.held[part] = _Held(step, layouts.concatenated(rest))
         return part
-
-    def partial_group(self, whole: Layout) -> Layout:
-        """The modes of a group that the kernel reduces. It leaves the rows alone if the columns suffice."""
-        units = {name: axis.stride for name, axis in zip(Bits._fields, self.frame.axes, strict=True)}
-        taken = [
-            (axis, Mode(mode.stride * units[axis], math.gcd(mode.size, self.partial[axis] // mode.stride)))
-            for axis, mode in self.frame.within_axes(whole)
-            if self.partial[axis] % mode.stride == 0
-        ]
-        columns = layouts.concatenated([mode] for axis, mode in taken if axis != "rows")
-        return columns if layouts.size(columns) >= _COMPACT else layouts.concatenated([m] for _, m in taken)
 
     def combined(self, source: Value, kind: str, group: Layout) -> int:
         """The step that reduces a value over a group, before any rounding to a narrow type."""

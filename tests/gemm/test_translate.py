@@ -165,6 +165,7 @@ def test_programs_do_not_depend_on_the_shape(emulated):
     ("shape", "reduction", "stored"),
     [
         ((2, 160, 64), lambda acc: acc.sum((0, 1)), (20, 64)),
+        ((16, 7, 64), lambda acc: acc.sum((1, 0)), (7, 64)),
         ((64, 64), lambda acc: acc.sum(0), (4, 64)),
         ((300, 64), lambda acc: acc.max(0), (75, 64)),
         ((4, 1024), lambda acc: cols(acc, 512).sum(-1), (4, 16)),

@@ -108,7 +108,7 @@ def apply(step: Step, arg_dtype: str, args: Sequence[Scalar]) -> Scalar:
         case "narrow" | "saturate":
             return unpack(step.detail, pack(step.detail, args, saturate=step.op == "saturate"), 0)
         case "inline_ptx":
-            return _inline(*step.detail, args)
+            return _inline(step.detail[0], step.detail[1], args)
         case "to_exponent":
             return _exponent(args[0])
         case "from_exponent":
