@@ -4,7 +4,7 @@ from jaxnorm.compiler.graph import Graph
 from jaxnorm.spec.program import HALF_TYPES
 
 # These move elements without changing them, so a rounding after them might as well come before.
-_MOVES = {"reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "split", "unstack"}
+MOVES = {"reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "split", "unstack"}
 
 
 def product_dtype(epilogue: Graph) -> str:
@@ -14,7 +14,7 @@ def product_dtype(epilogue: Graph) -> str:
         read = operation.inputs[:1] if operation.name == "keep_in_kernel" else operation.inputs
         if not unrounded.intersection(read):
             continue
-        if operation.name in _MOVES:
+        if operation.name in MOVES:
             unrounded.update(operation.outputs)
         else:
             uses.add(

@@ -8,6 +8,7 @@ propagation, the rest of the model is sharded as it would be without jaxnorm.
 
 import dataclasses
 import hashlib
+import itertools
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -73,6 +74,9 @@ class Decision:
         self._backend = None if planned.name == "reference" else choice.load(planned.name)
         self._automatic, self._portable = op.backend == "auto", op.portable
         self._site, self._inquiry = site, choice.explaining.value
+        # The results' types are fixed before the split is known, so each is wide enough for any.
+        every_split = dict.fromkeys(_cuttable(call), ("any",))
+        self._results = [result.widened(every_split) for result in call.results]
 
     def with_devices(self, ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
         """The context in which to lower `launch`.
@@ -91,12 +95,12 @@ class Decision:
 
     def launch(self, *operands: jax.Array) -> Sequence[jax.Array]:
         """The kernel's results, or zeros where the reference is chosen."""
-        call = self._call
-        partitioned = custom_partitioning(lambda *_: [*_zeros(call.results), jnp.bool_(False)])
-        rule = _sharding_rule([*call.operands, _FINGERPRINT], [*call.results, _FLAG])
+        results = [*self._results, _FLAG]
+        partitioned = custom_partitioning(lambda *_: [jnp.zeros(r.shape, r.dtype) for r in results])
+        rule = _sharding_rule([*self._call.operands, _FINGERPRINT], results)
         partitioned.def_partition(self._partition, decode_shardings=False, sharding_rule=rule)
-        *results, self._uses_kernel = partitioned(*operands, self._fingerprint())
-        return results
+        *arrays, self._uses_kernel = partitioned(*operands, self._fingerprint())
+        return arrays
 
     def select(self, of_kernel: Any, of_reference: Sequence[jax.Array]) -> list[jax.Array]:
         pairs = zip(jax.tree.leaves(of_kernel), of_reference, strict=True)
@@ -134,10 +138,11 @@ class Decision:
             self._inquiry.choices[self._site].append(chosen)
 
         def on_one_device(*shards: jax.Array) -> list[jax.Array]:
-            if launch and not self._inquiry:
-                return [*launch(*shards[:-1]), jnp.bool_(True)]
-            shapes = map(_shard_shape, call.results, wanted[1])
-            return [*map(jnp.zeros, shapes, (result.dtype for result in call.results)), jnp.bool_(False)]
+            runs = launch is not None and not self._inquiry
+            with jax.sharding.use_abstract_mesh(NO_MESH):  # JAX would trace this under the user's mesh
+                arrays = launch(*shards[:-1]) if launch and runs else map(_zeros, self._results, wanted[1])
+                pairs = zip(arrays, self._results, strict=True)
+                return [*(array.astype(result.dtype) for array, result in pairs), jnp.bool_(runs)]
 
         replicated = NamedSharding(mesh, PartitionSpec())
         return mesh, on_one_device, [*wanted[1], replicated], (*wanted[0], replicated)
@@ -166,7 +171,7 @@ def _split(call: KernelCall, found: Sequence[Axes | None], sizes: Any, strict: b
         raise Unsupported("its arrays are sharded over different meshes")
     arrays = list(zip((*call.operands, *call.results), known, strict=True))
     operands, results = arrays[: len(call.operands)], arrays[len(call.operands) :]
-    cuttable = {factor for buffer, _ in arrays for factor in buffer.factors if factor} - set(call.whole)
+    cuttable = _cuttable(call)
     # A sum, such as a weight's gradient, is sharded like that weight and says nothing about the rows.
     leaders = [result for result in results if cuttable <= set(result[0].factors)]
 
@@ -192,6 +197,11 @@ def _split(call: KernelCall, found: Sequence[Axes | None], sizes: Any, strict: b
     return split
 
 
+def _cuttable(call: KernelCall) -> set[str]:
+    buffers = (*call.operands, *call.results)
+    return {factor for buffer in buffers for factor in buffer.factors if factor} - set(call.whole)
+
+
 def _axes(array: Any, mesh: Mesh) -> Axes | None:
     """The mesh axes that shard each axis of the array, or None if the mesh cannot express its sharding."""
     blocks = array.sharding.devices_indices_map((mesh.size,) * array.ndim)
@@ -207,25 +217,25 @@ def _axes(array: Any, mesh: Mesh) -> Axes | None:
     return axes if decoded.devices_indices_map((mesh.size,) * array.ndim) == blocks else None
 
 
-def _shard_shape(buffer: Buffer, sharding: Any) -> tuple[int, ...]:
-    """Unlike `Sharding.shard_shape`, it rounds an uneven shard up, as XLA does."""
+def _zeros(buffer: Buffer, sharding: Any) -> jax.Array:
+    """One shard of them. XLA rounds an uneven shard up, where `Sharding.shard_shape` would refuse it."""
     devices = sharding.num_devices
     ways = (devices // part for part in sharding.shard_shape((devices,) * len(buffer.shape)))
-    return tuple(math.ceil(extent / count) for extent, count in zip(buffer.shape, ways, strict=True))
-
-
-def _sharding_rule(*sides: Sequence[Buffer]) -> SdyShardingRule:
-    """Shardy wants a factor on every axis, so each axis without one gets its own."""
-    fresh = (f"own{i}" for i in range(sum(len(buffer.shape) for side in sides for buffer in side)))
-    operands, results = (
-        tuple(ArrayMapping(*(factor or next(fresh) for factor in buffer.factors)) for buffer in side)
-        for side in sides
+    return jnp.zeros(
+        [math.ceil(n / count) for n, count in zip(buffer.shape, ways, strict=True)], buffer.dtype
     )
-    return SdyShardingRule(operands, results)
 
 
-def _zeros(buffers: Sequence[Buffer]) -> list[jax.Array]:
-    return [jnp.zeros(buffer.shape, buffer.dtype) for buffer in buffers]
+def _sharding_rule(operands: Sequence[Buffer], results: Sequence[Buffer]) -> SdyShardingRule:
+    """Only the results share factors, so the call passes no sharding on that the reference would not.
+
+    They do, so that a result which the reference lacks, such as partial sums, is sharded like the others.
+    """
+    fresh = (f"own{i}" for i in itertools.count())
+    return SdyShardingRule(
+        tuple(ArrayMapping(*(next(fresh) for _ in operand.shape)) for operand in operands),
+        tuple(ArrayMapping(*(factor or next(fresh) for factor in result.factors)) for result in results),
+    )
 
 
 def _devices(ctx: mlir.LoweringRuleContext) -> Sequence[Any]:

@@ -14,14 +14,14 @@ from jaxnorm.ops.op import Composite, Op, expand, op_p
 from jaxnorm.ops.planning import Plan, Target
 
 # Primitives that become ops only when lowered, with the jaxpr that an equation becomes on a target.
-EXPANSIONS: dict[Primitive, Callable[[Any, Target], Any]] = {}
+EXPANSIONS: dict[Primitive, Callable[[Any, Any], Any]] = {}
 
 
 class PlannedCall(NamedTuple):
     op: Op
     types: Any  # of its inputs
     plan: Plan
-    source: Any  # JAX's `SourceInfo` of the user's call
+    sources: tuple[Any, ...]  # JAX's `SourceInfo` of the call, and then of each equation around it
     site: str | None
 
 
@@ -35,29 +35,31 @@ def planned_calls(function: Callable[..., Any], *args: Any) -> list[PlannedCall]
 
 def plan_all(jaxpr: Any, target: Target, outer_mesh: Any) -> Iterator[PlannedCall]:
     """In program order. `target` counts the devices outside any `shard_map` that is not in `outer_mesh`."""
-    for equation, source in equations(jaxpr, target):
+    for equation, sources in equations(jaxpr, target):
         if equation.primitive is op_p and not isinstance(op := equation.params["op"], Composite):
             binding, avals = equation.params["binding"], [operand.aval for operand in equation.invars]
             mesh, types = planning.mesh_of(avals), binding.tree.unflatten(avals)
             manual = math.prod(mesh.shape[a] for a in mesh.manual_axes if a not in outer_mesh.manual_axes)
             plan = planning.plan(op, types, target._replace(devices=max(1, target.devices // manual)))
-            yield PlannedCall(op, types, plan, source, binding.site)
+            yield PlannedCall(op, types, plan, sources, binding.site)
 
 
-def equations(jaxpr: Any, target: Target | None = None, caller: Any = None) -> Iterator[tuple[Any, Any]]:
-    """Every equation at any depth, with its source. Inside a composite, that is the composite's."""
+def equations(jaxpr: Any, target: Target | None = None) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+    """Every equation at any depth, with its source and those of the equations around it."""
     for equation in jaxpr.eqns:
-        source, params = caller or equation.source_info, equation.params
-        yield equation, source
+        params, own = equation.params, (equation.source_info,)
+        yield equation, own
         if equation.primitive is op_p and isinstance(params["op"], Composite):
             with equation.ctx.manager:
                 body = expand(params["op"], params["binding"], [operand.aval for operand in equation.invars])
-            yield from equations(body.jaxpr, target, source)
-        elif target and equation.primitive in EXPANSIONS:
-            yield from equations(EXPANSIONS[equation.primitive](equation, target), target, caller)
-        else:
-            for body in jaxprs_in_params(params):
-                yield from equations(body, target, caller)
+            # That trace is cached, so its own sources may be another call's.
+            yield from ((inner, own) for inner, _ in equations(body.jaxpr, target))
+            continue
+        is_expanded = target and equation.primitive in EXPANSIONS
+        for body in (
+            [EXPANSIONS[equation.primitive](equation, target)] if is_expanded else jaxprs_in_params(params)
+        ):
+            yield from ((inner, sources + own) for inner, sources in equations(body, target))
 
 
 def without_dead_code(jaxpr: Any, used: Sequence[bool] | None = None) -> Any:

@@ -2,12 +2,13 @@
 
 import collections
 import contextlib
+import os
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
-from jax.extend import source_info_util
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from jaxnorm.backends.choice import Choice, explaining
@@ -17,6 +18,7 @@ from jaxnorm.ops.kernel_call import NO_MESH
 from jaxnorm.ops.planning import Target
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+_LIBRARIES = ("jax", "jaxnorm", "flax", "optax", "equinox")
 _PARTITION_ONLY = {"xla_backend_optimization_level": 0, "xla_gpu_autotune_level": 0}
 
 
@@ -38,7 +40,7 @@ class Call(_Fields):
     def of(cls, call: PlannedCall, choice: Choice) -> Self:
         (operation, sizes), first = call.op.describe(call.types), jax.tree.leaves(call.types)[0]
         line = cls(operation, first.shape, first.dtype, *choice)
-        line.sizes, line.source = sizes, source_info_util.summarize(call.source)
+        line.sizes, line.source = sizes, _users_line(call.sources)
         return line
 
     def __str__(self) -> str:
@@ -106,6 +108,15 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None, **k
         for call in calls
         for choice in dict.fromkeys(inquiry.choices[call.site]) or [call.plan.choice]
     )
+
+
+def _users_line(sources: tuple[Any, ...]) -> str:
+    """The innermost line outside the libraries. Every Flax layer would otherwise show the same one."""
+    folders = [folder for name in _LIBRARIES if name in sys.modules for folder in sys.modules[name].__path__]
+    ours = (*(os.path.join(folder, "") for folder in folders), contextlib.__file__)
+    frames = (frame for source in sources if source.traceback for frame in source.traceback.frames)
+    frame = next((frame for frame in frames if not frame.file_name.startswith(ours)), None)
+    return f"{frame.file_name}:{frame.line_num} ({frame.function_name})" if frame else ""
 
 
 def _is_placed(array: Any) -> bool:

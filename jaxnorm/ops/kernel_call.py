@@ -38,6 +38,11 @@ class Buffer(NamedTuple):
         lacking = [] if self.complete else [axes for f, axes in split.items() if f not in self.factors]
         return sum(lacking, ())
 
+    def widened(self, split: Split) -> "Buffer":
+        """The result as the shards give it. Their parts of a sum are added up in float32 at least."""
+        is_sum = self.summed_axes(split)
+        return self._replace(dtype=jnp.promote_types(self.dtype, np.float32)) if is_sum else self
+
 
 class Shard(NamedTuple):
     """One device's part of a call."""
@@ -84,23 +89,23 @@ def per_shard(
     devices: int,
     automatic: bool,
 ) -> Launch:
-    """What each device runs when the mesh axes, of these `sizes`, shard the factors as `split` says."""
+    """What each device runs when the mesh axes, of these `sizes`, shard the factors as `split` says.
 
-    def shard(buffer: Buffer, dtype: Any) -> Type:
+    It leaves sums `widened`. With no cast after it, XLA can turn a sum into a reduce-scatter.
+    """
+
+    def shard(buffer: Buffer) -> Type:
         ways = (math.prod(sizes[axis] for axis in jax.tree.leaves(entry)) for entry in buffer.spec(split))
-        return Type(tuple(-(-n // w) if w > 1 else n for n, w in zip(buffer.shape, ways, strict=True)), dtype)
+        shape = tuple(-(-n // w) if w > 1 else n for n, w in zip(buffer.shape, ways, strict=True))
+        return Type(shape, buffer.dtype)
 
-    def partial_dtype(result: Buffer) -> Any:
-        return jnp.promote_types(result.dtype, np.float32) if result.summed_axes(split) else result.dtype
-
-    operands = [shard(operand, operand.dtype) for operand in call.operands]
-    results = [shard(result, partial_dtype(result)) for result in call.results]
-    own = Shard(operands, results, split, devices, automatic)
+    results = [shard(result.widened(split)) for result in call.results]
+    own = Shard(list(map(shard, call.operands)), results, split, devices, automatic)
     launch = call.portable(own) if backend is None else call.local(backend, own)
 
     def run(*shards: jax.Array) -> list[jax.Array]:
         return [
-            lax.psum(part, axes).astype(result.dtype) if (axes := result.summed_axes(split)) else part
+            lax.psum(part, axes) if (axes := result.summed_axes(split)) else part
             for part, result in zip(launch(*shards), call.results, strict=True)
         ]
 

@@ -39,7 +39,8 @@ def lower(
 
     def with_kernel(launch: Callable[..., Any], flat: Sequence[jax.Array]) -> Any:
         inputs = tree.unflatten(flat)
-        return call.after(inputs, launch(*call.before(inputs)))
+        pairs = zip(launch(*call.before(inputs)), call.results, strict=True)
+        return call.after(inputs, [result.astype(buffer.dtype) for result, buffer in pairs])
 
     if launch is not None:
         results = untyped(lambda *flat: with_kernel(launch, flat), ctx, operands, types)

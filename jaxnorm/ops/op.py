@@ -91,32 +91,26 @@ class Composite(Op):
     def batch(self, inputs: Any, mapped: Any, broadcast: Broadcast) -> tuple[Op, Any] | None:
         return None
 
-    def keeping(self, used: Sequence[bool], types: Any) -> Op:
+    def keeping(self, used: Sequence[bool], types: Any) -> "_Traced":
         def kept(inputs: Any) -> list[jax.Array]:
             return list(compress(jax.tree.leaves(self.reference(inputs)), used))
 
-        return _Pruned(Graph(kept, types))
+        return _Traced(Graph(kept, types))
 
 
 @dataclass(frozen=True)
-class _Pruned(Composite):
+class _Traced(Composite):
+    """Part of a composite: some of its results, or its backward pass."""
+
     graph: Graph
+    # A backward pass is linear in the cotangents as a whole, though its kernels also give other results.
+    is_pullback: bool = False
 
     def reference(self, inputs: Any) -> Any:
         return self.graph(*jax.tree.leaves(inputs))
 
-
-@dataclass(frozen=True)
-class _Pullback(Composite):
-    """A composite's backward pass. Only as a whole is it linear in the cotangents, and so transposable."""
-
-    op: Op
-    request: "_Request"
-
-    def reference(self, inputs: Any) -> Any:
-        saved, cotangents = inputs
-        with inside_derivative(True):
-            return self.op.backward(saved, cotangents, self.request.inputs.unflatten(self.request.wanted))
+    def keeping(self, used: Sequence[bool], types: Any) -> "_Traced":
+        return _Traced(super().keeping(used, types).graph, self.is_pullback)
 
 
 @jax.tree_util.register_static
@@ -124,7 +118,6 @@ class _Pullback(Composite):
 class _Request:
     """What a backward pass is asked for."""
 
-    inputs: Any  # their tree
     wanted: tuple[Any, ...]  # the type of each input that is differentiated, else None
     results: Any  # their tree
 
@@ -211,29 +204,38 @@ def _forward(op: Op, binding: Binding, *primals: Any) -> Any:
     with jax.default_matmul_precision(binding.precision), inside_derivative(True):
         results, saved = op.forward(inputs, wanted)
     flat, tree = jax.tree.flatten(results)
-    return flat, (saved, _Request(binding.tree, types, tree))
+    return flat, (saved, _Request(types, tree))
 
 
 def _backward(op: Op, binding: Binding, residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
     saved, request = residuals
-    given = request.results.unflatten([None if isinstance(c, SymbolicZero) else c for c in cotangents])
-    with jax.default_matmul_precision(binding.precision):
-        pullback = _Pullback(op, request)
-        gradients = (pullback.bare if isinstance(op, Composite) else pullback.reference)((saved, given))
-    # None may stand for a whole part of the inputs.
-    flat = jax.tree.broadcast(
-        gradients, request.inputs.unflatten([0] * len(request.wanted)), lambda g: g is None
+    inputs = (
+        saved,
+        request.results.unflatten([None if isinstance(c, SymbolicZero) else c for c in cotangents]),
     )
-    return tuple(
-        None if gradient is None or aval is None else gradient.astype(aval.dtype)
-        for gradient, aval in zip(request.inputs.flatten_up_to(flat), request.wanted, strict=True)
-    )
+    present: list[int] = []
+
+    def pullback(inputs: Any) -> list[jax.Array]:
+        gradients = op.backward(*inputs, binding.tree.unflatten(request.wanted))
+        # None may stand for a whole part of the inputs.
+        whole = binding.tree.unflatten([0] * binding.tree.num_leaves)
+        flat = binding.tree.flatten_up_to(jax.tree.broadcast(gradients, whole, lambda part: part is None))
+        present.extend(i for i, aval in enumerate(request.wanted) if aval and flat[i] is not None)
+        return [flat[i].astype(request.wanted[i].dtype) for i in present]
+
+    with jax.default_matmul_precision(binding.precision), inside_derivative(True):
+        function = (
+            _Traced(Graph(pullback, inputs), is_pullback=True) if isinstance(op, Composite) else pullback
+        )
+        results = function(inputs)
+    gradients = dict(zip(present, results, strict=True))
+    return tuple(gradients.get(i) for i in range(len(request.wanted)))
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, op: Op, binding: Binding) -> list[Any]:
     linear = {i: a.aval for i, a in enumerate(operands) if ad.is_undefined_primal(a)}
     function = _restricted(_flat_reference(op, binding), operands, list(linear))
-    if isinstance(op, _Pullback):  # the derivative of a linear function is that function, at any point
+    if isinstance(op, _Traced) and op.is_pullback:  # a linear function is its own derivative, at any point
         transposed = jax.vjp(function, *(ad.instantiate_zeros(ad.Zero(aval)) for aval in linear.values()))[1]
     else:
         transposed = jax.linear_transpose(function, *linear.values())

@@ -40,7 +40,7 @@ def plan(op: "Op", types: Any, target: Target) -> Plan:
     if reason := getattr(op, "reason", None):  # it is a `Note`
         return Plan(Choice("reference", reason))
     if any(extent == 0 for extent in leaves[0].shape):  # no back end fails at this
-        return Plan(Choice("reference", "there are no rows"))
+        return Plan(Choice("reference", "its first operand is empty"))
     mesh = mesh_of(leaves)
     # Explicit axes are known. XLA may use the other devices as it likes.
     unnamed = target.devices // math.prod(mesh.shape[axis] for axis in mesh.explicit_axes)

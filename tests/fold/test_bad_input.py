@@ -1,7 +1,7 @@
-import dataclasses
-
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxnorm
 from jaxnorm import fold
@@ -51,8 +51,25 @@ def test_the_error_names_the_cause(change, error, message):
         fold.linear_norm_linear(**GOOD | change)
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda hidden: hidden * 2,
+        lambda hidden: jnp.ones(12) * hidden,
+        lambda hidden: hidden.reshape(-1),
+        jnp.tanh,
+        lambda hidden: nnx.Linear(12, 4, rngs=nnx.Rngs(0))(hidden),
+    ],
+    ids=["times", "an array times", "a method", "a function", "a layer"],
+)
+def test_a_gated_that_is_taken_for_an_array_points_to_its_value(use):
+    hidden, _ = fold.norm_linear(ones(2, 8), ones(8), fold.SwiGLU(W, W))
+    with pytest.raises((TypeError, AttributeError), match=r"\.value"):
+        use(hidden)
+
+
 def test_a_gated_value_cannot_be_replaced():
     """The fused derivative would ignore the change."""
     hidden, _ = fold.norm_linear(ones(2, 8), ones(8), fold.SwiGLU(W, W))
-    with pytest.raises(TypeError, match="value"):
-        dataclasses.replace(hidden, value=hidden.value * 2)
+    with pytest.raises(AttributeError, match="value"):
+        hidden.value *= 2

@@ -123,3 +123,11 @@ def test_layers_of_several_dtypes_are_refused():
 def test_a_projection_of_the_functions_is_refused():
     with pytest.raises(TypeError, match=r"takes jaxnorm\.flax\.nnx\.SwiGLU"):
         layers.NormLinear(norm(), fold.SwiGLU(linear(), linear()))(X)
+
+
+def test_an_eager_call_sees_a_parameter_that_has_changed():
+    block = Block()
+    chain = layers.NormLinear(block.second, layers.Fused(block.linears[0], block.activation))
+    for slope in (0.5, 3.0):
+        block.activation.negative_slope[...] = jnp.float32(slope)
+        model.assert_close(chain(X)[0], block.activation(block.linears[0](block.second(X))))

@@ -103,20 +103,98 @@ def carried(hidden, value, w):
     return [jax.lax.scan(lambda h, _: (h, h @ w), hidden, length=2)[1].sum(0)]
 
 
+def averaged(hidden, value, w):
+    return [jax.vmap(lambda hidden: jax.lax.pmean(hidden, "i") @ w, axis_name="i")(hidden)]
+
+
 @pytest.mark.parametrize(
     "use",
     [
         lambda hidden, value, w: [hidden @ w, jnp.sin(hidden @ w)],
         lambda hidden, value, w: [jnp.sin(value(hidden)) @ w, hidden @ w],
         carried,
+        averaged,
     ],
-    ids=["twice", "also as a value", "as a carry"],
+    ids=["twice", "also as a value", "as a carry", "after a collective"],
 )
 def test_every_use_of_a_gated_result(problem, use):
     (parameters, activations, cotangents), (ours, theirs) = problem[0], gated_layers(use)
     parameters = {name: parameters[name] for name in ("mlp", "gate", "up", "down")}
     drawn = parameters, activations, cotangents[: len(jax.eval_shape(theirs, parameters, *activations))]
     model.assert_close(model.with_gradients(ours)(*drawn), model.exact(drawn, theirs))
+
+
+def test_the_gradient_of_a_gated_and_its_export(problem):
+    p, (_, stream), _ = problem[0]
+    first = jax.jit(lambda stream: fold.norm_linear(stream, p["mlp"], fold.SwiGLU(p["gate"], p["up"]))[0])
+    exported = jax.export.deserialize(jax.export.export(first)(stream).serialize())
+    hidden = exported.call(stream)
+    model.assert_close(hidden.value, first(stream).value)
+    gradient = jax.grad(lambda hidden: (hidden @ p["down"].kernel).sum())(hidden)
+    model.assert_close(gradient.value, np.broadcast_to(p["down"].kernel.sum(1), hidden.value.shape))
+
+
+def test_a_pullback_transposes_to_the_derivative(problem):
+    p, (x, stream), _ = problem[0]
+
+    @jax.jit
+    def derivatives(x):
+        results, pullback = jax.vjp(lambda p: folded(p, x, stream), p)
+        (transposed,) = jax.linear_transpose(pullback, results)((p,))
+        return transposed, jax.jvp(lambda p: model.unfused(p, x, stream), (p,), (p,))[1]
+
+    model.assert_close(*derivatives(x), 1e-4)
+
+
+def test_the_gradient_of_a_vmap_takes_no_more_memory_than_that_of_the_batch():
+    def chain(w, x):
+        hidden, stream = fold.linear_norm_linear(x, w, x, w[0], fold.SwiGLU(w, w), fold=True)
+        return (hidden @ w + stream).sum()
+
+    def scratch(loss):
+        types = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((128, 128), (512, 128)))
+        return jax.jit(jax.grad(loss)).lower(*types).compile().memory_analysis().temp_size_in_bytes
+
+    assert scratch(lambda w, x: jax.vmap(chain, (None, 0))(w, x).sum()) <= 1.1 * scratch(chain)
+
+
+@pytest.mark.parametrize(
+    "projection",
+    [
+        lambda w: fold.Fused(w, lambda z: (z * 1e-5) ** 2),
+        lambda w: fold.HeadNorm(w, jnp.arange(4.0)),
+        lambda w: fold.SwiGLU(-w, jnp.ones_like(w)),
+    ],
+    ids=["Fused", "HeadNorm", "SwiGLU"],
+)
+def test_a_product_beyond_float16_has_the_gradient_of_the_reference(projection):
+    def loss(w, backend):
+        result, _ = fold.norm_linear(jnp.ones((2, 8), w.dtype), jnp.ones(8), projection(w), backend=backend)
+        return 1000 * getattr(result, "value", result).astype(jnp.float32).sum()
+
+    w = jnp.full((8, 8), 16000, jnp.float16)  # each product is 128,000
+    got, wanted = (jax.grad(loss)(w, backend) for backend in ("auto", "reference"))
+    assert np.isfinite(wanted).all()
+    np.testing.assert_allclose(got, wanted, rtol=2**-9)
+
+
+def test_an_epilogue_is_traced_afresh_with_its_derivative():
+    @partial(jax.custom_jvp, nondiff_argnums=(1,))
+    def with_slope(z, slope):
+        return z
+
+    with_slope.defjvp(lambda slope, primals, tangents: (primals[0], slope * tangents[0]))
+
+    def epilogue(z):
+        return with_slope(z, slope) + bias
+
+    def loss(w):
+        return fold.norm_linear(jnp.ones((1, 8)), jnp.ones(8), fold.Fused(w, epilogue), eps=0)[0][0, 0]
+
+    for slope in (1.0, 2.0, 3.0):
+        bias = jnp.full(8, slope)
+        value, gradient = jax.value_and_grad(loss)(jnp.ones((8, 8)))
+        assert (value, gradient[0, 0]) == (8 + slope, slope)
 
 
 @pytest.mark.parametrize("used", [0, 3], ids=["one projection", "the stream"])

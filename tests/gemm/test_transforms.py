@@ -93,6 +93,54 @@ def test_eager_calls_tell_constants_apart():
         assert_same(got, factor * jnp.dot(a, b, preferred_element_type=F32))
 
 
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_one_epilogue_object_sees_what_it_closes_over_now(transform):
+    def firsts(biases):
+        def epilogue(acc):
+            return acc + bias
+
+        results = []
+        for bias in biases:  # noqa: B007
+            results.append(jaxnorm.flex_gemm(np.ones((2, 8), BF16), np.ones((8, 8), BF16), epilogue)[0, 0])
+        return jnp.stack(results)
+
+    biases = [jnp.float32(value) for value in range(3)]
+    assert transform(firsts)(biases).tolist() == [8, 9, 10]
+    assert transform(jax.grad(lambda biases: firsts(biases) @ jnp.arange(1.0, 4)))(biases) == [1, 2, 3]
+
+
+def test_the_reference_of_inline_ptx_is_fixed_at_the_call(caplog):
+    def scaled(a, factors):
+        def epilogue(acc):
+            return jaxnorm.inline_ptx("mov.b32 $0, $1;", acc, reference=lambda v: v * factor)
+
+        results = []
+        for factor in factors:  # noqa: B007
+            results.append(jaxnorm.flex_gemm(a, jnp.ones((8, 8)), epilogue)[0, 0])
+        return jnp.stack(results)
+
+    a = jnp.ones((2, 8))
+    assert jax.jit(scaled, static_argnums=1)(a, (1, 2, 3)).tolist() == [8, 16, 24]
+    assert jax.jacrev(scaled)(a, (1, 2, 3))[:, 0, 0].tolist() == [1, 2, 3]
+    scaled(a, (1, 2, 3))
+    with jax.log_compiles():
+        assert scaled(a, (1, 2, 3)).tolist() == [8, 16, 24]
+    assert "Compiling" not in caplog.text
+    with jax.log_compiles():
+        scaled(a, (4,))
+    assert "Compiling" in caplog.text
+
+
+def test_the_gradient_of_a_vmap_takes_no_more_memory_than_that_of_the_batch():
+    def scratch(function):
+        types = (jax.ShapeDtypeStruct(shape, BF16) for shape in ((2048, 512), (512, 512)))
+        gradient = jax.jit(jax.grad(lambda a, b: function(a, b).sum(), (0, 1)))
+        return gradient.lower(*types).compile().memory_analysis().temp_size_in_bytes
+
+    function = partial(jaxnorm.flex_gemm, epilogue=jnp.tanh)
+    assert scratch(jax.vmap(function, (0, None))) <= scratch(function) < 2**25
+
+
 @pytest.mark.parametrize(
     "in_axes", [(0, None, None, 0), (1, 2, 0, None), (None, 0, None, None), (None, None, 0, None)]
 )

@@ -231,3 +231,35 @@ def test_forward_mode_needs_the_reference():
         jax.jit(lambda x: jax.jvp(jaxnorm.rms_norm, (x,), (dx,)))(x)
     tangent = on_reference(lambda x: jax.jvp(jaxnorm.rms_norm, (x,), (dx,))[1], x)
     assert_close(tangent, jnp.tensordot(jax.jacrev(jaxnorm.rms_norm)(x), dx))
+
+
+@pytest.mark.parametrize("norm", [jaxnorm.fused_add_rms_norm, jaxnorm.fused_add_layer_norm])
+def test_a_sum_beyond_float16_has_the_gradient_of_the_reference(norm):
+    def loss(x, backend):
+        return (norm(x, x, backend=backend)[0] * jnp.arange(8) * 100).sum(dtype=jnp.float32)
+
+    x = jnp.ones((1, 8), jnp.float16).at[0, 0].set(40000)
+    got, wanted = (jax.grad(loss)(x, backend) for backend in ("opaque", "reference"))
+    assert np.isfinite(wanted).all() and wanted.any()
+    np.testing.assert_allclose(got, wanted, rtol=2**-9, atol=1e-6)
+
+
+def test_forward_over_reverse_needs_the_reference_for_a_norm_that_only_the_outer_derivative_reaches():
+    def loss(kernel, x, backend=None):
+        return jnp.sin(jaxnorm.rms_norm(x, backend=backend) @ kernel).sum()
+
+    kernel, x = normal((8, 2), (3, 8))
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jacfwd(jax.grad(loss), 1)(kernel, x)
+    assert_close(
+        jax.jacrev(jax.grad(loss), 1)(kernel, x), jax.jacfwd(jax.grad(loss), 1)(kernel, x, "reference")
+    )
+
+
+@pytest.mark.parametrize("eps", [1e-6, np.float32(1e-5)])
+def test_an_eps_in_the_place_of_the_weight_warns(eps):
+    x = np.ones((2, 8), np.float32)
+    for call in (lambda: jaxnorm.rms_norm(x, eps), lambda: jaxnorm.fused_add_rms_norm(x, x, eps)[0]):
+        with pytest.warns(UserWarning, match="weight got the number.*Pass eps=") as caught:
+            np.testing.assert_allclose(call(), x * eps, rtol=1e-5)
+        assert caught[0].filename == __file__

@@ -110,7 +110,7 @@ def test_explain_finds_calls_at_any_depth():
         "rms_norm of float32[4, 128]: opaque (a kernel serves this call)",
         "rms_norm of float32[4, 128]: reference (backend='reference' was asked for)",
         "layer_norm of float32[4, 128]: reference (the normalised axes (-2,) are not the last ones)",
-        "layer_norm of bfloat16[0, 128]: reference (there are no rows)",
+        "layer_norm of bfloat16[0, 128]: reference (its first operand is empty)",
     ]
     assert (jaxnorm.cache_info(), opaque.take_work()) == (before, (0, 0))
     assert str(jaxnorm.explain(jnp.sin, X)) == "no jaxnorm calls"
@@ -162,8 +162,8 @@ def test_explain_takes_keywords_and_names_the_line_and_the_sizes():
 
     norm, gemm = jaxnorm.explain(model, X, weight=np.ones((128, 16), np.float32), eps=0.1)
     line = model.__code__.co_firstlineno
-    assert norm.operation == "fused_add_rms_norm" and f"test_choice.py:{line + 1}:" in norm.source
-    assert gemm.sizes == "N = 16, K = 128" and f"test_choice.py:{line + 2}:" in str(gemm)
+    assert norm.operation == "fused_add_rms_norm" and f"test_choice.py:{line + 1} " in norm.source
+    assert gemm.sizes == "N = 16, K = 128, with tanh" and f"test_choice.py:{line + 2} " in str(gemm)
     assert tuple(gemm) == ("flex_gemm", X.shape, X.dtype, "reference", "the opaque back end has no GEMM")
 
 

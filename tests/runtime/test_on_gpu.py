@@ -20,7 +20,7 @@ def test_a_mock_topology_partitions_both_passes(kind):
         import faulthandler, re, sys, jax, jaxnorm, numpy as np
         from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
         from tests.support import meshes as support
-        faulthandler.dump_traceback_later(35, exit=True)  # whatever waits for a mock process waits for ever
+        faulthandler.dump_traceback_later(60, exit=True)  # whatever waits for a mock process waits for ever
         jax.config.update("jax_mock_gpu_topology", "1x8x1")
         devices = np.array(jax.devices()).reshape(2, 4)
         mesh = Mesh(devices, ("a", "b"), axis_types=support.MESH_KINDS[sys.argv[1]])
@@ -61,6 +61,18 @@ def test_a_mock_topology_partitions_both_passes(kind):
         traffic, execute = run(without_dw, [x, weight], [rows, P()])
         assert traffic == {}, traffic
         check(jax.tree.leaves(execute()), jax.tree.leaves(support.on_reference(without_dw, x, weight)))
+
+        # Sequence and column parallel at once, on "auto". The product needs no other device.
+        a, b = (array.astype("bfloat16") for array in support.normal((2, 8192, 256), (256, 8192)))
+        specs = [NamedSharding(mesh, spec) for spec in (P(None, "a"), P(None, "b"))]
+        sharded = [jax.make_array_from_callback(x.shape, s, x.__getitem__) for x, s in zip((a, b), specs)]
+        gemm = lambda a, b: jaxnorm.flex_gemm(a, b, lambda acc: jax.nn.relu(acc), backend="auto")
+        compiled = jax.jit(gemm).lower(*sharded).compile()
+        text = compiled.as_text()
+        assert re.search(r'f32\\[1,8192,1,2048\\].*"jaxnorm_cuda"', text) and not support.traffic(text), text
+        shard = compiled(*sharded).addressable_shards[0]
+        product = np.float32(a[:, shard.index[1]]) @ np.float32(b[:, shard.index[2]])
+        support.assert_close(shard.data, np.maximum(product, 0))
     """
     # XLA would share its autotuning among the processes.
     flags = "--xla_gpu_shard_autotuning=false --xla_gpu_autotune_level=0"

@@ -82,7 +82,7 @@ class Run:
 def traffic(hlo):
     kinds = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute"
     elements = collections.Counter()
-    for types, kind in re.findall(rf"= (\S+|\(.*?\)) ({kinds})(?:-start)?\(", hlo):
+    for types, kind in re.findall(rf"= (\S+|\(.*?\)) ({kinds})(?:-done)?\(", hlo):
         for shape in re.findall(r"\w\[([\d,]*)\]", types):
             elements[kind] += math.prod(int(extent) for extent in shape.split(",") if extent)
     return dict(elements)

@@ -20,18 +20,19 @@ class Kernels:
     backend: str
     why_unfused: str | None = None  # if given, each GEMM is XLA's, and XLA runs its epilogue after it
 
-    def dot(self, a: jax.Array, b: jax.Array, transpose_b: bool = False) -> jax.Array:
-        """XLA's GEMM, rounded to the dtype of its factors."""
+    def dot(self, a: jax.Array, b: jax.Array, transpose_b: bool = False, dtype: Any = None) -> jax.Array:
+        """XLA's GEMM, rounded to `dtype` or else to that of its factors."""
         if self.why_unfused:
             a = note(a, "dot_general", self.why_unfused, gemm_sizes(b, transpose_b))
-        return product(a, b, transpose_b, a.dtype)
+        return product(a, b, transpose_b, dtype or a.dtype)
 
     def gemm(
         self, a: jax.Array, b: jax.Array, epilogue: Callable[..., Any], transpose_b: bool = False
     ) -> Any:
         if self.why_unfused is None:
             return flex_gemm(a, b, epilogue, transpose_b=transpose_b, backend=self.backend)
-        return epilogue(to_float32(self.dot(a, b, transpose_b)))
+        # A float16 product could overflow where the epilogue does not.
+        return epilogue(to_float32(self.dot(a, b, transpose_b, "float32" if a.dtype == "float16" else None)))
 
     def norm(
         self, x: jax.Array, residual: jax.Array | None, weight: jax.Array, eps: float, dtype: Any

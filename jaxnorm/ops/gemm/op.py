@@ -12,12 +12,13 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxnorm.backends.reference.gemm import product, product_type
 from jaxnorm.compiler.graph import Graph
-from jaxnorm.compiler.product import product_dtype
+from jaxnorm.compiler.product import MOVES, product_dtype
 from jaxnorm.ops.gemm.kernel_call import GemmKernelCall
 from jaxnorm.ops.op import Broadcast, Op
 from jaxnorm.sharding import varying_alike
 
 CHECKPOINT_NAME = "flex_gemm"
+_UNREMARKABLE = {*MOVES, "convert_element_type", "keep_in_kernel", "optimization_barrier", "reduce_precision"}
 
 
 class GemmInputs(NamedTuple):
@@ -53,7 +54,9 @@ class Gemm(Op):
         return self.epilogue(product(a, b, self.transpose_b, dtype).astype("float32"), *captured)
 
     def describe(self, types: GemmInputs) -> tuple[str, str]:
-        return "flex_gemm", gemm_sizes(types.b, self.transpose_b)
+        names = dict.fromkeys(operation.name for operation in self.epilogue.needed(self.epilogue.outputs))
+        steps = ", ".join(name for name in names if name not in _UNREMARKABLE)
+        return "flex_gemm", gemm_sizes(types.b, self.transpose_b) + (steps and f", with {steps}")
 
     def kernel_call(self, types: GemmInputs, on_mesh: bool) -> GemmKernelCall:
         return GemmKernelCall(types.a, types.b, self.epilogue, self.transpose_b, self.fast_math, on_mesh)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxnorm.backends.choice import requested_backend
+from jaxnorm.backends.choice import explaining, requested_backend
 from jaxnorm.backends.reference import norm as reference
 from jaxnorm.ops import checks
 from jaxnorm.ops.norm.op import Norm
@@ -43,7 +43,9 @@ def call(
     """`(y, new_residual)` for the arguments of a public norm."""
     inputs = _checked_inputs(x, x2, add, weight, bias)
     op = Norm(_checked_spec(center, inputs, options, add), requested_backend(backend))
-    outputs, spec = (_apply if op.backend == "reference" else _apply_compiled)(op, inputs), op.spec
+    # A cached trace would hide from `explain` the caller's line, and that two calls are two.
+    is_direct = op.backend == "reference" or explaining.value
+    outputs, spec = (_apply if is_direct else _apply_compiled)(op, inputs), op.spec
     if spec.quantize is None:
         return outputs.y, outputs.new_residual
     assert outputs.values is not None and outputs.scales is not None
