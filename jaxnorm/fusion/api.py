@@ -1,8 +1,9 @@
 """The public `fuse`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any, ParamSpec, TypeVar, overload
+from weakref import WeakKeyDictionary
 
 import jax
 
@@ -53,14 +54,16 @@ def fuse(fn: Any = None, backend: str | None = None) -> Any:
             f"fuse takes a function, got {type(fn).__name__}. Write fuse(fn)(*args), not fuse(fn(*args))."
         )
 
+    jitted: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
+
     @functools.wraps(fn, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
-        return _call(functools.partial(fn, *args, **kwargs), requested_backend(backend))
+        return _call(functools.partial(fn, *args, **kwargs), requested_backend(backend), jitted)
 
     return fused
 
 
-def _call(function: Callable[[], Any], backend: str) -> Any:
+def _call(function: Callable[[], Any], backend: str, jitted: MutableMapping[Any, dict[str, Any]]) -> Any:
     """The arguments are closed over, so they may be of any type. The trace finds the arrays among them."""
     if backend == "reference" or not (explaining.value or _has_kernels(backend)):
         return function()
@@ -71,9 +74,21 @@ def _call(function: Callable[[], Any], backend: str) -> Any:
         return [leaf for leaf in returned[0] if isinstance(leaf, jax.core.Tracer)]
 
     closed = jax.make_jaxpr(of_arrays)()
-    jaxpr = Walk(backend, functools.partial(_recognised, backend=backend)).jaxpr(closed.jaxpr)
+    jaxpr = _rewritten(closed.jaxpr, backend, jitted)
     results, (leaves, tree) = iter(jax.core.eval_jaxpr(jaxpr, closed.consts)), returned
     return tree.unflatten([next(results) if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves])
+
+
+def _rewritten(jaxpr: Any, backend: str, jitted: MutableMapping[Any, dict[str, Any]]) -> Any:
+    """A function that is jitted stays so. `jitted` keeps its new body, so that it compiles only once."""
+    walk = Walk(backend, functools.partial(_recognised, backend=backend))
+    if [eqn.primitive.name for eqn in jaxpr.eqns] != ["jit"]:
+        return walk.jaxpr(jaxpr)
+    (call,) = jaxpr.eqns
+    bodies = jitted.setdefault(call.params["jaxpr"], {})
+    if backend not in bodies:
+        bodies[backend] = walk.equation(call).params["jaxpr"]
+    return jaxpr.replace(eqns=[call.replace(params=call.params | {"jaxpr": bodies[backend]})])
 
 
 def _has_kernels(backend: str) -> bool:

@@ -29,10 +29,12 @@ class Settings:
         return self.backend
 
 
-def as_region(body: Body, outvars: Sequence[Any], settings: Settings, like: JaxprEqn) -> JaxprEqn:
+def as_region(
+    body: Body, operands: Sequence[Any], results: Sequence[Any], settings: Settings, like: JaxprEqn
+) -> JaxprEqn:
     closed = body.closed()
     params = {"call_jaxpr": closed, "settings": settings}
-    return like.replace(list(body.invars), list(outvars), region_p, params, closed.effects)
+    return like.replace(list(operands), list(results), region_p, params, closed.effects)
 
 
 def _call(body: Body, settings: Settings, arguments: Sequence[Any]) -> list[Any]:

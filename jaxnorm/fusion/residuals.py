@@ -57,6 +57,11 @@ def linearized(closed: Any, tangent_types: dict[int, Any], is_looped: bool) -> L
     return Linearized(forward.pruned(), linear, has_tangent)
 
 
+def is_repeatable(eqn: JaxprEqn) -> bool:
+    """Whether the backward pass may run an equation again, in place of keeping its results."""
+    return storage.is_elementwise(eqn) or eqn.primitive.name in _REPEATABLE
+
+
 def with_forward_mode(body: Body) -> Body:
     """The body, with the linear part of each `custom_vjp` in a form that can run and not only be transposed.
 
@@ -96,7 +101,7 @@ def _recomputed(forward: Body, linear: Body, is_looped: bool) -> set[Var]:
             return False
         if is_forward_norm(eqn):
             return is_looped and size(var) == size(eqn.invars[0])  # Its statistics are kept.
-        return storage.is_elementwise(eqn) or eqn.primitive.name in _REPEATABLE
+        return is_repeatable(eqn)
 
     def price(var: Var) -> int:
         return 0 if var in free else storage.byte_size(var) * (1 if var in in_memory else 2)

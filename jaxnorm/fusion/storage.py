@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
-from jaxnorm.compiler.builder import is_pointwise
+from jaxnorm.compiler.builder import COMPARISONS, is_pointwise
 from jaxnorm.fusion.body import Body, size, type_of, variables
 
 VIEWS = {"reshape", "squeeze", "transpose", "name", "stop_gradient", "copy"}
@@ -26,10 +26,10 @@ _MAX_SOURCES = 6  # Without a limit, each layer's residual would be summed again
 def is_elementwise(eqn: JaxprEqn) -> bool:
     """Whether an equation is pointwise, and gives the right answer on operands that were not rounded.
 
-    The derivative of a maximum tests floats for equality. Both sides must then come from memory, since a
-    value that is computed twice may round differently.
+    A comparison of two arrays of floats does not. The derivative of a maximum, for one, compares `x` with
+    `x.max()`. Both must then come from memory, since a value that is computed twice may round differently.
     """
-    if eqn.primitive.name in ("eq", "ne") and len(variables(eqn.invars)) == 2:
+    if eqn.primitive.name in COMPARISONS and len(variables(eqn.invars)) == 2:
         return not jnp.issubdtype(type_of(eqn.invars[0]).dtype, jnp.floating)
     return is_pointwise(eqn.primitive.name)
 

@@ -1,7 +1,8 @@
 """Walks a function and the bodies inside it, and makes a region of each stretch without side effects."""
 
+import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax.extend.source_info_util import new_name_stack
 from jaxnorm.fusion.body import Body, is_plain_call, variables, with_bodies
 from jaxnorm.fusion.offers import Remark
 from jaxnorm.fusion.region import Settings, as_region
+from jaxnorm.fusion.residuals import is_repeatable
 
 Rewrite = Callable[[Body], tuple[Body, list[Remark]]]
 
@@ -33,22 +35,24 @@ class Walk:
     def __init__(self, backend: str, rewrite: Rewrite | None = None) -> None:
         self._backend, self._rewrite = backend, rewrite
         # Layers that share a body go on sharing one, so that JAX differentiates and lowers it once.
-        self._done: dict[tuple[Any, bool], Any] = {}
+        self._done: dict[tuple[Any, bool, int], Any] = {}
 
-    def jaxpr(self, jaxpr: Any, is_looped: bool = False) -> Any:
-        """An open jaxpr with the same signature."""
-        if (jaxpr, is_looped) not in self._done:
-            self._done[jaxpr, is_looped] = jaxpr.replace(eqns=list(self._stretches(jaxpr, is_looped)))
-        return self._done[jaxpr, is_looped]
+    def jaxpr(self, jaxpr: Any, is_looped: bool = False, constants: int = 0) -> Any:
+        """An open jaxpr with the same signature. A loop does not change its first `constants` inputs."""
+        key = (jaxpr, is_looped, constants)
+        if key not in self._done:
+            self._done[key] = jaxpr.replace(eqns=list(self._stretches(*key)))
+        return self._done[key]
 
     def equation(self, eqn: JaxprEqn, is_looped: bool = False) -> JaxprEqn:
         if (rule := NESTING.get(eqn.primitive.name)) is None:
             return eqn
         if eqn.primitive.name == "shard_map" and self._rewrite:
             return self._shard_map(eqn, is_looped)
-        return with_bodies(eqn, lambda jaxpr: self.jaxpr(jaxpr, rule(is_looped)))
+        constants = _scan_constants(eqn) if eqn.primitive.name == "scan" and self._rewrite else 0
+        return with_bodies(eqn, lambda jaxpr: self.jaxpr(jaxpr, rule(is_looped), constants))
 
-    def _stretches(self, jaxpr: Any, is_looped: bool) -> Iterator[JaxprEqn]:
+    def _stretches(self, jaxpr: Any, is_looped: bool, constants: int) -> Iterator[JaxprEqn]:
         last_read = {var: i for i, eqn in enumerate(jaxpr.eqns) for var in variables(eqn.invars)}
         last_read |= dict.fromkeys(variables(jaxpr.outvars), len(jaxpr.eqns))
         end = 0
@@ -61,15 +65,23 @@ class Walk:
             made = dict.fromkeys(var for eqn in eqns for var in eqn.outvars)
             inputs = dict.fromkeys(var for eqn in eqns for var in variables(eqn.invars) if var not in made)
             if results := [var for var in made if last_read.get(var, -1) >= end]:
-                yield self._region(Body(list(inputs), list(results), eqns), results, is_looped)
+                yield from self._regions(
+                    Body(list(inputs), results, eqns), is_looped, jaxpr.invars[:constants]
+                )
 
-    def _region(self, body: Body, results: list[Var], is_looped: bool) -> JaxprEqn:
-        like = body.eqns[0]
-        like = like.replace(source_info=like.source_info.replace(name_stack=new_name_stack()))
-        body = body.inlined(is_plain_call).pruned()
+    def _regions(self, stretch: Body, is_looped: bool, constants: Sequence[Var]) -> Iterator[JaxprEqn]:
+        first = stretch.eqns[0]
+        like = first.replace(source_info=first.source_info.replace(name_stack=new_name_stack()))
+        body = stretch.inlined(is_plain_call).pruned()
         body, remarks = self._rewrite(body) if self._rewrite else (body, [])
         body.eqns = [self.equation(eqn, is_looped) for eqn in body.eqns]
-        return as_region(body, results, Settings(self._backend, is_looped, tuple(remarks)), like)
+        if constants and (invariant := _invariant_part(body, set(constants))).outvars:
+            outvars = [Var(var.aval) for var in invariant.outvars]
+            yield as_region(invariant, invariant.invars, outvars, Settings(self._backend), like)
+            stretch.invars = [*stretch.invars, *outvars]
+            body = dataclasses.replace(body, invars=[*body.invars, *invariant.outvars]).pruned()
+        settings = Settings(self._backend, is_looped, tuple(remarks))
+        yield as_region(body, stretch.invars, stretch.outvars, settings, like)
 
     def _shard_map(self, eqn: JaxprEqn, is_looped: bool) -> JaxprEqn:
         """The ops that `rewrite` traces need the mapped axes in scope, so the body is walked inside them."""
@@ -87,6 +99,24 @@ def inside_shard_map(function: Callable[[], Any], mesh: Any, axes: Any, check_vm
     options = {"mesh": mesh, "in_specs": (), "out_specs": None, "axis_names": axes, "check_vma": check_vma}
     jax.make_jaxpr(jax.shard_map(lambda: results.append(function()), **options))()
     return results[0]
+
+
+def _invariant_part(body: Body, constants: set[Var]) -> Body:
+    """The values that are the same in every step of a loop, and that its backward pass would have to keep.
+
+    In a region of their own JAX moves them out of the loop. Otherwise it would stack a copy for each step.
+    """
+    invariant, wanted = {*constants, *body.consts}, list[Var]()
+    for eqn in body.eqns:
+        if invariant.issuperset(variables(eqn.invars)):
+            invariant.update(eqn.outvars)
+            wanted += () if is_repeatable(eqn) else eqn.outvars
+    return Body([var for var in body.invars if var in constants], wanted, body.eqns, body.consts).pruned()
+
+
+def _scan_constants(scan: JaxprEqn) -> int:
+    params = scan.params  # JAX 0.11 replaced the count with a tree of the inputs.
+    return params["num_consts"] if "num_consts" in params else len(params["ft_in"].unpack()[0])
 
 
 def _is_pure(eqn: JaxprEqn) -> bool:

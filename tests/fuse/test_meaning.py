@@ -38,6 +38,15 @@ def test_the_gradient_of_a_maximum_finds_its_argument(emulated):
     assert emulated
 
 
+def test_a_maximum_is_found_again_by_comparison(emulated):
+    def layer(x, w, bias):
+        z = jnp.tanh(x @ w + bias).reshape(16, 8, 8)
+        top = z.max(-1, keepdims=True)
+        return top, z >= top
+
+    assert jax.jit(fuse(layer))(X, W, BIAS)[1].any(-1).all() and emulated
+
+
 def test_rounding_on_purpose_stays(emulated):
     def layer(x, w):
         return (x @ w).astype(jnp.float8_e4m3fn).astype(jnp.float32) * 2

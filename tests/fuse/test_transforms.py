@@ -27,7 +27,7 @@ from tests.fuse.blocks import (
 policies = jax.checkpoint_policies
 NESTINGS = {
     "flat": block,
-    "jit": jax.jit(block),
+    "jit": lambda p, x: jax.jit(block)(p, -x),
     "checkpoint": jax.checkpoint(block),
     "cond": lambda p, x: jax.lax.cond(x[0, 0, 0] < 9, block, lambda p, x: x, p, x),
 }
@@ -44,6 +44,24 @@ def test_a_scan_keeps_only_gemm_results_and_statistics(emulated):
     assert_same(gradient, scanned(block), *arguments(3))
     expected = [(3, *TOKENS, width) for width in (1, WIDTH, HIDDEN, HIDDEN)]
     assert kept_shapes(fuse(scanned(block)), *arguments(3)) == expected
+
+
+def test_a_scan_does_not_stack_what_is_the_same_in_every_step(emulated):
+    def repeated(p, x):
+        def step(x, _):
+            return jnp.tanh(x @ (p["up"] @ p["down"])), None
+
+        return jax.lax.scan(step, x, length=3)[0]
+
+    assert_same(gradient, repeated, *arguments())
+    assert (3, WIDTH, WIDTH) not in kept_shapes(fuse(repeated), *arguments())
+
+
+def test_a_jitted_function_compiles_once(emulated):
+    fused, args = fuse(jax.jit(block)), arguments()
+    first, count = fused(*args), len(emulated)
+    assert_close(fused(*args), first, tolerance=0)
+    assert len(emulated) == count > 0
 
 
 def test_unrolled_layers_also_keep_the_operands_of_gemms(emulated):
