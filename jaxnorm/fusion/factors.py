@@ -1,7 +1,7 @@
 """Sees a `dot_general` as the product of an `(..., K)` array and a matrix, which is what the kernel takes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +16,8 @@ class Factors(NamedTuple):
     """The axes of the two operands, in the kernel's terms. `a` gives the rows and `b` the columns."""
 
     is_swapped: bool  # whether `a` is the right operand
+    a_batch: tuple[int, ...]
+    b_batch: tuple[int, ...]
     rows: tuple[int, ...]
     a_contracted: tuple[int, ...]
     cols: tuple[int, ...]
@@ -33,7 +35,8 @@ class Factors(NamedTuple):
         is_swapped = is_transposed and not batch[0] and readers[0].params["permutation"][-1] < len(free[0])
         a, b = (1, 0) if is_swapped else (0, 1)
         pairs = sorted(zip(contracted[a], contracted[b], strict=True))
-        return cls(is_swapped, free[a], tuple(i for i, _ in pairs), free[b], tuple(j for _, j in pairs))
+        a_contracted, b_contracted = zip(*pairs, strict=True)
+        return cls(is_swapped, batch[a], batch[b], free[a], a_contracted, free[b], b_contracted)
 
     @property
     def transpose_b(self) -> bool:
@@ -60,7 +63,7 @@ class Factors(NamedTuple):
         """Mostly these are reshapes. Where the axes interleave, XLA's own GEMM needs the copy too."""
         a, b = self._ordered(operands)
         b_axes = (self.cols, self.b_contracted) if self.transpose_b else (self.b_contracted, self.cols)
-        return _merged(a, [*((axis,) for axis in self.rows), self.a_contracted]), _merged(b, b_axes)
+        return _merged(a, (*self.a_batch, *self.rows), [self.a_contracted]), _merged(b, self.b_batch, b_axes)
 
     def product(self, acc: jax.Array, result_type: Any) -> jax.Array:
         """The `dot_general`'s own result, from the kernel's accumulator."""
@@ -74,7 +77,21 @@ class Factors(NamedTuple):
         return operands[::-1] if self.is_swapped else operands
 
 
-def _merged(array: jax.Array, groups: Sequence[Sequence[int]]) -> jax.Array:
-    """The array with one axis for each group of its axes."""
+def without_transposes(dot: JaxprEqn, makers: Mapping[Any, JaxprEqn]) -> JaxprEqn:
+    """`x @ w.T` as a product that reads `w`. XLA does the same for its own GEMMs, to save a copy."""
+    operands, (contracted, batch) = list(dot.invars), map(list, dot.params["dimension_numbers"])
+    for i, operand in enumerate(operands):
+        if (maker := makers.get(operand)) is not None and maker.primitive.name == "transpose":
+            source = maker.params["permutation"]
+            free = [axis for j, axis in enumerate(source) if j not in (*contracted[i], *batch[i])]
+            if free == sorted(free):  # Otherwise the product's axes would change places.
+                operands[i] = maker.invars[0]
+                contracted[i], batch[i] = (tuple(source[j] for j in axes[i]) for axes in (contracted, batch))
+    return dot.replace(operands, params=dot.params | {"dimension_numbers": (tuple(contracted), tuple(batch))})
+
+
+def _merged(array: jax.Array, kept: Sequence[int], merged: Sequence[Sequence[int]]) -> jax.Array:
+    """The array with the axes `kept`, and then one axis for each group in `merged`."""
+    groups = [*((axis,) for axis in kept), *merged]
     shape = [math.prod(array.shape[axis] for axis in group) for group in groups]
     return lax.transpose(array, [axis for group in groups for axis in group]).reshape(shape)

@@ -1,5 +1,6 @@
 """Makes the cheap work that follows each `dot_general` into the epilogue of a GEMM kernel."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -12,7 +13,7 @@ from jaxnorm.compiler.translate import MAX_GROUP_COLS
 from jaxnorm.fusion import norms, storage
 from jaxnorm.fusion.body import Body, evaluate, type_of
 from jaxnorm.fusion.constraints import is_constraint
-from jaxnorm.fusion.factors import Factors
+from jaxnorm.fusion.factors import Factors, without_transposes
 from jaxnorm.fusion.groups import Grouping, Reach, is_long_reduction
 from jaxnorm.fusion.offers import Offers, Remark
 from jaxnorm.ops.gemm.api import flex_gemm
@@ -41,6 +42,9 @@ REACHES = (
 
 
 def absorb(body: Body, offers: Offers) -> Body:
+    makers = body.makers()
+    eqns = [without_transposes(eqn, makers) if _is_candidate(eqn) else eqn for eqn in body.eqns]
+    body = dataclasses.replace(body, eqns=eqns).pruned()
     grouping = Grouping(body, _is_candidate, storage.is_recomputable_in_kernel)
     replacements = []
     for dot in body.eqns:
@@ -78,13 +82,14 @@ def _fused(group: Body, dot: JaxprEqn, factors: Factors, backend: str, *arrays: 
         return evaluate(rest, values | {product: factors.product(acc, product.aval)}, norms.bind_reference)
 
     a, b = factors.matrices([values[operand] for operand in dot.invars])
-    return flex_gemm(a, b, epilogue, transpose_b=factors.transpose_b, fast_math=True, backend=backend)
+    options: dict[str, Any] = {"transpose_b": factors.transpose_b, "batch_dims": len(factors.b_batch)}
+    return flex_gemm(a, b, epilogue, **options, fast_math=True, backend=backend)
 
 
 def _why_not(dot: JaxprEqn) -> str | None:
     (a, b), (_, (batch, _)) = map(type_of, dot.invars), dot.params["dimension_numbers"]
-    if batch:
-        return "it has batch axes"
+    if tuple(batch) != tuple(range(len(batch))):
+        return "its batch axes are not the first ones, as in attention"
     if a.dtype != b.dtype or a.dtype not in _HALF_TYPES:
         return f"the GEMM kernel takes two bfloat16 or two float16 factors, not {a.dtype} and {b.dtype}"
     if type_of(dot.outvars[0]).dtype not in (a.dtype, jnp.float32):

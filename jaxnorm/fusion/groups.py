@@ -120,7 +120,7 @@ class Grouping:
                 members.add(eqn)
                 visit(eqn)
         for eqn in sorted(members - later, key=self._positions.__getitem__):
-            if _is_free(eqn) and self.makers.get(eqn.invars[0]) not in members:
+            if _is_free(eqn) and members.isdisjoint(map(self.makers.get, variables(eqn.invars))):
                 members.remove(eqn)
         return members
 

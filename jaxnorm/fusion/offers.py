@@ -58,7 +58,7 @@ class Offers:
             with like.ctx.manager:
                 calls = list(plan_all(closed.jaxpr, self.target, jax.sharding.get_abstract_mesh()))
         except BackendError as error:
-            return str(error).rstrip(".")
+            return str(error).removeprefix(f"backend={self.backend!r} cannot serve this call: ").rstrip(".")
         if all(call.plan.choice.name == "reference" for call in calls):
             return calls[0].plan.choice.reason if calls else "no kernel serves it"
         if not has_types(closed, outvars):

@@ -21,6 +21,7 @@ COMPACT = 16  # A value is small beside another that has so many times its eleme
 _FUSED_BY_XLA = VIEWS | REGROUPINGS | REDUCTIONS | {"pad", "rev", "iota", "argmax", "argmin", "pvary"}
 _FUSED_BY_XLA |= {"random_bits"}
 _MAX_SOURCES = 6  # Without a limit, each layer's residual would be summed again from all earlier layers.
+_SLACK = 1.125  # So that a small source, such as a bias, does not tip the scales.
 
 
 def is_elementwise(eqn: JaxprEqn) -> bool:
@@ -83,7 +84,7 @@ def recomputed_values(
         for var in eqn.outvars:
             if is_recomputable(eqn, var):
                 found = frozenset().union(*(sources.get(v, {v}) for v in variables(eqn.invars)))
-                if len(found) <= _MAX_SOURCES and sum(map(price, found - stored)) <= price(var):
+                if len(found) <= _MAX_SOURCES and sum(map(price, found - stored)) <= _SLACK * price(var):
                     sources[var] = found
             if var in needed:
                 stored.update(sources.get(var, {var}))

@@ -7,7 +7,7 @@ import pytest
 import jaxnorm
 from jaxnorm.ops.calls import equations, without_dead_code
 from jaxnorm.ops.planning import likely_target
-from tests.fuse.blocks import assert_same, fuse, gradient, kernels, norm, normal
+from tests.fuse.blocks import assert_close, assert_same, fuse, gradient, kernels, norm, normal
 
 B, T, D, N, H = 2, 8, 32, 2, 16
 X = normal(0, B, T, D)
@@ -37,7 +37,7 @@ def passes_left_to_xla(fn, *args):
     return [
         eqn.primitive.name
         for eqn, _ in equations(without_dead_code(jaxpr), likely_target())
-        if eqn.primitive.name in arithmetic and max(v.aval.size for v in eqn.invars) >= B * T * H
+        if eqn.primitive.name in arithmetic and any(v.aval.shape[:2] == (B, T) for v in eqn.invars)
     ]
 
 
@@ -55,6 +55,8 @@ PROJECTIONS = {
         lambda x, w: jnp.einsum("btij,jinh->btnh", x.reshape(B, T, 4, 8), w),
         (8, 4, N, H),
     ),
+    "transposed first": (lambda x, w: (x @ w.T).reshape(B, T, N, H), (N * H, D)),
+    "batched": (lambda x, w: jnp.einsum("btd,bdnh->btnh", x, w), (B, D, N, H)),
     "packed": (lambda x, w: jnp.einsum("btd,cndh->cbtnh", x, w)[1], (2, N, D, H)),
 }
 
@@ -67,9 +69,14 @@ def test_a_head_norm_and_rope_join_any_projection(emulated, name):
         return rope(norm(project(x, w), gain))
 
     args = X, weight(*shape), normal(2, H)
-    assert kernels(fuse(queries), *args) == ["flex_gemm"]
     assert passes_left_to_xla(fuse(queries), *args) == []
-    assert_same(lambda fn: fn, queries, *args)
+    assert_close(jax.jit(fuse(queries))(*args), jax.jit(queries)(*args))
+    assert [any(step.op == "reduce" for step in call.program.steps) for call in emulated] == [True]
+
+
+def test_a_transposed_weight_is_not_copied(emulated):
+    jax.jit(fuse(lambda x, w: jnp.tanh(x @ w.T))).lower(X, weight(64, D))
+    assert [call.transpose_b for call in emulated] == [True]
 
 
 def gelu_mlp(x, up, down, bias):

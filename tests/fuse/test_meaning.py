@@ -112,6 +112,18 @@ def test_any_arguments_and_results(emulated):
     assert_close(result["y"], jax.nn.relu(X @ W) * 2)
 
 
+def test_results_without_derivatives_and_fuse_within_fuse(emulated):
+    def layer(x, w, key, unused):
+        y = jnp.tanh(x @ w)
+        return (y @ w.T).astype(jnp.float32).sum(), (y.argmax(-1), jax.random.fold_in(key, 1), x)
+
+    def gradients(fn):
+        return jax.jit(jax.grad(fn, (0, 1, 3), has_aux=True))(X, W, jax.random.key(0), 1.0)[0]
+
+    assert_close(gradients(fuse(fuse(layer))), gradients(layer))
+    assert emulated
+
+
 def test_in_float32_only_the_norms_fuse(emulated):
     assert kernels(gradient(fuse(block)), *arguments(dtype=jnp.float32)) == NORMS_ALONE
 

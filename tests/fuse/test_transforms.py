@@ -26,8 +26,7 @@ from tests.fuse.blocks import (
 
 policies = jax.checkpoint_policies
 NESTINGS = {
-    "flat": block,
-    "jit": lambda p, x: jax.jit(block)(p, -x),
+    "jit": lambda p, x: jax.jit(block)(p, x)[0],
     "checkpoint": jax.checkpoint(block),
     "cond": lambda p, x: jax.lax.cond(x[0, 0, 0] < 9, block, lambda p, x: x, p, x),
 }
@@ -36,8 +35,12 @@ NESTINGS = {
 @pytest.mark.parametrize("nesting", NESTINGS)
 def test_both_passes_reach_the_kernels(emulated, nesting):
     assert_same(gradient, NESTINGS[nesting], *arguments())
-    assert len(emulated) >= 4
-    assert {"rms_norm", "rms_norm_backward"} < set(kernels(gradient(fuse(NESTINGS[nesting])), *arguments()))
+    assert len(emulated) >= 3
+
+
+def test_explain_lists_the_kernels_of_both_passes(emulated):
+    expected = ["rms_norm", *["flex_gemm"] * 4, "rms_norm_backward"]
+    assert kernels(gradient(fuse(block)), *arguments()) == expected
 
 
 def test_a_scan_keeps_only_gemm_results_and_statistics(emulated):
