@@ -54,7 +54,7 @@ def _run(*arrays: jax.Array, call_jaxpr: Any, settings: Settings) -> list[jax.Ar
 def _lower(
     ctx: mlir.LoweringRuleContext, *operands: Any, call_jaxpr: Any, settings: Settings
 ) -> Sequence[Any]:
-    if operands:
+    if operands:  # The target is read from an operand, and XLA folds a region that has none.
         call_jaxpr = absorbed(call_jaxpr, settings, lowering.target_of(ctx))[0].closed()
     return mlir.lower_fun(jaxpr_as_fun(call_jaxpr))(ctx, *operands)
 

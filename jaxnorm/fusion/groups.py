@@ -61,8 +61,7 @@ class Grouping:
             members |= self._before(anchor, members, reach.before)
         results = self._stored(members)
         members |= self._recomputed_operands(members, max(map(size, anchor.outvars)))
-        eqns = sorted(members, key=self._positions.__getitem__)
-        group = Body([], list(results), eqns).pruned()
+        group = Body([], results, self._in_order(members)).pruned()
         made = group.makers()
         group.invars = list(
             {var: None for eqn in group.eqns for var in variables(eqn.invars) if var not in made}
@@ -79,6 +78,7 @@ class Grouping:
         return self._levels.get(var, -1)
 
     def _after(self, anchor: JaxprEqn, joins: Test) -> set[JaxprEqn]:
+        """The anchor, and the equations that follow from it and wait for no later anchor."""
         start, largest = self._positions[anchor], max(map(size, anchor.outvars))
         members, made, waiting = set[JaxprEqn](), set[Var](), [start]
         while waiting:
@@ -119,14 +119,14 @@ class Grouping:
             if is_private or (eqn.outvars[0] in variables(anchor.invars) and all(map(can_wait, others))):
                 members.add(eqn)
                 visit(eqn)
-        for eqn in sorted(members - later, key=self._positions.__getitem__):
+        for eqn in self._in_order(members - later):
             if _is_free(eqn) and members.isdisjoint(map(self.makers.get, variables(eqn.invars))):
                 members.remove(eqn)
         return members
 
     def _stored(self, members: set[JaxprEqn]) -> list[Var]:
         """What the rest of the body reads, or the values from which it computes that again."""
-        stored, seen = list[Var](), set[Var]()
+        stored, seen = set[Var](), set[Var]()
         stack = [
             var
             for eqn in members
@@ -141,11 +141,11 @@ class Grouping:
             if var in self._recomputed or _is_free(eqn):
                 stack += variables(eqn.invars)
             else:
-                stored.append(var)
-        return sorted(stored, key=lambda var: (self._positions[self.makers[var]], self._index(var)))
+                stored.add(var)
+        return [var for eqn in self._in_order(members) for var in eqn.outvars if var in stored]
 
-    def _index(self, var: Var) -> int:
-        return self.makers[var].outvars.index(var)
+    def _in_order(self, eqns: set[JaxprEqn]) -> list[JaxprEqn]:
+        return sorted(eqns, key=self._positions.__getitem__)
 
     def _recomputed_operands(self, members: set[JaxprEqn], largest: int) -> set[JaxprEqn]:
         """Small values, such as a table of cosines, are better computed once by XLA."""
@@ -169,9 +169,6 @@ def is_long_reduction(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name not in storage.REDUCTIONS:
         return False
     operand, axes = eqn.invars[0], eqn.params["axes"]
-    is_trailing = all(
-        extent == 1
-        for i, extent in enumerate(type_of(operand).shape)
-        if i not in axes and axes and i > min(axes)
-    )
+    shape = type_of(operand).shape
+    is_trailing = all(i in axes or shape[i] == 1 for i in range(min(axes, default=len(shape)), len(shape)))
     return not is_trailing or size(operand) > MAX_GROUP_COLS * size(eqn.outvars[0])

@@ -1,5 +1,6 @@
 """Splits a body's derivative into a forward and a linear part, and chooses what passes between them."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from jaxnorm.fusion.norms import is_forward_norm
 # A checkpoint name and a sharding constraint are absent, so a value that has passed one is kept as it is.
 # A policy then saves what it saved before, and no collective runs twice.
 _REPEATABLE = (storage.VIEWS - {"name"}) | storage.REGROUPINGS | {"pad", "rev", "iota", "pvary"}
+_SHRINKING = 4  # A part of a packed projection is still computed again.
 
 
 class Linearized(NamedTuple):
@@ -93,15 +95,16 @@ def _recomputed(forward: Body, linear: Body, is_looped: bool) -> set[Var]:
     """
     needed = linear.readers()
     free, in_memory = {*forward.invars, *forward.consts}, storage.read_from_memory(forward)
-    linear.eqns = [*filter(storage.is_view, forward.eqns), *linear.eqns]
-    kept = set() if is_looped else in_memory & storage.read_from_memory(linear)
+    with_views = dataclasses.replace(linear, eqns=[*filter(storage.is_view, forward.eqns), *linear.eqns])
+    kept = set() if is_looped else in_memory & storage.read_from_memory(with_views)
 
     def is_recomputable(eqn: JaxprEqn, var: Var) -> bool:
         if var in kept and not storage.is_view(eqn):
             return False
-        if is_forward_norm(eqn):
-            return is_looped and size(var) == size(eqn.invars[0])  # Its statistics are kept.
-        return is_repeatable(eqn)
+        # A statistic, or a small slice of a loop's carry, is less to keep than what it came from.
+        if any(size(var) * _SHRINKING < size(operand) for operand in eqn.invars):
+            return False
+        return is_looped if is_forward_norm(eqn) else is_repeatable(eqn)
 
     def price(var: Var) -> int:
         return 0 if var in free else storage.byte_size(var) * (1 if var in in_memory else 2)

@@ -60,6 +60,13 @@ def test_a_scan_does_not_stack_what_is_the_same_in_every_step(emulated):
     assert (3, WIDTH, WIDTH) not in kept_shapes(fuse(repeated), *arguments())
 
 
+def test_a_scan_does_not_stack_a_carry_for_a_small_part_of_it(emulated):
+    def loop(buffer):
+        return jax.lax.scan(lambda b, _: (b + jnp.sin(b[:1]), None), buffer, length=3)[0]
+
+    assert kept_shapes(fuse(loop), jnp.ones((64, WIDTH))) == [(3, 1, WIDTH)]
+
+
 def test_a_jitted_function_compiles_once(emulated):
     fused, args = fuse(jax.jit(block)), arguments()
     first, count = fused(*args), len(emulated)
