@@ -48,8 +48,8 @@ class ScaleArray:
         word_bytes, by_rows = spec.scales_dtype.itemsize, spec.scale_layout == "row"
         self.spec, self.scale_bytes = spec, word_bytes // spec.scales_per_word
         self.rows, self.groups = (outer, inner) if by_rows else (inner, outer * spec.scales_per_word)
-        strides = inner * word_bytes, word_bytes
-        self._row_stride, self._word_stride = strides if by_rows else strides[::-1]
+        self._row_stride = inner * word_bytes if by_rows else word_bytes
+        self._word_stride = word_bytes if by_rows else inner * word_bytes
         self._sequence_stride = outer * inner * word_bytes
         self._start = array.iterator.toint() + Int64(batch) * Int64(self.sequences * self._sequence_stride)
 

@@ -149,12 +149,14 @@ class ScaledMainLoop(MainLoop):
         factors.multiply(a, b, [self._partial], accumulate=False)
 
     def _promote(self, slab: int, col: int, scales: Sequence[Float32], accumulate: bool) -> None:
-        """Of every four registers, two belong to the thread's upper row and two to its lower."""
+        """Adds the scaled partial sum to its place in the accumulator, or starts the accumulator with it.
+
+        The instructions are pinned, so that the compiler cannot move them before the wait or after the
+        next wgmma. Of every four registers, two belong to the thread's upper row and two to its lower.
+        """
         total, first = self.slabs[slab], col // 2
+        text = "fma.rn.f32 $0, $1, $2, $3;" if accumulate else "mul.rn.f32 $0, $1, $2;"
         for i in range(cute.size(self._partial)):
-            term, scale = self._partial[i], scales[i // 2 % 2]
-            if accumulate:
-                text, args = "fma.rn.f32 $0, $1, $2, $3;", (term, scale, total[first + i])
-            else:
-                text, args = "mul.rn.f32 $0, $1, $2;", (term, scale)
-            total[first + i] = assembly.effect(text, [Float32], *args)[0]
+            so_far = [total[first + i]] if accumulate else []
+            scale = scales[i // 2 % 2]
+            total[first + i] = assembly.effect(text, [Float32], self._partial[i], scale, *so_far)[0]
