@@ -70,9 +70,11 @@ _MODULES = {
     "inline_ptx": "ops.gemm.inline_ptx",
     "linear_cross_entropy": "ops.loss.api",
     "quantize": "ops.quantize",
-} | {name: "ops.norm.api" for name in __all__ if name.endswith("_norm")}
-_FORMS = ("gated_rms_norm", "rms_norm_add", "rotary_rms_norm", "sandwich_rms_norm")
-_MODULES |= dict.fromkeys(_FORMS, "ops.forms.api")
+}
+_MODULES |= {name: "ops.norm.api" for name in __all__ if name.endswith("_norm")}
+_MODULES |= dict.fromkeys(
+    ("gated_rms_norm", "rms_norm_add", "rotary_rms_norm", "sandwich_rms_norm"), "ops.forms.api"
+)
 
 if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
 

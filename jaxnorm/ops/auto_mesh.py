@@ -175,9 +175,12 @@ def _split(call: KernelCall, found: Sequence[Axes | None], sizes: Any, strict: b
     # A sum, such as a weight's gradient, is sharded like that weight and says nothing about the rows.
     leaders = [result for result in results if cuttable <= set(result[0].factors)]
 
+    def rank(array: tuple[Buffer, Axes]) -> tuple[bool, int]:
+        return cuttable <= set(array[0].factors), math.prod(array[0].shape)
+
     split: dict[str, tuple[str, ...]] = {}
     for side in (leaders, operands):
-        for buffer, sharded in sorted(side, key=lambda array: -math.prod(array[0].shape)):
+        for buffer, sharded in sorted(side, key=rank, reverse=True):
             for factor, extent, axes in zip(buffer.factors, buffer.shape, sharded, strict=True):
                 # The padding of uneven shards holds garbage, which must stay out of sums.
                 is_summed = any(factor not in result.factors for result in call.results)

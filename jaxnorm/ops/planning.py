@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -78,12 +79,14 @@ def plan(op: "Op", types: Any, target: Target) -> Plan:
 def likely_target() -> Target:
     """A guess at the target while tracing, for an op that must choose between forms that are all right.
 
-    It is this process's GPU, or the one that `JAXNORM_CUDA_ARCH` names, and else JAX's default platform.
+    It is the GPU that `JAXNORM_CUDA_ARCH` names, or else JAX's default device.
     """
-    has_gpu = not choice.load("cuda").unavailable()
+    default = jax.config.values["jax_default_device"] or jax.default_backend()
+    platform = getattr(default, "platform", default)
+    if (platform == "gpu" or os.environ.get("JAXNORM_CUDA_ARCH")) and not choice.load("cuda").unavailable():
+        platform = choice.KERNEL_BACKENDS["cuda"].platforms[0]
     mesh = jax.sharding.get_abstract_mesh()
     devices = math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
-    platform = choice.KERNEL_BACKENDS["cuda"].platforms[0] if has_gpu else jax.default_backend()
     return Target(platform, devices, auto_mesh.why_hidden())
 
 
