@@ -25,8 +25,9 @@ class Oracle:
         if "residual" in arrays:
             v = v + arrays["residual"]
         self.stream = v
+        self.is_narrow = dtype.itemsize == 2 and "residual" not in arrays
         if options.get("round_residual"):
-            v = Bounded.of(returned_stream)
+            v, self.is_narrow = Bounded.of(returned_stream), returned_stream.itemsize == 2
 
         self.normalised = v
         centred, self.mean, variance = self._centre(v) if center else (v, None, (v * v).mean(self.axes))
@@ -73,6 +74,8 @@ class Oracle:
         rough_mean = first.value + first.error
         deviation = v - rough_mean
         correction = deviation.mean(self.axes)
+        if self.is_narrow:  # 16-bit values need no correction, so a back end may keep the first mean
+            correction = Bounded(correction.value, correction.error + first.error)
         variance = (deviation * deviation).mean(self.axes) - correction * correction
         return deviation - correction, correction + rough_mean, variance
 

@@ -106,6 +106,12 @@ def test_a_constant_row_is_centred_to_zero(backend, width):
     np.testing.assert_allclose(dx, 1000 * (dy - dy.mean(-1, keepdims=True)), atol=1e-3)
 
 
+@pytest.mark.parametrize(("dtype", "width"), [(BF16, 4100), (BF16, 200008), (F16, 20008)], ids=str)
+def test_a_constant_16_bit_row_is_centred_to_zero(backend, dtype, width):
+    x = np.repeat(np.array([[1004], [-0.7], [33333.3]], dtype), width, axis=1)
+    np.testing.assert_array_equal(jaxnorm.layer_norm(x, backend=backend).astype(F32), 0)
+
+
 def test_the_mean_may_lie_between_two_floats(backend):
     x = np.tile([np.float32(1000.1), np.nextafter(np.float32(1000.1), np.float32(2000))], 384)
     expected = np.tile([-1, 1], 384) * 2.0**-15 / np.sqrt(2.0**-30 + 1e-6)

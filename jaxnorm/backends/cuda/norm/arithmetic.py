@@ -20,8 +20,12 @@ def scaled(values: Vector, factor: float) -> Vector:
 def divided(total: Float32, count: int) -> Float32:
     """`total / count`, exact where float32 can hold it. One Newton step costs less than a division."""
     estimate = total * Float32(1 / count)
-    remainder = pure("fma.rn.f32 $0, $1, $2, $3;", Float32, estimate, Float32(-count), total)
-    return estimate + remainder * Float32(1 / count)
+    return _fused(_fused(estimate, Float32(-count), total), Float32(1 / count), estimate)
+
+
+def _fused(a: Float32, b: Float32, c: Float32) -> Float32:
+    """`a * b + c` with one rounding."""
+    return pure("fma.rn.f32 $0, $1, $2, $3;", Float32, a, b, c)
 
 
 def weighted(values: Vector, weight: Packed | None, spec: NormSpec) -> Vector:

@@ -7,7 +7,7 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Uint32
+from cutlass import BFloat16, Float16, Float32, Float64, Uint32
 from cutlass.memory import SmemAllocator
 
 from jaxnorm.backends.cuda import control
@@ -21,6 +21,7 @@ from jaxnorm.backends.cuda.ptx.vectors import Packed, Vector
 from jaxnorm.spec.norm import ForwardInputs, ForwardOutputs, NormSpec, Rows
 
 Chunks = Callable[[int], Vector]  # a row, by chunk
+_EXACT_TERMS = {BFloat16: 2**16, Float16: 2**13}  # how many equal values float32 adds without rounding
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Forward:
 
         row_sums.join()
         if spec.center:
-            v, mean, squares = _centre(partition, row_sums, v)
+            v, mean, squares = _centre(partition, row_sums, v, self._prenorm_dtype(inputs))
         else:
             squares = row_sums(0, add_all(c * c for c in map(v, partition.chunks)))[0]
         rstd = cute.math.rsqrt(squares * Float32(1 / tiling.width) + Float32(spec.eps))
@@ -115,6 +116,12 @@ class Forward:
             v = v + reader.read("residual", 0, chunk)
         return arithmetic.rounded(v, outputs.new_residual.dtype) if self.spec.round_residual else v
 
+    def _prenorm_dtype(self, inputs: ForwardInputs[Any]) -> Any:
+        """The narrowest type that holds the value to normalise."""
+        if inputs.residual is None:
+            return inputs.x.dtype
+        return element_type(self.spec.residual_dtype) if self.spec.round_residual else Float32
+
     def _parameter_row(self, extents: Extents, row: Row) -> Row:
         outer = row.index // (extents.shared * extents.inner) if self.rows.outer_rank else 0
         inner = row.index % extents.inner if self.rows.inner_rank else 0
@@ -128,25 +135,37 @@ class Forward:
         return y if bias is None else y + bias.unpack()
 
 
-def _centre(partition: ThreadPartition, row_sums: RowSums, v: Chunks) -> tuple[Chunks, Float32, Float32]:
+def _centre(
+    partition: ThreadPartition, row_sums: RowSums, v: Chunks, dtype: Any
+) -> tuple[Chunks, Float32, Float32]:
     """The centred row, its mean and its sum of squares.
 
-    The first mean is a few roundings off, which `rstd` would magnify in a nearly constant row. So the
-    reduction of the squares also sums the deviations from it, and their mean corrects it.
+    A sum that rounds leaves the mean a few places off, which `rstd` would magnify in a nearly constant row.
+    Such a row of 16-bit values adds up exactly: in float32 or, if it is very wide, with its warps' sums in
+    float64. For float32 values, the second reduction also sums the deviations, and their mean corrects it.
     """
-    width = partition.tiling.width
-    rough_mean = arithmetic.divided(row_sums(0, add_all(map(v, partition.chunks)))[0], width)
+    width, chunks = partition.tiling.width, partition.chunks
+    partial = add_all(map(v, chunks))
+    if dtype is Float32 or width <= _EXACT_TERMS[dtype]:
+        mean = row_sums(0, partial)[0] / Float32(width)
+    else:
+        mean = Float32(row_sums(0, partial, dtype=Float64)[0] * Float64(1 / width))
+    deviation = functools.partial(_less, partition, v, mean)
+    if dtype is not Float32:
+        return deviation, mean, row_sums(1, add_all(d * d for d in map(deviation, chunks)))[0]
 
-    def deviation(chunk: int) -> Vector:  # zeros past the row's end stay zero
-        return v(chunk) - control.select(partition.inside(chunk), rough_mean, Float32(0))
-
-    sums = products = None
-    for d in map(deviation, partition.chunks):
-        sums, products = (d, d * d) if sums is None else (sums + d, products + d * d)
-    total, squares = row_sums(1, sums, products)
+    excess = squares = None
+    for d in map(deviation, chunks):
+        excess, squares = (d, d * d) if excess is None else (excess + d, squares + d * d)
+    total, squares = row_sums(1, excess, squares)
     correction = arithmetic.divided(total, width)
     squares = cute.arch.fmax(squares - correction * total, Float32(0), nan=True)
-    return lambda chunk: deviation(chunk) - correction, rough_mean + correction, squares
+    return lambda chunk: deviation(chunk) - correction, mean + correction, squares
+
+
+def _less(partition: ThreadPartition, v: Chunks, mean: Float32, chunk: int) -> Vector:
+    """Zeros past the row's end stay zero."""
+    return v(chunk) - control.select(partition.inside(chunk), mean, Float32(0))
 
 
 @cute.kernel

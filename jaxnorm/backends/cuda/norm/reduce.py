@@ -56,7 +56,8 @@ class RowSums:
         if self._partition.tiling.cluster > 1:
             cute.arch.cluster_wait()
 
-    def __call__(self, turn: Any, *partials: Vector) -> list[Float32]:
+    def __call__(self, turn: Any, *partials: Vector, dtype: Any = Float32) -> list[Any]:
+        """The warps' sums are added up in `dtype`."""
         lanes = min(self._partition.tiling.threads, WARP)
         sums = [across_lanes(_tree_sum(vectors.elements_of(partial)), lanes) for partial in partials]
         if self._posts <= 1:
@@ -66,7 +67,7 @@ class RowSums:
             self._post_in_block(mailboxes, sums)
         else:
             self._post_in_cluster(mailboxes, sums, turn)
-        return [self._total(mailboxes[None, index]) for index in range(len(sums))]
+        return [self._total(mailboxes[None, index], dtype) for index in range(len(sums))]
 
     def _init_arrivals(self) -> None:
         for turn in range(2):
@@ -96,15 +97,15 @@ class RowSums:
         control.when(peer < partition.tiling.cluster, post)
         cute.arch.mbarrier_wait(arrivals, Int32(turn // 2 % 2))
 
-    def _total(self, posts: cute.Tensor) -> Float32:
+    def _total(self, posts: cute.Tensor, dtype: Any) -> Any:
         if self._posts <= 16:  # a few broadcast reads are quicker than another five shuffles
-            return _tree_sum([posts[index] for index in range(self._posts)])
+            return _tree_sum([dtype(posts[index]) for index in range(self._posts)])
         mine = []
         for start in range(0, self._posts, WARP):
             index = cute.arch.lane_idx() + start
             exists = start + WARP <= self._posts or index < self._posts
             mine.append(control.select(exists, posts[control.select(exists, index, Int32(0))], Float32(0)))
-        return across_lanes(_tree_sum(mine), WARP)
+        return across_lanes(_tree_sum([dtype(post) for post in mine]), WARP)
 
 
 def column_sum_bytes(tiling: Tiling, chunks: int) -> int:
