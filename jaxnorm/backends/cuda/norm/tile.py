@@ -12,7 +12,7 @@ from cutlass import Int32, Int64, Uint32
 
 from jaxnorm.backends.cuda import control
 from jaxnorm.backends.cuda.control import Predicate
-from jaxnorm.backends.cuda.norm.config import LINE_BYTES, SMALLEST_COPY_BYTES, Tiling
+from jaxnorm.backends.cuda.norm.config import LINE_BYTES, SMALLEST_COPY_BYTES, WARP, Tiling
 from jaxnorm.backends.cuda.ptx import vectors
 from jaxnorm.backends.cuda.ptx.vectors import Packed, Vector
 from jaxnorm.spec.norm import Rows
@@ -140,8 +140,9 @@ class RowReader:
     """Reads a thread's part of the rows `row_at(0)`, `row_at(1)`, ... of several arrays.
 
     With stages, asynchronous copies run that many steps ahead, through a ring in shared memory. A thread
-    copies just what it will read itself, so the ring needs no barrier. Without, reads go to global memory,
-    as do those that are too small for an asynchronous copy.
+    copies just what it will read itself, so the ring needs no barrier. Only a row's statistic is copied by
+    one lane for its warp, since lanes that copy from one address take turns. Without stages, reads go to
+    global memory, as do those that are too small for an asynchronous copy.
     """
 
     def __init__(
@@ -153,6 +154,7 @@ class RowReader:
     ) -> None:
         self._partition, self._row_at, self._stages = partition, row_at, partition.tiling.stages
         self._steps, self._arrays = steps, arrays
+        self._lanes = min(partition.tiling.threads, WARP)  # of a warp, on one row
         self._offsets: dict[Hashable, int] = {}  # within a stage
         self._stage_bytes = 0
         for name, source in arrays.items():
@@ -173,6 +175,7 @@ class RowReader:
         """Waits for the oldest step in flight."""
         if self._stages:
             cute.arch.cp_async_wait_group(self._stages - 1)
+            self._share_statistics()
 
     def read(self, name: Hashable, step: Any, chunk: int = 0) -> Vector:
         return self.read_packed(name, step, chunk).unpack()
@@ -185,7 +188,12 @@ class RowReader:
     def release(self, step: Any) -> None:
         """Refills the stage of `step`, which must not be read again."""
         if self._stages:
+            self._share_statistics()
             self._request(step + self._stages)
+
+    def _share_statistics(self) -> None:
+        if any(self._arrays[name].partition is None for name in self._offsets):
+            cute.arch.sync_warp()
 
     def _request(self, step: Any) -> None:
         control.when(step < self._steps, lambda: self._copy(step))
@@ -197,11 +205,15 @@ class RowReader:
             source = self._arrays[name]
             for chunk in source.chunks:
                 address, live = source.locate(row, chunk)
-                vectors.copy_async(self._shared_address(name, step, chunk), address, source.bytes, live)
+                copies = source.partition is not None or self._partition.thread % self._lanes == 0
+                vectors.copy_async(
+                    self._shared_address(name, step, chunk), address, source.bytes, live, copies
+                )
 
     def _shared_address(self, name: Hashable, step: Any, chunk: int) -> Int32:
         size, partition = self._arrays[name].bytes, self._partition
-        own = self._ring + Int32(step % self._stages) * self._stage_bytes + Int32(partition.thread) * size
+        place = partition.thread if self._arrays[name].partition else partition.thread // self._lanes
+        own = self._ring + Int32(step % self._stages) * self._stage_bytes + Int32(place) * size
         return own + (self._offsets[name] + chunk * partition.tiling.block_threads * size)
 
 

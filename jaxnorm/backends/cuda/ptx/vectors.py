@@ -84,14 +84,14 @@ def store_bits(address: Int64, bits: Int32, size: int, live: Predicate) -> None:
     _emit(f"st.global.b{8 * size} [{{$r0}}], {{$r1}};", [address, bits], live)
 
 
-def copy_async(shared: Int32, source: Int64, size: int, live: Predicate) -> None:
-    """Starts a copy of 4, 8, 16 or 32 bytes to shared memory. Where not `live`, it writes zeros instead."""
+def copy_async(shared: Int32, source: Int64, size: int, live: Predicate, copies: Predicate = True) -> None:
+    """Where `copies`, starts a copy of 4 to 32 bytes to shared memory: of zeros, where not `live`."""
     cache = "cg" if size == 16 else "ca"  # only 16-byte copies may bypass L1, and two of them share a sector
     piece = min(size, 16)
     code = f"cp.async.{cache}.shared.global [{{$r0}}], [{{$r1}}], {piece}{'' if live is True else ', {$r2}'};"
     bytes_read = [] if live is True else [select(live, Int32(piece), Int32(0))]
     for offset in range(0, size, piece):
-        _emit(code, [shared + offset, source + offset, *bytes_read], True)
+        _emit(code, [shared + offset, source + offset, *bytes_read], copies)
 
 
 def prefetch_line(address: Int64, live: Predicate) -> None:
