@@ -1,12 +1,13 @@
 """The suites by name."""
 
-from benchmarks import auto, costs, fold, fp8, fp8_gemm, fuse, gemm, norm
+from benchmarks import auto, costs, fold, forms, fp8, fp8_gemm, fuse, gemm, norm
 
 SUITES = {
     "forward": norm.forward,
     "backward": norm.backward,
     "training": norm.training,
     "small": norm.small,
+    "forms": forms.suite,
     "fp8": fp8.suite,
     "gemm": gemm.suite,
     "auto": auto.suite,

@@ -122,7 +122,9 @@ class RowSteps:
             case "reduce_sum":
                 return self._sum(source, params["axes"], roles)
             case "slice":
-                cut = [a for a, extent in enumerate(source.shape) if extent != value.shape[a]] or [0]
+                cut = [a for a, extent in enumerate(source.shape) if extent != value.shape[a]] or [
+                    len(roles) - 1
+                ]
                 if len(cut) == 1:
                     stride = params["strides"][cut[0]] if params["strides"] else 1
                     return self._slice(source, roles, cut[0], params["start_indices"][cut[0]], stride)

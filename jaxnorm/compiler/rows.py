@@ -24,7 +24,7 @@ from jaxnorm.compiler.row_steps import (
 )
 from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.program import Step
-from jaxnorm.spec.row_program import RowProgram, RowType, Store
+from jaxnorm.spec.row_program import RowProgram, Store
 
 _FREE = (*RESHAPES, "convert_element_type")  # XLA merges these into whatever reads their results
 _MAX_OPERATIONS = 400  # each is unrolled over a thread's elements
@@ -59,25 +59,27 @@ def translate_rows(graph: Graph, fp8: Fp8 | None = None, fast_math: bool = False
     translator = _Translator(graph, operations, fast_math)
     quantized = translator.result(graph.outputs[0]).store if fp8 else None
     outputs = graph.outputs[1:] if fp8 and not fp8.keep_unquantized else graph.outputs
-    stores, column_sums = translator.results(outputs)
-    if not stores and not column_sums and not quantized:
+    stores, sums = translator.results(outputs)
+
+    roots = [*(result.store for result in stores + sums), *([quantized] if quantized else [])]
+    steps, numbers, operands = _live(translator.steps, [store.step for store in roots])
+    reads_every_row = any(set(translator.steps.row_axes) <= set(placed.roles) for placed in operands)
+    if not (stores or quantized or (sums and reads_every_row)):
         raise Unsupported("no result needs a pass over the rows")
 
-    roots = [*(result.store for result in stores + column_sums), *([quantized] if quantized else [])]
-    steps, numbers, operands = _live(translator.steps, [store.step for store in roots])
+    def renumbered(*stores: Store) -> tuple[Store, ...]:
+        return tuple(store._replace(step=numbers[store.step]) for store in stores)
 
-    def renumbered(store: Store) -> Store:
-        return store._replace(step=numbers[store.step])
-
-    program = RowProgram(
-        steps,
-        tuple(placed.row_type(placed.value.dtype) for placed in operands),
-        tuple(renumbered(result.store) for result in stores),
-        tuple(renumbered(result.store) for result in column_sums),
-        quantized and renumbered(quantized),
-        fp8,
+    loaded = tuple(placed.row_type(placed.value.dtype) for placed in operands)
+    width = RowProgram(steps, loaded, renumbered(*roots), ()).width
+    if quantized and (quantized.type.columns != width or graph.outputs[0].shape[:-1] != translator.lead):
+        raise Unsupported("the kernel quantises only a result of the size of its widest operand")
+    column_sums, terms = _split_sums(sums, translator.lead, width)
+    stored, summed = (
+        renumbered(*(result.store for result in side)) for side in (stores + terms, column_sums)
     )
-    return RowTranslation(program, translator.lead, operands, stores, column_sums)
+    program = RowProgram(steps, loaded, stored, summed, quantized and renumbered(quantized)[0], fp8)
+    return RowTranslation(program, translator.lead, operands, stores + terms, column_sums)
 
 
 def only_copies(graph: Graph) -> bool:
@@ -94,11 +96,11 @@ def _is_copy(value: Value) -> bool:
 class _Translator:
     def __init__(self, graph: Graph, operations: list[Operation], fast_math: bool) -> None:
         self.graph, self.operations = graph, operations
-        self.lead, self.width = graph.inputs[0].shape[:-1], graph.inputs[0].shape[-1]
+        self.lead = graph.inputs[0].shape[:-1]
         self.steps = RowSteps(self.lead, fast_math)
 
     def results(self, outputs: Sequence[Value]) -> tuple[list[Result], list[Result]]:
-        """What the kernel stores for each row, and what it sums down the rows."""
+        """The results that have every row, and the sums down the rows."""
         sums = [self.sum_result(op, outputs) for op in self.operations if self.sums_rows(op)]
         following = {op.outputs[0] for op in self.operations if self.sums_rows(op)}
         for operation in self.operations:
@@ -107,19 +109,7 @@ class _Translator:
         stores = [self.result(value) for value in wanted if self.has_every_row(value) and not _is_copy(value)]
         self.check_small(outputs, {result.value for result in stores + sums})
         self.check_small([placed.value for placed in self.steps.operands], set())
-
-        # A block's registers hold the sums of one group of rows, so one grouping is all that it can serve.
-        full = RowType("float32", self.width)
-        candidates = [
-            s for s in sums if s.store.type[1:] == full[1:] and _is_one_run(s.shape[:-1], self.lead)
-        ]
-        shape = min((s.shape for s in candidates), key=lambda s: len(long_axes(s)), default=None)
-        column_sums = [s for s in candidates if s.shape == shape]
-        for result in sums:
-            if result not in column_sums:
-                terms = Store(result.store.step, result.store.type._replace(dtype="float32"))
-                stores.append(result._replace(store=terms))
-        return stores, column_sums
+        return stores, sums
 
     def check_small(self, wanted: Sequence[Value], known: set[Value]) -> None:
         """Raises if XLA would need a pass of its own over the rows to compute `wanted`."""
@@ -188,6 +178,18 @@ class _Translator:
             if readers[0].name not in (*RESHAPES, "reduce_sum"):
                 break
         return total
+
+
+def _split_sums(sums: list[Result], lead: Shape, width: int) -> tuple[list[Result], list[Result]]:
+    """Those that the kernel takes, and those whose terms it stores for XLA.
+
+    A block's registers hold full-width sums over one group of rows, so it can serve only one grouping.
+    """
+    fitting = [s for s in sums if s.store.type.columns == width and _is_one_run(s.shape[:-1], lead)]
+    shape = min((s.shape for s in fitting), key=lambda shape: len(long_axes(shape)), default=None)
+    taken = [s for s in fitting if s.shape == shape]
+    left = [(s, s.store.type._replace(dtype="float32")) for s in sums if s not in taken]
+    return taken, [s._replace(store=Store(s.store.step, terms)) for s, terms in left]
 
 
 def _is_one_run(summed: Shape, lead: Shape) -> bool:

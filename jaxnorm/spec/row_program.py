@@ -78,11 +78,17 @@ class RowProgram:
 
     @property
     def has_pairs(self) -> bool:
-        return any(step.op in ("pick", "join") for step in self.steps)
+        return any(step.op in ("pick", "join") for step in self.steps) or any(
+            r.repeat > 1 for r in self._rows
+        )
+
+    @property
+    def _rows(self) -> tuple[RowType, ...]:
+        return (*self.operands, *(result.type for result in self.results))
 
     @property
     def _spans(self) -> set[int]:
-        spans = {row.span for row in (*self.operands, *(result.type for result in self.results))} - {1}
+        spans = {row.span for row in self._rows} - {1}
         for step in self.steps:
             spans.update({"sum": (step.detail,), "concatenate": step.detail}.get(step.op, ()))
         return spans

@@ -7,11 +7,13 @@ import pytest
 import jaxnorm
 from jaxnorm.backends.cuda import device
 from jaxnorm.backends.cuda.norm import config
+from tests.conformance.form_harness import FormCase
 from tests.conformance.harness import BF16, F16, F32, Case
 
 pytest.importorskip("cutlass")
 
 ARCHITECTURES = ["sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a"]
+KEPT = jaxnorm.Fp8(keep_unquantized=True)
 
 
 def covering_cases(gpu):
@@ -48,6 +50,32 @@ def gpu(request, monkeypatch):
 def test_each_pass_is_one_custom_call(gpu):
     for case in covering_cases(gpu):
         assert lowered(case).count("custom_call @jaxnorm_cuda") == (2 if case.wrt else 1), case
+
+
+def lowered_form(case):
+    run = jax.jit(case.differentiate, static_argnums=2)
+    return run.trace(case.types, case.result_types, "cuda").lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize(
+    ("gpu", "case"),
+    [
+        ("sm_80", FormCase("gated_rms_norm", (5, 3, 77), weight=(3, 77))),
+        ("sm_90a", FormCase("rotary_rms_norm", (2, 5, 3, 128), table=(5, 1, 64), quantize=KEPT)),
+        ("sm_120a", FormCase("sandwich_rms_norm", (5, 20008))),
+    ],
+    indirect=["gpu"],
+    ids=str,
+)
+def test_each_pass_of_a_form_is_one_custom_call(gpu, case):
+    assert lowered_form(case).count("custom_call @jaxnorm_cuda") == 2
+
+
+def test_new_leading_extents_compile_no_form(gpu):
+    lowered_form(FormCase("rotary_rms_norm", (2, 5, 3, 16), table=(5, 1, 8), wrt=()))
+    compiles = jaxnorm.cache_info().compiles
+    assert "jaxnorm_cuda" in lowered_form(FormCase("rotary_rms_norm", (7, 9, 4, 16), table=(9, 1, 8), wrt=()))
+    assert jaxnorm.cache_info().compiles == compiles
 
 
 def test_a_new_row_count_compiles_nothing(gpu):

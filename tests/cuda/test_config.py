@@ -1,8 +1,10 @@
 """Every launch configuration is one that its GPU can run."""
 
 import dataclasses
+import functools
 import itertools
 
+import jax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,6 +13,13 @@ import jaxnorm
 from jaxnorm.backends.cuda import device
 from jaxnorm.backends.cuda.device import DEVICES
 from jaxnorm.backends.cuda.norm import config
+from jaxnorm.backends.cuda.rows import config as row_config
+from jaxnorm.backends.cuda.rows.axes import Axes
+from jaxnorm.backends.reference import forms
+from jaxnorm.compiler.graph import Graph
+from jaxnorm.compiler.rows import translate_rows
+from jaxnorm.spec.norm import Rows
+from tests.conformance.harness import BF16, F32
 
 each_gpu = pytest.mark.parametrize("gpu", DEVICES.values(), ids=lambda gpu: gpu.arch)
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
@@ -87,3 +96,30 @@ def test_per_head_weights_keep_a_worker_for_each_multiprocessor():
         for grouped in (False, True)
     ]
     assert workers[0] < workers[1] == gpu.multiprocessors
+
+
+@pytest.mark.parametrize("capability", [86, 90])
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_the_row_kernels_tilings_fit(capability, dtype):
+    def sandwich(x, residual, weight):
+        norm = functools.partial(forms.rms_norm, eps=1e-6, weight_offset=0)
+        wide = (array.astype(F32) for array in (x, residual, weight, weight))
+        return [result.astype(dtype) for result in forms.sandwich(norm, *wide)]
+
+    def gradients(x, residual, weight, *cotangents):
+        return jax.vjp(sandwich, x, residual, weight)[1](list(cotangents))
+
+    gpu = DEVICES[capability]
+    for width in (24, 77, 1152, 4096, 5376, 16384, 20480 * gpu.max_cluster):
+        x, weight = (jax.ShapeDtypeStruct((rows, width), dtype) for rows in (9, 1))
+        for graph in (Graph(sandwich, x, x, weight), Graph(gradients, x, x, weight, x, x)):
+            program, _, operands, *_ = translate_rows(graph)
+            varies = tuple((placed.shape(1)[0] > 1,) for placed in operands)
+            tiling = row_config.choose(program, Axes(varies, Rows(), 0), gpu).tiling
+            copied = tiling.vector * dtype.itemsize >= 4
+            ring = copied * tiling.stages * tiling.block_threads * tiling.elements * dtype.itemsize * 4
+            assert tiling.blocks * (ring + 2048) <= gpu.shared_bytes
+            assert tiling.block_threads % 32 == 0
+            assert tiling.block_threads * tiling.blocks <= 1536
+            assert tiling.cluster <= gpu.max_cluster
+            assert tiling.rows == 1 or tiling.cluster == 1

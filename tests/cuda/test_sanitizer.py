@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import jaxnorm
+from tests.conformance.form_harness import FormCase, check_form
 from tests.conformance.harness import F16, F32, Case, check
 
 pytestmark = pytest.mark.gpu
@@ -25,6 +26,13 @@ CASES = {
     ],
     "refilled": [Case("rms_norm", (600, 4096)), Case("layer_norm", (800, 4096), bias=True)],
     "clustered": [Case("fused_add_layer_norm", (300, 20008), bias=True)],
+    "forms": [
+        FormCase("gated_rms_norm", (600, 4096), gate_first=True),
+        FormCase("rms_norm_add", (7, 769), F16),
+        FormCase("sandwich_rms_norm", (150, 20008)),
+        FormCase("rotary_rms_norm", (2, 77, 3, 128), table=(77, 1, 32), quantize=_PACKED),
+        FormCase("rotary_rms_norm", (77, 3, 24), table=(77, 1, 12), weight=(3, 24), interleaved=True),
+    ],
 }
 
 
@@ -46,5 +54,5 @@ def test_the_sanitizer_is_content(tool, verdict, kind):
 
 if __name__ == "__main__":
     for case in CASES[sys.argv[1]]:
-        check(case, "cuda")
+        (check_form if isinstance(case, FormCase) else check)(case, "cuda")
     print(f"checked {len(CASES[sys.argv[1]])} cases")

@@ -34,11 +34,16 @@ def swiglu_then_norm(x, scale):
     return [(hidden / jnp.sqrt((hidden * hidden).sum(-1, keepdims=True))).reshape(-1), hidden.sum()]
 
 
+def widening(x, weight):
+    return [jnp.concatenate([x * weight, jnp.tanh(x)], -1)]
+
+
 CASES = [
     (layer_norm, [(16, 16), (16,), (16,)]),  # square, so that shapes alone cannot tell rows from columns
     (rotate_half, [(2, 5, 3, 16), (5, 8)]),
     (strided_pairs, [(5, 3, 16), (5, 1, 8)]),
     (swiglu_then_norm, [(7, 32), (7,)]),
+    (widening, [(7, 16), (16,)]),
 ]
 
 
@@ -70,6 +75,7 @@ def test_a_weights_gradient_is_summed_and_cast_in_the_kernel():
         (lambda x: [x * x.reshape(-1, 4).sum(-1).repeat(4).reshape(x.shape)], "reshape may only"),
         (lambda x: [jnp.concatenate([x[4:], x[:4]]) * x], "a run of the last axis"),
         (lambda x: [x > 0], "reads or writes bool"),
+        (lambda x: [(jnp.ones_like(x) * 2).sum(0)], "no result needs a pass"),
         (lambda x: [x], "no result needs a pass"),
     ],
 )

@@ -10,7 +10,7 @@ They share these keywords, which mean what they do in `rms_norm`:
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypedDict, Unpack, overload
 
 import jax
 from jax.typing import ArrayLike, DTypeLike
@@ -18,9 +18,46 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxnorm.backends.reference import forms as reference
 from jaxnorm.ops import checks
 from jaxnorm.ops.forms.arguments import Options, call
+from jaxnorm.ops.quantized import Quantized
 from jaxnorm.spec.fp8 import Fp8
 
 
+class _Keywords(TypedDict, total=False):
+    """For the overloads, which tell type checkers that only `quantize` makes a `Quantized`."""
+
+    eps: float
+    weight_offset: float
+    out_dtype: DTypeLike | None
+    backend: str | None
+
+
+class _GatedKeywords(_Keywords, total=False):
+    activation: Callable[[jax.Array], jax.Array]
+    gate_first: bool
+
+
+class _RotaryKeywords(_Keywords, total=False):
+    interleaved: bool
+
+
+@overload
+def gated_rms_norm(
+    x: ArrayLike,
+    gate: ArrayLike,
+    weight: ArrayLike | None = None,
+    *,
+    quantize: None = None,
+    **options: Unpack[_GatedKeywords],
+) -> jax.Array: ...
+@overload
+def gated_rms_norm(
+    x: ArrayLike,
+    gate: ArrayLike,
+    weight: ArrayLike | None = None,
+    *,
+    quantize: Fp8,
+    **options: Unpack[_GatedKeywords],
+) -> Quantized: ...
 def gated_rms_norm(
     x: ArrayLike,
     gate: ArrayLike,
@@ -54,6 +91,24 @@ def gated_rms_norm(
     return call("gated_rms_norm", reference.gated, arrays, options, **settings)[0]
 
 
+@overload
+def rms_norm_add(
+    x: ArrayLike,
+    residual: ArrayLike,
+    weight: ArrayLike | None = None,
+    *,
+    quantize: None = None,
+    **options: Unpack[_Keywords],
+) -> jax.Array: ...
+@overload
+def rms_norm_add(
+    x: ArrayLike,
+    residual: ArrayLike,
+    weight: ArrayLike | None = None,
+    *,
+    quantize: Fp8,
+    **options: Unpack[_Keywords],
+) -> Quantized: ...
 def rms_norm_add(
     x: ArrayLike,
     residual: ArrayLike,
@@ -80,6 +135,26 @@ def rms_norm_add(
     return call("rms_norm_add", reference.added, arrays, options)[0]
 
 
+@overload
+def sandwich_rms_norm(
+    x: ArrayLike,
+    residual: ArrayLike,
+    post_weight: ArrayLike | None,
+    weight: ArrayLike | None,
+    *,
+    quantize: None = None,
+    **options: Unpack[_Keywords],
+) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def sandwich_rms_norm(
+    x: ArrayLike,
+    residual: ArrayLike,
+    post_weight: ArrayLike | None,
+    weight: ArrayLike | None,
+    *,
+    quantize: Fp8,
+    **options: Unpack[_Keywords],
+) -> tuple[Quantized, jax.Array]: ...
 def sandwich_rms_norm(
     x: ArrayLike,
     residual: ArrayLike,
@@ -109,6 +184,26 @@ def sandwich_rms_norm(
     return y, new_residual
 
 
+@overload
+def rotary_rms_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None,
+    cos: ArrayLike,
+    sin: ArrayLike,
+    *,
+    quantize: None = None,
+    **options: Unpack[_RotaryKeywords],
+) -> jax.Array: ...
+@overload
+def rotary_rms_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None,
+    cos: ArrayLike,
+    sin: ArrayLike,
+    *,
+    quantize: Fp8,
+    **options: Unpack[_RotaryKeywords],
+) -> Quantized: ...
 def rotary_rms_norm(
     x: ArrayLike,
     weight: ArrayLike | None,

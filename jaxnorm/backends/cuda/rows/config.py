@@ -1,7 +1,7 @@
 """The row kernel's launch configuration, as a pure function of the program and the GPU."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxnorm.spec.row_program import RowProgram, RowType
 
 _MOST_THREADS = 512  # of a block, so that each can have 128 registers
 _MOST_ELEMENTS = 40  # of a row in one thread, which holds them all in registers
-_USUAL_ELEMENTS = 16
+_STAGE_BYTES = 24 * 1024  # of the rows that a multiprocessor's blocks work on at one time
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,10 @@ class RowConfig:
 def choose(program: RowProgram, axes: Axes, gpu: Device) -> RowConfig:
     """Raises `Unsupported` if no tiling suits the program."""
     full = [row for row, varies in zip(program.operands, axes.varies, strict=True) if all(varies)]
-    tiling = partitioned(program, full, gpu, _USUAL_ELEMENTS)
-    if program.column_sums:
-        streamed = [row for index, row in enumerate(program.operands) if axes.is_streamed(index)]
-        return _persistent(tiling, program, streamed, gpu)
-    return RowConfig(_one_tile(tiling, program, full, gpu))
+    if not program.column_sums:
+        return RowConfig(_one_tile(partitioned(program, full, gpu, 16), program, full, gpu))
+    streamed = [row for index, row in enumerate(program.operands) if axes.is_streamed(index)]
+    return _persistent(program, full, streamed, gpu)
 
 
 def partitioned(program: RowProgram, full: Sequence[RowType], gpu: Device, elements: int) -> Tiling:
@@ -74,22 +73,41 @@ def _one_tile(tiling: Tiling, program: RowProgram, full: Sequence[RowType], gpu:
     blocks = min(config.REGISTERS // max(32, registers), config.THREADS) // tiling.block_threads
     row_bytes = [row.columns * _itemsize(row) for row in full if row.span > 1]
     # A kernel that reads more than it writes keeps enough loads in flight, and is 3% slower with a prefetch.
-    writes_most = sum(store.type.columns * _itemsize(store.type) for store in program.stores) >= sum(
-        row_bytes
-    )
+    writes_most = _row_bytes(store.type for store in program.stores) >= sum(row_bytes)
     is_aligned = row_bytes and all(size % config.LINE_BYTES == 0 for size in row_bytes)
     prefetches = writes_most and is_aligned and gpu.capability == 90  # measured on Hopper alone
     ahead = math.ceil(config.PREFETCH_BYTES / (tiling.rows * sum(row_bytes))) if prefetches else 0
     return replace(tiling, blocks=max(1, blocks), prefetch=ahead)
 
 
-def _persistent(tiling: Tiling, program: RowProgram, streamed: Sequence[RowType], gpu: Device) -> RowConfig:
-    tiling = replace(tiling, rows=max(1, 256 // tiling.threads))
-    stage_bytes = _bytes(streamed, tiling) * tiling.block_threads + 16 * len(streamed)
-    stages = min(2, (gpu.shared_bytes - config.RESERVED_SHARED_BYTES) // stage_bytes)
-    registers = tiling.elements * (_held_values(program) + 2 * len(program.column_sums) + 3)
-    rereads = stages > 0 and registers > min(255, config.REGISTERS // tiling.block_threads)
-    return RowConfig(replace(tiling, stages=stages), rereads)
+def _persistent(
+    program: RowProgram, full: Sequence[RowType], streamed: Sequence[RowType], gpu: Device
+) -> RowConfig:
+    """Several small blocks hide each other's reductions, and together keep two stages of rows in flight."""
+    held = _held_values(program)
+    tiling = partitioned(program, full, gpu, 16)
+    if held >= 3 and tiling.threads <= _MOST_THREADS // 2 and tiling.cluster == 1:
+        halved = partitioned(program, full, gpu, 8)
+        tiling = halved if (halved.vector, halved.cluster) == (tiling.vector, 1) else tiling
+    tiling = replace(tiling, rows=max(1, 128 // tiling.threads))
+
+    registers = tiling.elements * (held + 2 * len(program.column_sums) + 3) + 32
+    tile_bytes = max(1, tiling.rows * _row_bytes(full) // tiling.cluster)
+    stage_bytes = _bytes(streamed, tiling) * tiling.block_threads + 16 * len(streamed) + 1
+    sums_bytes = 4 * tiling.elements * tiling.block_threads
+    shared_bytes = gpu.shared_bytes - config.RESERVED_SHARED_BYTES
+    blocks = min(
+        round(_STAGE_BYTES / tile_bytes),
+        config.REGISTERS // (min(registers, 255) * tiling.block_threads),
+        gpu.shared_bytes // (max(3 * stage_bytes, sums_bytes) + config.RESERVED_SHARED_BYTES),
+    )
+    blocks = max(1, blocks)
+    spills = registers > min(255, config.REGISTERS // tiling.block_threads)
+    rereads = spills or (blocks == 1 and max(program.rounds) == 1)  # the latter is 7% faster on an H200
+    # A stage that is read again is refilled later, so it takes one more to keep as much in flight.
+    wanted = 3 if blocks * tile_bytes < (1.5 if rereads else 0.75) * _STAGE_BYTES else 2
+    stages = min(wanted, shared_bytes // stage_bytes)
+    return RowConfig(replace(tiling, blocks=blocks, stages=stages), rereads and stages > 0)
 
 
 def _held_values(program: RowProgram) -> int:
@@ -108,6 +126,10 @@ def _bytes(rows: Sequence[RowType], tiling: Tiling) -> int:
     """Of one thread's part of these rows."""
     columns = (math.ceil(row.span / tiling.chunk_width) * tiling.vector // row.repeat for row in rows)
     return sum(4 if row.span == 1 else n * _itemsize(row) for row, n in zip(rows, columns, strict=True))
+
+
+def _row_bytes(rows: Iterable[RowType]) -> int:
+    return sum(row.columns * _itemsize(row) for row in rows)
 
 
 def _itemsize(row: RowType) -> int:

@@ -52,7 +52,7 @@ class Interpreter:
             return None
         inside, elements = partition.inside(chunk), range(chunk * self._vector, (chunk + 1) * self._vector)
         return vectors.vector_of(
-            [control.select(inside, self._value(*step.args, e), Float32(0)) for e in elements]
+            [control.select(inside, self._value(step.args[0], e), Float32(0)) for e in elements]
         )
 
     def forget(self) -> None:

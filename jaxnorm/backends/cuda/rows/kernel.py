@@ -28,7 +28,7 @@ from jaxnorm.backends.cuda.ptx import vectors
 from jaxnorm.backends.cuda.ptx.vectors import Packed, Vector
 from jaxnorm.backends.cuda.rows.axes import Axes
 from jaxnorm.backends.cuda.rows.interpreter import Interpreter
-from jaxnorm.spec.row_program import RowProgram, RowType
+from jaxnorm.spec.row_program import RowProgram, RowType, Store
 
 
 class Outputs(NamedTuple):
@@ -53,7 +53,7 @@ class RowKernel:
     program: RowProgram
     axes: Axes
     tiling: Tiling
-    rereads: bool
+    rereads: bool  # see RowConfig
     resident_workers: int
     pdl: bool
 
@@ -167,9 +167,7 @@ class _Thread:
                         terms[total] = terms[total] + more if chunk else more
                 for store, array in zip(program.stores, self.outputs.stores, strict=True):
                     if program.rounds[store.step] == round:
-                        self.store(
-                            array, store.type, row, chunk, functools.partial(values.chunk, store, chunk)
-                        )
+                        self.store(array, row, values, store, chunk)
                 for store, own in zip(program.column_sums, sums, strict=True):
                     if program.rounds[store.step] == round:
                         _accumulate(own[chunk], values.chunk(store, chunk), row)
@@ -185,14 +183,12 @@ class _Thread:
         if quantizer:
             quantizer.store_padding()
 
-    def store(
-        self, array: cute.Pointer, type: RowType, row: Row, chunk: int, values: Callable[[], Vector]
-    ) -> None:
-        partition = self.partition_of(type)
+    def store(self, array: cute.Pointer, row: Row, values: Interpreter, store: Store, chunk: int) -> None:
+        partition = self.partition_of(store.type)
         if partition is None and chunk == 0:
-            self.partition.store_statistic(array, row, values()[0])
+            self.partition.store_statistic(array, row, values.chunk(store, chunk)[0])
         elif partition is not None and chunk in partition.chunks:
-            partition.store(array, row, chunk, values())
+            partition.store(array, row, chunk, values.chunk(store, chunk))
 
     def partition_of(self, row: RowType) -> ThreadPartition | None:
         return None if row.span == 1 else self.partition.narrowed(row.columns, row.repeat)
@@ -207,10 +203,8 @@ class _Thread:
         for axis in reversed(range(len(varies))):
             rest, position = divmod(rest, self.sizes.axes[axis]) if axis else (None, rest)
             if varies[axis]:
-                index, stride = (
-                    index + Uint32(position) * stride,
-                    stride * Uint32(self.sizes.axes[axis].divisor),
-                )
+                index += Uint32(position) * stride
+                stride *= Uint32(self.sizes.axes[axis].divisor)
         return Row(index, row.live)
 
 
@@ -226,5 +220,9 @@ def _kernel(kernel: cutlass.Constexpr, operands: Any, outputs: Any, sizes: Any) 
 
 
 def _run(kernel: RowKernel, operands: Sequence[Any], outputs: Outputs, sizes: _Sizes) -> None:
+    """Outside `_kernel`, in which CuTeDSL would make the `if` a branch at run time."""
     thread = _Thread(kernel, operands, outputs, sizes)
-    thread.run_one_tile() if sizes.deal is None else thread.run_persistently(sizes.deal)
+    if sizes.deal is None:
+        thread.run_one_tile()
+    else:
+        thread.run_persistently(sizes.deal)
