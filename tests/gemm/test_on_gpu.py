@@ -13,6 +13,7 @@ import jaxnorm
 from jaxnorm import epilogues
 from jaxnorm.backends.cuda import device
 from jaxnorm.backends.cuda.gemm import tuning
+from jaxnorm.backends.cuda.gemm.config import Tiling
 from tests.gemm import cases, test_axes, test_pairs, test_transforms
 from tests.gemm.cases import BF16, F16, F32
 from tests.gemm.test_translate import RandomEpilogue
@@ -48,6 +49,14 @@ def test_several_tiles_a_block(monkeypatch, tiling, dtype, transpose_b):
     monkeypatch.setattr(tuning, "STEP_TIMES", {tiling: (1.0, 1.0)})
     case = mixed if tiling.tile_n % 128 == 0 else cases.tiles  # two halves need 64 columns each
     run(cases.Problem(case, (3, 1056, 3088), depth=328, dtype=dtype), transpose_b=transpose_b)
+
+
+@pytest.mark.parametrize("tile_n", [128, 256])
+def test_streamed_tables(few_multiprocessors, monkeypatch, tile_n):
+    """These tiles leave too few registers for the tables, which then come by TMA."""
+    tiling = Tiling(128, tile_n, pingpong=tile_n == 128, cluster_m=2)
+    monkeypatch.setattr(tuning, "STEP_TIMES", {tiling: (1.0, 1.0)})
+    run(cases.Problem(cases.tables, (384, 640)))
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -18,8 +18,8 @@ from jaxnorm.spec.program import Bits, Matrix, Program
 STEP_TIMES = {
     Tiling(128, 192, pingpong=True, cluster_m=2): (0.449, 0.490),
     Tiling(192, 128, pingpong=True, cluster_n=2): (0.454, 0.507),
-    Tiling(128, 256, pingpong=False, cluster_m=2): (0.613, 0.647),
-    Tiling(128, 128, pingpong=True, cluster_m=2): (0.295, 0.347),
+    Tiling(128, 256, pingpong=False, cluster_m=2): (0.612, 0.653),
+    Tiling(128, 128, pingpong=True, cluster_m=2): (0.296, 0.351),
     Tiling(128, 128, pingpong=False): (0.332, 0.42),
     Tiling(64, 128, pingpong=True): (0.145, 0.321),
 }
@@ -28,7 +28,7 @@ _MEMORY_LATENCY = 1.5  # the bytes in flight that keep memory busy, over this, a
 
 # One warpgroup's epilogue.
 _INSTRUCTION = 0.96e-3
-_BOX_READ, _BOX_WRITTEN = 0.15, 0.18  # of 128 bytes a row
+_BOX_READ, _BOX_WRITTEN = 0.17, 0.18  # of 128 bytes a row
 _DIRECT_ACCESS = 0.044  # a load or store that threads make themselves
 _BOTH_WARPGROUPS = 1.45  # so much longer it takes when the other runs its own at the same time
 _INTERFERENCE = 0.58  # this part of its instructions' time delays the other's main loop
@@ -40,7 +40,10 @@ _FETCH = 2.9e-3
 # XLA. The rates are for one multiprocessor and one microsecond.
 _XLA_FLOPS = 6.2e6
 _XLA_INSTRUCTIONS = 3700  # for a whole warp, and as `instructions` counts them
-_PASS_LAUNCH = 1.3
+_XLA_LAUNCH, _PASS_LAUNCH = 1.7, 1.2
+_FULL_SPEED = 11.0  # a GEMM that could take less than this takes the geometric mean of the two
+# XLA turns a single row times a smaller matrix than this into a product and a sum, at this time an element.
+_VECTOR_ELEMENTS, _VECTOR_TIME = 10**7, 2.7e-6
 
 
 def best_config(call: GemmCall, multiprocessors: int) -> Config | None:
@@ -81,16 +84,18 @@ def xla_time(call: GemmCall, config: Config, multiprocessors: int) -> float:
     elements = _local_batch(call) * call.rows * call.cols * program.halves
     product_bytes = elements * (2 if program.product_dtype == call.dtype else 4)
     multiplying = 2 * elements * call.k / (_XLA_FLOPS * multiprocessors)
-    gemm = _LAUNCH + _overlapped(multiplying, _factor_bytes(call) + product_bytes)
+    multiplying = max(multiplying, math.sqrt(multiplying * _FULL_SPEED))
+    if call.rows == 1 and elements * call.k < _VECTOR_ELEMENTS:
+        multiplying = elements * call.k * _VECTOR_TIME
+    gemm = _XLA_LAUNCH + _overlapped(multiplying, _factor_bytes(call) + product_bytes)
     if _cublas_has(program):
         return gemm
     # XLA mostly reads the product once for a reduction, and again for the other results.
     passes = 2 if len(program.results) > 1 and any(step.op == "reduce" for step in program.steps) else 1
     per_element = instructions(config, exact_tanh=True) / config.accumulator_registers
     arithmetic = elements / 32 * per_element / (_XLA_INSTRUCTIONS * multiprocessors)
-    return (
-        gemm + passes * _PASS_LAUNCH + _overlapped(arithmetic, passes * product_bytes + _epilogue_bytes(call))
-    )
+    memory = _memory_time(passes * product_bytes + _epilogue_bytes(call))
+    return gemm + passes * _PASS_LAUNCH + max(arithmetic, memory)
 
 
 def _cublas_has(program: Program) -> bool:
@@ -103,9 +108,13 @@ def _cublas_has(program: Program) -> bool:
 
 def _overlapped(computing: float, moved_bytes: float) -> float:
     """The longer of computing and waiting for memory, and up to 30% more where the two are close."""
+    return (computing**2.7 + _memory_time(moved_bytes) ** 2.7) ** (1 / 2.7)
+
+
+def _memory_time(moved_bytes: float) -> float:
     bytes_in_flight = device.target().bytes_in_flight
     assert bytes_in_flight, "it is known for Hopper"
-    return (computing**2.7 + (moved_bytes / bytes_in_flight * _MEMORY_LATENCY) ** 2.7) ** (1 / 2.7)
+    return moved_bytes / bytes_in_flight * _MEMORY_LATENCY
 
 
 def _transfer_time(config: Config) -> float:
