@@ -30,6 +30,7 @@ _MEMORY_LATENCY = 1.5  # the bytes in flight that keep memory busy, over this, a
 _INSTRUCTION = 0.96e-3
 _BOX_READ, _BOX_WRITTEN = 0.17, 0.18  # of 128 bytes a row
 _DIRECT_ACCESS = 0.044  # a load or store that threads make themselves
+_EARLY_LOAD = 0.025
 _BOTH_WARPGROUPS = 1.45  # so much longer it takes when the other runs its own at the same time
 _INTERFERENCE = 0.58  # this part of its instructions' time delays the other's main loop
 # The unrolled epilogue outgrows the 128 KiB instruction cache between these lengths. Each instruction must
@@ -65,7 +66,7 @@ def kernel_time(call: GemmCall, config: Config, multiprocessors: int) -> float:
     across = math.ceil(call.cols / (config.tile_cols * tiling.cluster_n))
     load = _local_batch(call) * down * across / (multiprocessors // tiling.cluster_size)
     rounds, (idle, full) = math.ceil(load), STEP_TIMES[tiling]
-    main_loop = math.ceil(call.k / TILE_K) * max(idle, full * min(1, load))
+    main_loop = math.ceil(call.k / TILE_K) * max(idle, full * min(1, load)) + _early_load_time(config)
 
     count = instructions(config)
     arithmetic, fetching = _INSTRUCTION * count, _FETCH * count * _uncached_part(count)
@@ -130,6 +131,12 @@ def _transfer_time(config: Config) -> float:
         + _BOX_WRITTEN * full_boxes(config.result_boxes, results)
         + _DIRECT_ACCESS * sum(len(config.units(matrix.varies)) for matrix in direct)
     )
+
+
+def _early_load_time(config: Config) -> float:
+    """Loads that start the main loop delay it, unless all of a warp's rows read the same address."""
+    early = (config.program.operands[i].varies for i in config.early_operands)
+    return _EARLY_LOAD * sum(len(config.units(varies)) for varies in early if varies.rows & 1)
 
 
 def _uncached_part(count: int) -> float:
