@@ -63,12 +63,13 @@ def backend(request):
 
 
 @pytest.mark.parametrize("case", SMALL, ids=repr)
+@pytest.mark.parametrize("backend", ["reference", "emulated"], indirect=True)
 def test_results_and_gradients(backend, case):
     check_form(case, backend)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", LARGE, ids=repr)
+@pytest.mark.parametrize("case", LARGE + SMALL[-1:], ids=repr)
 def test_every_tiling(case):
     check_form(case, "cuda")
 
