@@ -56,6 +56,8 @@ def translate_rows(graph: Graph, fp8: Fp8 | None = None, fast_math: bool = False
     """With `fp8`, the kernel also quantises the first result. Raises `Unsupported` with the reason."""
     operations = graph.needed(graph.outputs)
     _check_size(operations)
+    if any(str(value.dtype) == "float64" for value in (*graph.inputs, *graph.outputs) if value.shape):
+        raise Unsupported("the kernels compute in float32, not float64")
     translator = _Translator(graph, operations, fast_math)
     quantized = translator.result(graph.outputs[0]).store if fp8 else None
     outputs = graph.outputs[1:] if fp8 and not fp8.keep_unquantized else graph.outputs
