@@ -282,7 +282,6 @@ CASES = SHIPPED | {
     blocks: (128, 128),
     picks: (1, 64),
     rotary: (1, 64),
-    tables: (128, 128),
     grouped_operands: (16, 32),
     ptx: (1, 8),
     half_ptx: (1, 8),

@@ -220,7 +220,7 @@ def called_from_deep(frames, function):
 
 
 @pytest.mark.parametrize(("steps", "launches"), [(120, 1), (245, 0)])
-def test_a_long_captured_chain_needs_no_recursion(emulated, steps, launches):
+def test_a_long_captured_chain_needs_no_recursion(emulated, any_size_pays, steps, launches):
     def case(acc, draw):
         return acc + functools.reduce(lambda bias, _: lax.neg(bias), range(steps), draw((16,), F32))
 
