@@ -66,7 +66,7 @@ def only(outputs: Outputs, names: Collection[str]) -> Outputs:
 
 
 def accumulator_dtype(x_dtype: Any) -> Any:
-    return jnp.promote_types(x_dtype, jnp.float32)
+    return jnp.dtype(jnp.float64 if x_dtype == jnp.float64 else jnp.float32)
 
 
 def stored_dtype(x_dtype: Any) -> Any:

@@ -7,12 +7,10 @@ import pytest
 
 from tests.loss import harness
 
-_GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
-
-@pytest.fixture(params=["emulated", "xla", "reference", _GPU])
+@pytest.fixture
 def path(request):
-    """The kernel emulated, the same arithmetic on XLA's GEMMs, the definition, and the real kernel."""
+    """One of "gpu", "emulated" (the kernel on the CPU), "xla" (its steps on XLA's GEMMs) or "reference"."""
     if request.param == "emulated":
         request.getfixturevalue("emulated")
     with jax.default_device(jax.devices("cuda" if request.param == "gpu" else "cpu")[0]):

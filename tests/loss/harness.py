@@ -13,7 +13,7 @@ QUICK = {"xla_backend_optimization_level": 0}
 
 
 def only_on(*paths):
-    """Narrows the `path` fixture. The real kernel always takes part."""
+    """Chooses the `path` fixture's values. The real kernel always takes part."""
     return pytest.mark.parametrize(
         "path", [*paths, pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
     )
@@ -35,7 +35,7 @@ def both_passes(problem, loss=linear_cross_entropy, **options):
 @functools.cache
 def _jitted(path, **options):
     function = functools.partial(both_passes, backend=BACKENDS[path], **options)
-    return jax.jit(function, compiler_options=None if path == "gpu" else QUICK)
+    return jax.jit(function, compiler_options={"xla_gpu_autotune_level": 0} if path == "gpu" else QUICK)
 
 
 def run(path, problem, **options):

@@ -65,6 +65,7 @@ def expected(problem, logit_scale=1.0, softcap=None, label_smoothing=0.0, return
     # A logit is a float32 sum of D products. An error in it is a relative error in a probability.
     sizes = (np.abs(x) @ np.abs(weight) + np.where(np.isfinite(bias), np.abs(bias), 0)) * abs(logit_scale)
     logit_error = 2.0**-21 * (1 + sizes.max(-1, keepdims=True))
+    logit_error += 2.0**-22 * 32 * ~counts  # the shift of a token with no label lies 32 higher
     # A term of a gradient is rounded four times at most: as stored, as the label's entry, in x, and summed.
     unit = float(jnp.finfo(dtype).eps) / 2
     slope_error = 2.0**-21 * abs(logit_scale) * bool(softcap)

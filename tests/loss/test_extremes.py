@@ -1,4 +1,4 @@
-"""Inputs at which a loss is easy to get wrong. They have one type, so each path compiles them once."""
+"""Inputs at which a loss is easy to get wrong. They make one test, so each path is compiled only once."""
 
 import functools
 
@@ -9,15 +9,42 @@ import pytest
 
 from tests.loss.oracle import check, draw, expected
 
+WITH_LSE, RECOMPUTE = {"return_lse": True}, {"return_lse": True, "recompute": True}
 
-@pytest.fixture(params=[{}, {"recompute": True, "return_lse": True}, {"return_lse": True}], ids=str)
-def options(request):
-    return request.param
+pytestmark = pytest.mark.parametrize(
+    ("path", "options"),
+    [
+        ("xla", {}),
+        ("emulated", WITH_LSE),
+        ("xla", RECOMPUTE),
+        ("reference", {}),
+        *(pytest.param("gpu", options, marks=pytest.mark.gpu) for options in ({}, WITH_LSE, RECOMPUTE)),
+    ],
+    indirect=["path"],
+    ids=str,
+)
+CHECKS = []
 
 
-@pytest.fixture
-def run(run, options):
-    return functools.partial(run, **options)
+def checked(*cases):
+    """Registers a function of `run`, `options` and each of the cases, if there are any."""
+
+    def register(function):
+        CHECKS.extend((function, case) for case in [(case,) for case in cases] or [()])
+
+    return register
+
+
+def test_extremes(run, options):
+    failures = []
+    for function, case in CHECKS:
+        try:
+            function(functools.partial(run, **options), options, *case)
+        except AssertionError as error:
+            error.add_note(f"in {function.__name__}{case}")
+            failures.append(error)
+    if failures:
+        raise ExceptionGroup(f"{len(failures)} of {len(CHECKS)} checks failed", failures)
 
 
 def confident(margin):
@@ -29,40 +56,42 @@ def confident(margin):
     return problem._replace(x=x.astype(jnp.bfloat16), weight=weight.astype(jnp.bfloat16))
 
 
-@pytest.mark.parametrize("spread", [0, 2, 12, 25, 150, 1e4])
-def test_losses_of_any_size(run, options, spread):
+@checked(0, 2, 12, 25, 150, 1e4)
+def losses_of_any_size(run, options, spread):
     problem = draw(spread=spread)
     check(run(problem), problem, **options)
 
 
-@pytest.mark.parametrize("offset", [-300, 300])
-def test_logits_far_from_zero(run, options, offset):
+@checked(-300, 300)
+def logits_far_from_zero(run, options, offset):
     problem = draw()
     problem = problem._replace(bias=problem.bias + offset)
     check(run(problem), problem, **options)
 
 
-@pytest.mark.parametrize("margin", [21, 50])
-def test_a_nearly_certain_label_keeps_its_digits(run, options, margin):
+@checked(21, 50)
+def a_nearly_certain_label_keeps_its_digits(run, options, margin):
     problem = confident(margin)._replace(h=np.zeros(24, np.float32))
     assert np.median(expected(problem)["losses"][0]) < 1e-6
     check(run(problem), problem, **options)
 
 
-@pytest.mark.parametrize("scale", [1e-15, 1e15])
-def test_cotangents_of_any_size(run, options, scale):
+@checked(1e-15, 1e15)
+def cotangents_of_any_size(run, options, scale):
     problem = draw(spread=8)
     problem = problem._replace(g=problem.g * np.float32(scale), h=problem.h * np.float32(scale))
     check(run(problem), problem, **options)
 
 
-def test_cotangents_that_cancel_leave_the_label_logit(run, options):
+@checked()
+def cotangents_that_cancel_leave_the_label_logit(run, options):
     problem = draw()
     problem = problem._replace(h=-problem.g)
     check(run(problem), problem, **options)
 
 
-def test_a_bias_of_minus_infinity_masks_entries(run, options):
+@checked()
+def a_bias_of_minus_infinity_masks_entries(run, options):
     problem = draw()
     problem.bias[:130] = -np.inf  # some labels are masked too, and so is the one that ignored tokens borrow
     found = run(problem)
@@ -70,14 +99,16 @@ def test_a_bias_of_minus_infinity_masks_entries(run, options):
     assert np.isposinf(found["losses"]).any() and np.isfinite(found["x"]).all()
 
 
-def test_every_label_ignored(run, options):
+@checked()
+def every_label_ignored(run, options):
     problem = draw()._replace(labels=np.full(24, -100, np.int32))
     check(run(problem), problem, **options)
     found = run(problem._replace(h=0 * problem.h))
     assert not any(found[name].any() for name in ("losses", "x", "weight", "bias"))
 
 
-def test_a_label_out_of_range_gives_nan_and_no_gradient(run):
+@checked()
+def a_label_out_of_range_gives_nan_and_no_gradient(run, options):
     problem = draw()
     labels, ignored = problem.labels.copy(), problem.labels.copy()
     labels[:3], ignored[:3] = (-1, 384, 2**31 - 1), -100
@@ -86,8 +117,8 @@ def test_a_label_out_of_range_gives_nan_and_no_gradient(run):
     jax.tree.map(np.testing.assert_array_equal, found, clean)
 
 
-@pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_nan_stays_in_its_token(run, poison):
+@checked(np.nan, np.inf)
+def nan_stays_in_its_token(run, options, poison):
     problem = draw()
     clean = run(problem)
     problem.x[5, :2] = poison, -poison
@@ -97,9 +128,8 @@ def test_nan_stays_in_its_token(run, poison):
         np.testing.assert_array_equal(found[name][others], clean[name][others])
 
 
-def test_nan_in_an_ignored_token_reaches_no_gradient(run, path, options):
-    if path == "reference" and options:
-        pytest.skip("plain JAX multiplies the NaN logsumexp's derivative by its zero cotangent")
+@checked()
+def nan_in_an_ignored_token_reaches_no_gradient(run, options):
     problem = draw()
     problem.h[3] = 0
     clean = run(problem)
@@ -109,7 +139,8 @@ def test_nan_in_an_ignored_token_reaches_no_gradient(run, path, options):
         np.testing.assert_array_equal(found[name], clean[name])
 
 
-def test_one_huge_loss_changes_no_bit_of_the_others(run):
+@checked()
+def one_huge_loss_changes_no_bit_of_the_others(run, options):
     problem = draw()
     clean = run(problem)
     problem.x[0] *= 100

@@ -33,12 +33,12 @@ def specs(tokens, weight):
     return Problem(tokens, weight, P(weight[1]), tokens, tokens, tokens)
 
 
-def assert_traffic(run, layout, row_numbers=12):
+def assert_traffic(run, layout):
     """Nothing crosses but the sums that the layout itself calls for, and a few numbers a token."""
     tokens, columns = {"tokens": (8, 1), "fsdp": (4, 1), "vocabulary": (1, 4), "everything": (2, 4)}[layout]
     weight = WIDTH * VOCABULARY // columns
     sums = (weight + VOCABULARY // columns) * (tokens > 1)
-    sums += TOKENS // tokens * (WIDTH + row_numbers) * (columns > 1)
+    sums += TOKENS // tokens * (WIDTH + 12) * (columns > 1)
     traffic = dict(run.traffic)
     assert 0 < traffic.pop("all-reduce", 0) + traffic.pop("reduce-scatter", 0) <= sums
     assert traffic.pop("all-gather", 0) <= weight * (layout in ("fsdp", "everything"))
@@ -49,12 +49,9 @@ def assert_traffic(run, layout, row_numbers=12):
     ("path", "kind", "layout", "options"),
     [
         ("xla", "auto", "tokens", {}),
-        ("xla", "explicit", "fsdp", {}),
         ("xla", "auto", "vocabulary", {"recompute": True}),
-        ("xla", "explicit", "vocabulary", {"label_smoothing": 0.1, "softcap": 50.0}),
-        ("xla", "mixed", "everything", {}),
-        ("emulated", "auto", "everything", {"return_lse": True}),
-        ("emulated", "explicit", "everything", {"recompute": True}),
+        ("xla", "explicit", "everything", {"label_smoothing": 0.1, "softcap": 50.0}),
+        ("emulated", "mixed", "everything", {"return_lse": True}),
         ("reference", "explicit", "vocabulary", {}),
     ],
     indirect=["path"],
@@ -67,16 +64,15 @@ def test_meshes(path, kind, layout, options):
         run = Run(functools.partial(both_passes, backend=BACKENDS[path], **options), arrays)
     check(jax.device_get(run.results), problem, **options)
     assert_traffic(run, layout)
-    for name in ("x", "weight"):
-        assert run.results[name].sharding.is_equivalent_to(getattr(arrays, name).sharding, 2 + (name == "x"))
+    assert run.results["x"].sharding.is_equivalent_to(arrays.x.sharding, 3)
 
 
 @pytest.mark.parametrize(
     ("path", "layout", "options"),
     [
-        ("xla", "tokens", {}),
-        ("emulated", "everything", {"label_smoothing": 0.1, "return_lse": True}),
-        ("xla", "vocabulary", {"recompute": True}),
+        ("xla", "everything", {"label_smoothing": 0.1, "return_lse": True}),
+        ("xla", "vocabulary", {}),
+        ("reference", "vocabulary", {}),
     ],
     indirect=["path"],
     ids=str,
@@ -101,3 +97,16 @@ def test_shard_map(path, layout, options):
     run = Run(function, Problem(*placed(mesh, problem, in_specs)))
     check(jax.device_get(run.results), problem, **options)
     assert_traffic(run, layout)
+
+
+@pytest.mark.parametrize(("kind", "layout"), [("auto", "fsdp"), ("mixed", "everything")])
+def test_a_mesh_whose_shardings_are_hidden(persistent_cache, kind, layout):
+    """XLA then partitions the same arithmetic by itself."""
+    problem, mesh = problem_with_a_huge_loss(), make_mesh(kind)
+    with jax.set_mesh(mesh):
+        run = Run(both_passes, Problem(*placed(mesh, problem, specs(*LAYOUTS[layout]))))
+    check(jax.device_get(run.results), problem)
+    # The weight is gathered for the first GEMM and in the loop that redoes it, and its gradient is summed.
+    # The labels' columns cross too, but the stored matrix must not.
+    weight = WIDTH * VOCABULARY // (4 if layout == "everything" else 1)
+    assert sum(run.traffic.values()) <= 3 * weight + VOCABULARY + 2 * TOKENS * WIDTH

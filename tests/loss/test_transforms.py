@@ -5,7 +5,6 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 import jaxnorm
@@ -13,6 +12,8 @@ from jaxnorm import linear_cross_entropy
 from tests.loss.harness import QUICK
 from tests.loss.oracle import draw
 from tests.support.meshes import assert_close
+
+optax = pytest.importorskip("optax")
 
 X, WEIGHT, BIAS, LABELS, *_ = draw((2, 3), width=8, vocabulary=16, dtype=np.float32)
 LABELS = np.abs(LABELS) % 16

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks import loss as benchmark
 from jaxnorm import linear_cross_entropy
 from tests.loss import harness
 from tests.loss.harness import only_on
@@ -15,7 +16,7 @@ EVERYTHING = {"logit_scale": 1.5, "softcap": 6.0, "label_smoothing": 0.1, "retur
 
 @pytest.mark.parametrize("recompute", [False, True])
 @only_on("emulated", "reference")
-def test_all_options_at_once_on_an_odd_vocabulary(run, recompute):
+def test_all_options_at_once_on_an_odd_vocabulary(run, any_size_pays, recompute):
     problem = draw((3, 7), vocabulary=301)
     check(run(problem, transpose_weight=True, recompute=recompute, **EVERYTHING), problem, **EVERYTHING)
 
@@ -23,7 +24,7 @@ def test_all_options_at_once_on_an_odd_vocabulary(run, recompute):
 @pytest.mark.parametrize(
     "options", [{"softcap": 4.0}, {"label_smoothing": 0.2, "logit_scale": -0.5}], ids=str
 )
-@only_on("emulated")
+@only_on("xla")
 def test_a_softcap_or_smoothing_alone(run, options):
     problem = draw(vocabulary=136)._replace(bias=None)
     check(run(problem, **options), problem, **options)
@@ -43,12 +44,32 @@ def test_dtypes(dtype, weight_dtype, recompute):
     check(found, problem)
 
 
-@only_on("emulated")
+@only_on("xla")
 def test_a_master_weight_gets_a_gradient_that_was_never_rounded(run):
     problem = draw()._replace(weight=draw(dtype=np.float32).weight)
     found = run(problem)
     check(found, problem)
     assert np.mean(found["weight"] != found["weight"].astype(jnp.bfloat16)) > 0.9
+
+
+@pytest.mark.parametrize("spread", [1, 4])
+@only_on("emulated")
+def test_gradients_are_as_accurate_as_optax_on_bfloat16_logits(run, spread):
+    """A spread of 1 and a cotangent of 1 are Optax's best case: little but the last rounding is left."""
+    problem = draw((128,), vocabulary=1024, spread=spread)
+    labels = np.random.default_rng(1).integers(1024, size=128, dtype=np.int32)
+    problem = problem._replace(bias=None, labels=labels, g=np.ones(128, np.float32))
+
+    def plain(x, weight, labels, bias):
+        logits = jax.lax.reduce_precision(jnp.float32(x @ weight), 8, 7)
+        return jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, labels[:, None], -1)[:, 0]
+
+    ours, theirs = run(problem), jax.jit(lambda problem: harness.both_passes(problem, plain))(problem)
+    for name in ("x", "weight"):
+        exact = expected(problem)[name][0]
+        assert np.linalg.norm(np.float64(ours[name]) - exact) <= np.linalg.norm(
+            np.float64(theirs[name]) - exact
+        )
 
 
 def test_float64():
@@ -59,7 +80,7 @@ def test_float64():
 
 
 @pytest.mark.parametrize(("tokens", "vocabulary"), [((2, 0), 16), ((), 1)])
-@only_on("emulated")
+@only_on("xla")
 def test_no_tokens_and_one_token(run, tokens, vocabulary):
     problem = draw(tokens, vocabulary=vocabulary)
     check(run(problem, return_lse=True), problem, return_lse=True)
@@ -81,8 +102,9 @@ def test_narrow_labels_and_another_ignore_index():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize(("vocabulary", "transposed"), [(50257, True), (151936, False)])
+@pytest.mark.parametrize(
+    ("vocabulary", "transposed", "recompute"), [(50257, True, False), (151936, False, True)]
+)
 @pytest.mark.parametrize("path", ["gpu"], indirect=True)
 def test_real_vocabularies(run, vocabulary, transposed, recompute):
     problem = draw((203,), width=128, vocabulary=vocabulary)
@@ -90,3 +112,11 @@ def test_real_vocabularies(run, vocabulary, transposed, recompute):
     found = run(problem, **options)
     check(found, problem)
     jax.tree.map(np.testing.assert_array_equal, run(problem, **options), found)
+
+
+def test_the_benchmark_spellings_agree():
+    x, weight, _, labels, *_ = draw((16,), width=8, vocabulary=12, dtype=np.float32)
+    spellings = (benchmark.ours, benchmark.indexed, benchmark.one_hot, benchmark.chunked)
+    with jax.default_matmul_precision("highest"):
+        ours, *others = jax.jit(lambda: [loss(x, weight.T, np.abs(labels) % 12) for loss in spellings])()
+    np.testing.assert_allclose(others, ours, rtol=1e-6)

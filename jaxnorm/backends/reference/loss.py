@@ -49,7 +49,8 @@ def forward(inputs: Inputs, spec: LossSpec) -> Outputs:
     # lse - z is spelled so that the label's gradient is not the difference of p and 1.
     is_largest = label_logit == shift
     ratio = jnp.where(is_largest, others * jnp.exp(jnp.where(is_largest, shift - label_logit, 0)), 0)
-    log_total = jnp.log(others + jnp.exp(label_logit - shift))
+    total = others + jnp.exp(label_logit - shift)
+    log_total = jnp.where(total == 0, -jnp.inf, jnp.log(jnp.where(total == 0, 1, total)))
     losses = jnp.where(is_largest, jnp.log1p(ratio), shift - label_logit + log_total)
 
     slopes = jnp.where(is_real, softcap_slope(z, spec), 0)

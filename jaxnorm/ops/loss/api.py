@@ -1,7 +1,7 @@
 """The public `linear_cross_entropy`."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,40 @@ from jaxnorm.sharding import partitions, shard_counts, varying_alike, with_parti
 from jaxnorm.spec.loss import NO_LABEL, Inputs, LossSpec, Outputs, only
 
 
+class _Options(TypedDict, total=False):
+    transpose_weight: bool
+    bias: ArrayLike | None
+    logit_scale: float
+    softcap: float | None
+    ignore_index: int | None
+    label_smoothing: float
+    recompute: bool
+    axis_name: Hashable | None
+    backend: str | None
+
+
+@overload
+def linear_cross_entropy(
+    x: ArrayLike,
+    weight: ArrayLike,
+    labels: ArrayLike,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> jax.Array: ...
+@overload
+def linear_cross_entropy(
+    x: ArrayLike,
+    weight: ArrayLike,
+    labels: ArrayLike,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def linear_cross_entropy(
+    x: ArrayLike, weight: ArrayLike, labels: ArrayLike, *, return_lse: bool, **options: Unpack[_Options]
+) -> Any: ...
 def linear_cross_entropy(
     x: ArrayLike,
     weight: ArrayLike,
@@ -33,7 +67,7 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     return_lse: bool = False,
     recompute: bool = False,
-    axis_name: Hashable | tuple[Hashable, ...] | None = None,
+    axis_name: Hashable | None = None,
     backend: str | None = None,
 ) -> Any:
     """Each token's softmax cross-entropy, in float32, from a language model's last hidden state.
@@ -51,7 +85,7 @@ def linear_cross_entropy(
         label_smoothing: The share of each target that is spread evenly over the vocabulary.
         return_lse: Return `(losses, logsumexp(z))`. Both are differentiable, as a z-loss needs.
         recompute: Keep nothing of size tokens x V, and pay a fourth GEMM.
-        axis_name: Inside `shard_map`, the mesh axes that shard the vocabulary of `weight` and `bias`.
+        axis_name: Inside `shard_map`, the mesh axis, or tuple of axes, that shards the vocabulary.
         backend: `"auto"`, `"cuda"` or `"reference"`; `None` takes the ambient choice.
 
     Example:
@@ -89,7 +123,8 @@ def linear_cross_entropy(
     losses = outputs.losses
     if smoothing:
         losses = (1 - smoothing) * losses + smoothing * (outputs.lse - outputs.mean_logit)
-    losses = jnp.where(has_label, losses, jnp.where(is_ignored, 0, jnp.nan))
+    # The logarithm gives 0 or NaN. A constant NaN would set off `jax_debug_nans` on good labels.
+    losses = jnp.where(has_label, losses, jnp.log(jnp.where(has_label | is_ignored, 1.0, -1.0)))
     return (losses, outputs.lse) if return_lse else losses
 
 

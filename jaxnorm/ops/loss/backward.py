@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxnorm.backends.reference.loss import softcap_slope
+from jaxnorm.ops.loss import rare
 from jaxnorm.ops.loss.head import Head, extended
 from jaxnorm.spec.loss import Inputs, Outputs
 
@@ -27,9 +28,16 @@ class _Coefficients(NamedTuple):
 def backward(head: Head, saved: Outputs, cotangents: Outputs, dtypes: Inputs) -> Inputs:
     """The gradients for which `dtypes` has one. Those of `x` and of the bias are not yet rounded to it."""
     coefficients = _coefficients(head, saved, cotangents)
+    is_silent = coefficients.factor[..., None] == 0
+    head = dataclasses.replace(head, x=jnp.where(is_silent, 0, head.x))
     if saved.exponentials is None:
-        return _recomputed(head, saved.shift, coefficients, dtypes)
-    return _from_stored(head, saved, coefficients, dtypes)
+        gradients = _recomputed(head, saved.shift, coefficients, dtypes)
+    else:
+        gradients = _from_stored(head, saved, coefficients, dtypes)
+    if gradients.x is None:
+        return gradients
+    # x is zero there. Naming it makes XLA shard dx like x, and not along D like an FSDP weight.
+    return gradients._replace(x=jnp.where(is_silent, head.x if head.may_be_sharded else 0, gradients.x))
 
 
 def _coefficients(head: Head, saved: Outputs, cotangents: Outputs) -> _Coefficients:
@@ -58,21 +66,31 @@ def _from_stored(head: Head, saved: Outputs, coefficients: _Coefficients, dtypes
     """Two plain GEMMs on the stored matrix. Each row lacks its factor, which commutes with both."""
     matrix, (factor, at_label, uniform) = saved.exponentials, coefficients
     if saved.slopes is not None and uniform is not None:  # the slopes vary, so this term takes a pass
-        matrix = (matrix + _ratio(uniform, factor)[..., None] * saved.slopes).astype(matrix.dtype)
+        term = _ratio(uniform, factor)[..., None] * saved.slopes.astype(factor.dtype)
+        matrix = (matrix.astype(factor.dtype) + term).astype(matrix.dtype)
         at_label, uniform = at_label + uniform, None
     at_label *= jnp.where(head.has_label & (factor != 0), softcap_slope(saved.label_logit, head.spec), 0)
 
     # The label's term is the largest of its row, so it is kept exact and the factor takes up the rounding.
     entries = _rounded(_ratio(at_label, factor), matrix.dtype)
     factor = jnp.where(entries == 0, factor, _ratio(at_label, entries))[..., None]
-    matrix = _with_entries(matrix, head.label_columns, entries.astype(matrix.dtype))
-    x = jnp.where(factor == 0, 0, head.x.astype(factor.dtype))
+    entries = entries.astype(matrix.dtype)
+    x = head.x.astype(factor.dtype)
 
     dx = dweight = dbias = None
-    if dtypes.x is not None:
-        dx = jnp.where(factor == 0, 0, factor * head.x_gradient(matrix))
     if dtypes.weight is not None:
+        # Sorting the tokens would gather them, were XLA to shard them.
+        is_refined = matrix.dtype == jnp.bfloat16 and not head.may_be_sharded
+        is_rare = rare.has_rare_label(head) if is_refined else jnp.zeros_like(head.has_label)
+        matrix = _with_entries(matrix, head.label_columns, jnp.where(is_rare, 0, entries))
         dweight = head.weight_gradient(matrix, (factor * x).astype(matrix.dtype), dtypes.weight)
+        # The matrix is next written in place, which this GEMM must precede.
+        matrix, dweight = lax.optimization_barrier((matrix, dweight))
+        if is_refined:
+            dweight = rare.with_label_terms(dweight, head, is_rare, at_label)
+    matrix = _with_entries(matrix, head.label_columns, entries)
+    if dtypes.x is not None:
+        dx = factor * head.x_gradient(matrix)
     if dtypes.bias is not None:
         dbias = (factor * matrix.astype(factor.dtype)).sum(head.token_axes)
     gradients = Inputs(dx, dweight, dbias)
@@ -95,7 +113,6 @@ def _plus_uniform(gradients: Inputs, head: Head, x: jax.Array, uniform: jax.Arra
 def _recomputed(head: Head, shift: jax.Array, coefficients: _Coefficients, dtypes: Inputs) -> Inputs:
     """Three GEMMs for each chunk of columns. Only dx is a sum over the chunks."""
     factor, at_label, uniform = jax.tree.map(lambda column: column[..., None], coefficients)
-    head = dataclasses.replace(head, x=jnp.where(factor == 0, 0, head.x))
     shift = jnp.where(factor == 0, jnp.inf, shift[..., None])
 
     def epilogue(chunk: Head, z: jax.Array) -> jax.Array:

@@ -94,7 +94,7 @@ def _epilogue(
     exponentials = head.without_padding(
         jnp.where(head.is_label() | is_blank, 0, jnp.exp(z - shift[..., None]))
     )
-    others = exponentials.sum(-1)
+    others = head.row_sums(exponentials)
     slopes = None
     if head.spec.softcap is not None:
         slopes = head.without_padding(jnp.where(is_blank, 0, softcap_slope(z, head.spec)))

@@ -86,7 +86,9 @@ class Head:
         )
 
     def is_label(self) -> jax.Array:
-        """Spelled by groups of columns, so that a thread of the kernel holds few column numbers."""
+        if self.backend == "reference":
+            return self.label_columns[..., None] == self._as_row(jnp.arange(self.width, dtype=jnp.int32))
+        # Spelled by groups of columns, so that a thread of the kernel holds few column numbers.
         group = math.gcd(self.width, 32)
         starts, places = (jnp.arange(n, dtype=jnp.int32) for n in (self.width // group, group))
         offsets = (self.labels - self.first_column)[..., None] - self._as_row(starts * group)
@@ -98,11 +100,17 @@ class Head:
         is_real = jnp.arange(self.width, dtype=jnp.int32) < self.end - self.first_column
         return jnp.where(self._as_row(is_real), matrix, fill)
 
+    def row_sums(self, matrix: jax.Array) -> jax.Array:
+        """By itself XLA cuts a long row into padded parts, and then sums it in a pass of its own."""
+        if self.backend != "reference" or self.may_be_sharded or self.width % _ALIGNED_COLUMNS:
+            return matrix.sum(-1)
+        groups = matrix.reshape(*self.labels.shape, self.width // _ALIGNED_COLUMNS, _ALIGNED_COLUMNS)
+        return lax.optimization_barrier(groups.sum(-1)).sum(-1)
+
     def logits_at(self, labels: jax.Array) -> jax.Array:
         """One logit for each token, with no GEMM. It is 0 where another head holds the label's column."""
         columns = labels - self.first_column
-        rows = self.weight if self.spec.transpose_weight else self.weight.T
-        own = jnp.take(rows, columns, axis=0, mode="clip").astype(accumulator_dtype(self.x.dtype))
+        own = self._weights_of(columns).astype(accumulator_dtype(self.x.dtype))
         bias = None if self.bias is None else jnp.take(self.bias, columns, mode="clip")
         z = logits((self.x.astype(own.dtype) * own).sum(-1), bias, self.spec)
         return jnp.where((columns >= 0) & (columns < self.width), z, 0)
@@ -114,9 +122,8 @@ class Head:
     def weight_gradient(self, dz: jax.Array, x: jax.Array, dtype: DTypeLike) -> jax.Array:
         """`x.T @ dz`, laid out as the weight is."""
         a, b = (dz, x) if self.spec.transpose_weight else (x, dz)
-        return _contract(a, self.token_axes, b, self.token_axes, jnp.promote_types(dz.dtype, dtype)).astype(
-            dtype
-        )
+        unrounded = dtype if dtype == dz.dtype else accumulator_dtype(dz.dtype)
+        return _contract(a, self.token_axes, b, self.token_axes, unrounded).astype(dtype)
 
     def fold_chunks(
         self, first: Callable[["Head"], Carry], step: Callable[[Carry, "Head", Any], Carry]
@@ -135,6 +142,16 @@ class Head:
 
         carry = first(self._chunk(0, short))
         return lax.fori_loop(jnp.int32(0), jnp.int32(count), body, carry) if count else carry
+
+    def _weights_of(self, columns: jax.Array) -> jax.Array:
+        """Each token's D weights."""
+        if self.spec.transpose_weight:
+            return jnp.take(self.weight, columns, axis=0, mode="clip")
+        if self.backend == "reference" or self.may_be_sharded:
+            return jnp.take(self.weight.T, columns, axis=0, mode="clip")
+        # Gathered one row of the weight at a time, neighbouring columns are found in L2. It is twice as fast.
+        indices = jnp.broadcast_to(columns.ravel(), (len(self.weight), columns.size))
+        return jnp.take_along_axis(self.weight, indices, axis=1, mode="clip").T.reshape(self.x.shape)
 
     def _chunk(self, start: Any, size: int) -> "Head":
         return dataclasses.replace(
@@ -167,6 +184,6 @@ def extended(array: jax.Array, extra: int, axis: int) -> jax.Array:
 
 
 def _contract(a: jax.Array, a_axes: Any, b: jax.Array, b_axes: Any, dtype: DTypeLike) -> jax.Array:
-    common = jnp.promote_types(a.dtype, b.dtype)
+    common = max(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
     dimensions = (a_axes, b_axes), ((), ())
     return lax.dot_general(a.astype(common), b.astype(common), dimensions, preferred_element_type=dtype)

@@ -143,5 +143,8 @@ class BackwardCall(_LossCall):
         saved, cotangents = rest
         dx, dweight, dbias, _ = backward(head, saved, cotangents, self._dtypes)
         token_axes = sum((split.get(factor, ()) for factor in self._tokens[self._examples :]), ())
+        if head.may_be_sharded and token_axes and dweight is not None:
+            # Under a partial shard_map, XLA's CPU compiler aborts on a sum in bfloat16.
+            dweight = dweight.astype(accumulator_dtype(dweight.dtype))
         sums = Inputs(lax.psum(dx, split.get(_VOCABULARY, ())), *lax.psum((dweight, dbias), token_axes))
         return jax.tree.map(lambda gradient, dtype: gradient.astype(dtype), sums, self._dtypes)
