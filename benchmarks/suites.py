@@ -1,6 +1,6 @@
 """The suites by name."""
 
-from benchmarks import auto, costs, fold, forms, fp8, fp8_gemm, fuse, gemm, norm
+from benchmarks import auto, costs, fold, forms, fp8, fp8_gemm, fuse, gemm, loss, norm
 
 SUITES = {
     "forward": norm.forward,
@@ -12,6 +12,7 @@ SUITES = {
     "gemm": gemm.suite,
     "auto": auto.suite,
     "fp8_gemm": fp8_gemm.suite,
+    "loss": loss.suite,
     "scaling": norm.scaling,
     "chain": norm.chain,
     "fold": fold.suite,
