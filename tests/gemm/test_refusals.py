@@ -66,7 +66,7 @@ def test_an_unsupported_operation_is_named_with_its_line(emulated, message):
         ("not float32", {"dtype": F32}, jnp.abs),
         ("multiples of 8, got 12 and 768", {"k": 12}, jnp.abs),
         ("N / 2 to be multiples of 8", {"n": 24}, epilogues.swiglu),
-        ("empty", {"m": 0}, jnp.abs),
+        ("empty", {"n": 0}, jnp.abs),
         ("no tile holds", {}, lambda acc: rows(cols(acc, 256).max(-1), 128).max(1)),
         ("chain of 201 steps", {}, lambda acc: reduce(jnp.maximum, range(200), acc)),
         ("all 33 rows.*even number", {"m": 33}, lambda acc: acc.sum(0)),
@@ -80,6 +80,11 @@ def test_other_calls_take_the_reference(emulated, message, shape, epilogue):
     with pytest.raises(jaxnorm.BackendError, match=message):
         jaxnorm.flex_gemm(a, b, epilogue, backend="cuda")
     assert_close(jaxnorm.flex_gemm(a, b, epilogue), epilogue(jnp.dot(a, b, preferred_element_type=F32)))
+
+
+def test_no_rows_need_no_kernel(emulated):
+    assert jaxnorm.flex_gemm(*factors(m=0), jnp.abs, backend="cuda").shape == (0, 768)
+    assert not emulated
 
 
 def centred(groups):
