@@ -195,8 +195,10 @@ def type_of(atom: Atom) -> Any:
     return atom.aval
 
 
-def size(atom: Atom) -> int:
+def size(atom: Atom, axes: Sequence[int] | None = None) -> int:
+    """The number of elements, along all axes or along some."""
     shape = getattr(atom.aval, "shape", ())
+    shape = shape if axes is None else [shape[axis] for axis in axes]
     return math.prod(extent if isinstance(extent, int) else _SYMBOLIC_EXTENT for extent in shape)
 
 

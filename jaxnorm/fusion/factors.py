@@ -8,7 +8,7 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxnorm.fusion.body import type_of
+from jaxnorm.fusion.body import size, type_of
 from jaxnorm.sharding import partitions
 
 
@@ -42,11 +42,20 @@ class Factors(NamedTuple):
     def transpose_b(self) -> bool:
         return max(self.cols, default=-1) < min(self.b_contracted)
 
-    def describe(self, dot: JaxprEqn) -> tuple[Any, str]:
-        """The type of `a` and the product's sizes, for `explain`."""
-        a, b = map(type_of, self._ordered(dot.invars))
-        n, k = (math.prod(b.shape[axis] for axis in axes) for axes in (self.cols, self.b_contracted))
-        return a, f"N = {n}, K = {k}"
+    def a(self, dot: JaxprEqn) -> Any:
+        return self._ordered(dot.invars)[0]
+
+    def k(self, dot: JaxprEqn) -> int:
+        return size(self.a(dot), self.a_contracted)
+
+    def row_count(self, dot: JaxprEqn) -> int:
+        return size(self.a(dot), self.rows)
+
+    def sizes(self, dot: JaxprEqn) -> str:
+        """As `explain` shows them."""
+        shape = type_of(self._ordered(dot.invars)[1]).shape
+        n, k = (math.prod(shape[axis] for axis in axes) for axes in (self.cols, self.b_contracted))
+        return f"N = {n}, K = {k}"
 
     def why_not(self, dot: JaxprEqn) -> str | None:
         a, b = (operand.aval for operand in self._ordered(dot.invars))

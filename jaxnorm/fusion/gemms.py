@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -19,6 +20,8 @@ from jaxnorm.fusion.offers import Offers, Remark
 from jaxnorm.ops.gemm.api import flex_gemm
 
 _HALF_TYPES = (jnp.bfloat16, jnp.float16)
+_DECODE_ROWS = 256
+_ROWS_PER_K = 8  # With fewer rows, copying two weights side by side takes longer than a pair saves.
 
 
 def _is_pointwise(eqn: JaxprEqn) -> bool:
@@ -46,42 +49,83 @@ def absorb(body: Body, offers: Offers) -> Body:
     eqns = [without_transposes(eqn, makers) if _is_candidate(eqn) else eqn for eqn in body.eqns]
     body = dataclasses.replace(body, eqns=eqns).pruned()
     grouping = Grouping(body, _is_candidate, storage.is_recomputable_in_kernel)
-    replacements = []
-    for dot in body.eqns:
-        if _is_gemm(dot):
-            factors = Factors.of(dot, grouping.readers.get(dot.outvars[0], ()))
-            answer = _why_not(dot) or factors.why_not(dot) or _offer(dot, factors, grouping, offers)
-            if isinstance(answer, str):
-                a, sizes = factors.describe(dot)
-                offers.remarks.append(Remark("dot_general", a, answer, dot.source_info, sizes))
-            else:
-                replacements.append(answer)
+    replacements, left = list[JaxprEqn](), dict[JaxprEqn, Remark]()
+    for dot in filter(_is_gemm, body.eqns):
+        factors = Factors.of(dot, grouping.readers_of(dot.outvars[0]))
+        siblings = [eqn for eqn in grouping.readers_of(factors.a(dot)) if _is_gemm(eqn) and eqn is not dot]
+        reason = _why_not(dot) or factors.why_not(dot)
+        if not reason and offers.backend == "auto" and siblings and factors.row_count(dot) <= _DECODE_ROWS:
+            reason = "with so few rows XLA is faster, by merging the GEMMs that share an input"
+        partners = [eqn for eqn in siblings if eqn in left and _can_pair(eqn, dot, factors, offers)]
+        answer = reason or _offer(dot, partners, factors, grouping, offers)
+        if isinstance(answer, str):
+            left[dot] = Remark(
+                "dot_general", factors.a(dot).aval, answer, dot.source_info, factors.sizes(dot)
+            )
+        else:
+            group, replacement = answer
+            grouping.take(group)
+            replacements.append(replacement)
+            for eqn in group.eqns:
+                left.pop(eqn, None)
+    offers.remarks += left.values()
     return body.pruned(replacements)
 
 
-def _offer(dot: JaxprEqn, factors: Factors, grouping: Grouping, offers: Offers) -> JaxprEqn | str:
-    reasons = []
-    for reach in REACHES:
-        group = grouping.group(dot, reach)
-        if group.eqns == [dot]:
-            break
-        answer = offers.group(group, dot, functools.partial(_fused, group, dot, factors, offers.backend))
+def _offer(
+    dot: JaxprEqn, partners: list[JaxprEqn], factors: Factors, grouping: Grouping, offers: Offers
+) -> tuple[Body, JaxprEqn] | str:
+    """The largest group that a kernel takes and the equation for it, or why the smallest was declined."""
+    answer: JaxprEqn | str = "no cheap work follows it, or a later kernel takes that work in"
+    for group in _groups(dot, partners, grouping):
+        answer = offers.group(group, dot, functools.partial(_fused, group, factors, offers.backend))
         if not isinstance(answer, str):
-            grouping.take(group)
-            return answer
-        reasons.append(answer)
-    return reasons[-1] if reasons else "no cheap work follows it, or a later kernel takes that work in"
+            return group, answer
+    return str(answer)
 
 
-def _fused(group: Body, dot: JaxprEqn, factors: Factors, backend: str, *arrays: jax.Array) -> list[jax.Array]:
+def _groups(dot: JaxprEqn, partners: list[JaxprEqn], grouping: Grouping) -> Iterator[Body]:
+    """From the most work to the least."""
+    for reach in REACHES:
+        if (group := grouping.group(dot, reach)).eqns == [dot]:
+            return
+        for partner in partners:
+            # A pair saves something only if the epilogue would otherwise read the partner's product.
+            is_read = not grouping.precedes(group.invars, partner)
+            if is_read and grouping.precedes((pair := grouping.group(dot, reach, partner)).invars, partner):
+                yield pair
+        yield group
+
+
+def _can_pair(first: JaxprEqn, second: JaxprEqn, factors: Factors, offers: Offers) -> bool:
+    """Whether two GEMMs, such as those of gate and up, may run as one, with their weights side by side."""
+    types = [[type_of(atom) for atom in (*dot.invars, *dot.outvars)] for dot in (first, second)]
+    is_alike = (
+        first.params == second.params and types[0] == types[1] and factors.a(first) is factors.a(second)
+    )
+    # On a mesh, weights that are sharded along their columns would have to be gathered to be joined.
+    return (
+        is_alike
+        and offers.target.devices == 1
+        and factors.row_count(second) >= _ROWS_PER_K * factors.k(second)
+    )
+
+
+def _fused(group: Body, factors: Factors, backend: str, *arrays: jax.Array) -> list[jax.Array]:
     values: dict[Any, jax.Array] = dict(zip(group.invars, arrays, strict=True))
-    rest = Body([], group.outvars, [eqn for eqn in group.eqns if eqn is not dot])
+    dots = list(filter(_is_gemm, group.eqns))
+    rest = Body([], group.outvars, [eqn for eqn in group.eqns if eqn not in dots])
 
     def epilogue(acc: jax.Array) -> list[jax.Array]:
-        (product,) = dot.outvars
-        return evaluate(rest, values | {product: factors.product(acc, product.aval)}, norms.bind_reference)
+        parts = jnp.split(acc, len(dots), -1) if len(dots) > 1 else [acc]
+        pairs = zip((dot.outvars[0] for dot in dots), parts, strict=True)
+        products = {var: factors.product(part, var.aval) for var, part in pairs}
+        return evaluate(rest, values | products, norms.bind_reference)
 
-    a, b = factors.matrices([values[operand] for operand in dot.invars])
+    (a, *_), weights = zip(
+        *(factors.matrices([values[var] for var in dot.invars]) for dot in dots), strict=True
+    )
+    b = jnp.concatenate(weights, -2 if factors.transpose_b else -1)
     options: dict[str, Any] = {"transpose_b": factors.transpose_b, "batch_dims": len(factors.b_batch)}
     return flex_gemm(a, b, epilogue, **options, fast_math=True, backend=backend)
 

@@ -5,14 +5,14 @@ that in `silu(gate) * up` the product joins whichever GEMM comes second.
 """
 
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.compiler.translate import MAX_GROUP_COLS
 from jaxnorm.fusion import storage
-from jaxnorm.fusion.body import Body, size, type_of, variables
+from jaxnorm.fusion.body import Atom, Body, size, type_of, variables
 from jaxnorm.fusion.constraints import is_constraint
 
 Test = Callable[[JaxprEqn], bool]
@@ -30,7 +30,7 @@ class Grouping:
 
     def __init__(self, body: Body, is_anchor: Test, is_recomputable: Test) -> None:
         self._body, self._is_anchor = body, is_anchor
-        self.makers, self.readers = body.makers(), body.readers()
+        self._makers, self._readers = body.makers(), body.readers()
         self._positions = {eqn: i for i, eqn in enumerate(body.eqns)}
         self._results = set(variables(body.outvars))
         self._in_memory = storage.read_from_memory(body)
@@ -45,7 +45,7 @@ class Grouping:
             self._levels.update(dict.fromkeys(eqn.outvars, level))
 
         def price(var: Var) -> int:
-            return storage.byte_size(var) * (1 if var in self._in_memory or var not in self.makers else 2)
+            return storage.byte_size(var) * (1 if var in self._in_memory or var not in self._makers else 2)
 
         self._recomputed = storage.recomputed_values(
             body, lambda eqn, var: var not in self._in_memory and is_recomputable(eqn), price
@@ -54,9 +54,12 @@ class Grouping:
     def anchors(self) -> Iterator[JaxprEqn]:
         return (eqn for eqn in self._body.eqns if self._is_anchor(eqn) and eqn not in self._taken)
 
-    def group(self, anchor: JaxprEqn, reach: Reach) -> Body:
-        """The anchor and its neighbours, from the arrays that a kernel would read to those it would write."""
-        members = self._after(anchor, reach.after)
+    def group(self, anchor: JaxprEqn, reach: Reach, partner: JaxprEqn | None = None) -> Body:
+        """The anchor and its neighbours, from the arrays that a kernel would read to those it would write.
+
+        `partner` is an earlier anchor that the same kernel would compute. Check the result with `precedes`.
+        """
+        members = self._after(anchor, reach.after) | (self._after(partner, reach.after) if partner else set())
         if reach.before:
             members |= self._before(anchor, members, reach.before)
         results = self._stored(members)
@@ -70,9 +73,16 @@ class Grouping:
 
     def take(self, group: Body) -> None:
         self._taken.update(
-            self.makers[var] for eqn in group.eqns for var in eqn.outvars if var in self.makers
+            self._makers[var] for eqn in group.eqns for var in eqn.outvars if var in self._makers
         )
         self._written.update(variables(group.outvars))
+
+    def readers_of(self, atom: Atom) -> list[JaxprEqn]:
+        return self._readers.get(atom, []) if isinstance(atom, Var) else []
+
+    def precedes(self, values: Iterable[Var], anchor: JaxprEqn) -> bool:
+        """Whether these values wait neither for `anchor` nor for a later one."""
+        return all(self._level(var) < self._positions[anchor] for var in values)
 
     def _level(self, var: Var) -> int:
         return self._levels.get(var, -1)
@@ -90,7 +100,7 @@ class Grouping:
                 members.add(eqn)
                 if eqn is anchor or not is_long_reduction(eqn):  # No tile sees the whole of such a sum.
                     made.update(eqn.outvars)
-                    for reader in (reader for var in eqn.outvars for reader in self.readers.get(var, ())):
+                    for reader in (reader for var in eqn.outvars for reader in self.readers_of(var)):
                         heapq.heappush(waiting, self._positions[reader])
         return members
 
@@ -101,8 +111,8 @@ class Grouping:
 
         def visit(eqn: JaxprEqn) -> None:
             for var in variables(eqn.invars):
-                if var in self.makers and var not in self._written and size(var) * storage.COMPACT > largest:
-                    heapq.heappush(waiting, -self._positions[self.makers[var]])
+                if var in self._makers and var not in self._written and size(var) * storage.COMPACT > largest:
+                    heapq.heappush(waiting, -self._positions[self._makers[var]])
 
         def can_wait(reader: JaxprEqn) -> bool:
             return reader not in self._taken and self._level(reader.outvars[0]) >= start
@@ -113,14 +123,14 @@ class Grouping:
             eqn = self._body.eqns[-heapq.heappop(waiting)]
             if eqn in members or not joins(eqn):
                 continue
-            others = [r for var in eqn.outvars for r in self.readers.get(var, ()) if r not in members]
+            others = [r for var in eqn.outvars for r in self.readers_of(var) if r not in members]
             is_private = not others and self._results.isdisjoint(eqn.outvars)
             # A residual stream has other readers too. The kernel then writes it for them.
             if is_private or (eqn.outvars[0] in variables(anchor.invars) and all(map(can_wait, others))):
                 members.add(eqn)
                 visit(eqn)
         for eqn in self._in_order(members - later):
-            if _is_free(eqn) and members.isdisjoint(map(self.makers.get, variables(eqn.invars))):
+            if _is_free(eqn) and members.isdisjoint(map(self._makers.get, variables(eqn.invars))):
                 members.remove(eqn)
         return members
 
@@ -131,11 +141,11 @@ class Grouping:
             var
             for eqn in members
             for var in eqn.outvars
-            if var in self._results or not members.issuperset(self.readers.get(var, ()))
+            if var in self._results or not members.issuperset(self.readers_of(var))
         ]
         while stack:
             var = stack.pop()
-            if var in seen or (eqn := self.makers.get(var)) not in members:
+            if var in seen or (eqn := self._makers.get(var)) not in members:
                 continue
             seen.add(var)
             if var in self._recomputed or _is_free(eqn):
@@ -153,7 +163,7 @@ class Grouping:
         while stack:
             for var in variables(stack.pop().invars):
                 is_large = size(var) * storage.COMPACT > largest
-                if is_large and var in self._recomputed and (eqn := self.makers[var]) not in found:
+                if is_large and var in self._recomputed and (eqn := self._makers[var]) not in found:
                     found.add(eqn)
                     stack.append(eqn)
         return found

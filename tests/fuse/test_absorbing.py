@@ -125,6 +125,14 @@ def test_a_gated_mlp_stores_gate_up_and_their_product(emulated):
     assert wide == [(1, 2), (2, 2)]
 
 
+@pytest.mark.parametrize("transform", [lambda fn: fn, gradient], ids=["inference", "training"])
+def test_with_many_rows_gate_and_up_are_one_gemm(emulated, transform):
+    layer, _, *weights = LAYERS["GeGLU"]
+    assert_same(transform, layer, normal(0, 8 * D, D), *weights)
+    (pair,) = (call for call in emulated if call.cols * call.program.halves == 2 * 64)
+    assert (len(pair.program.operands), len(pair.program.results)) == (0, 3 if transform is gradient else 1)
+
+
 def test_calls_of_our_own_norms_take_part(emulated):
     def layer(x, residual, gain):
         return jaxnorm.rms_norm(x + residual, gain)
@@ -160,4 +168,4 @@ def test_auto_leaves_a_decode_step_to_xla(emulated):
 
     shapes = (8, 1, 4096), (4096,), (4096, 14336), (14336, 4096), (4096, 14336)
     types = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes)
-    assert "flex_gemm" not in kernels(jaxnorm.fuse(step), *types)
+    assert kernels(jaxnorm.fuse(step), *types) == []

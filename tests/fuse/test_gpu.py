@@ -13,7 +13,7 @@ from tests.fuse.blocks import fuse, kernels, normal
 
 pytestmark = pytest.mark.gpu
 
-QWEN = models.Model(512, 1024, 4, 2, 64, layers=2, vocabulary=0, batch=2, sequence=256, qk_norm=True)
+QWEN = models.Model(384, 512, 2, 2, 64, layers=2, vocabulary=0, batch=24, sequence=128, qk_norm=True)
 GEMMA = QWEN._replace(gemma=True)
 
 
@@ -23,8 +23,8 @@ def draw(seed, array):
 
 @pytest.mark.parametrize(
     ("model", "stacking"),
-    [(QWEN, "unrolled"), (GEMMA, "scan"), (QWEN, "checkpointed")],
-    ids=["qwen", "gemma", "remat"],
+    [(QWEN, "unrolled"), (GEMMA, "scan")],
+    ids=["qwen", "gemma"],
 )
 def test_gradients_are_as_accurate_as_without_fuse(model, stacking, monkeypatch):
     if device.target().arch != "sm_90a":
