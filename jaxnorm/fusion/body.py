@@ -16,6 +16,7 @@ import numpy as np
 from jax.extend import core, source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
+from jaxnorm.backends.choice import explaining
 from jaxnorm.sharding import partitions
 
 Atom = Var | Literal
@@ -206,7 +207,8 @@ def _source(eqn: JaxprEqn, caller: JaxprEqn | None, is_ours: bool) -> Any:
     """The equations of a replacement show the user's line that they replace, at any depth."""
     if caller is None:
         return eqn.source_info
-    if is_ours:
+    # The equations of JAX's own jitted helpers name no line of the user's either.
+    if is_ours or (explaining.value and not source_info_util.summarize(eqn.source_info)):
         return caller.source_info
     return eqn.source_info.replace(name_stack=caller.source_info.name_stack + eqn.source_info.name_stack)
 

@@ -44,7 +44,7 @@ def bind_reference(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
 
 
 def absorb(body: Body, offers: Offers) -> Body:
-    if offers.target.platform in KERNEL_BACKENDS["cuda"].platforms:
+    if offers.backend == "auto" and offers.target.platform in KERNEL_BACKENDS["cuda"].platforms:
         body = _without_small_norms(body, offers)
     grouping = Grouping(body, lambda eqn: is_norm(eqn) and is_plain(eqn), _is_recomputable)
     replacements = []

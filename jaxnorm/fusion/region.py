@@ -103,8 +103,15 @@ def _traced_call(function: Callable[..., Any], settings: Settings, *arguments: A
     return _call(body, settings, jax.tree.leaves(arguments))
 
 
-region_p = Primitive("jaxnorm_fuse")
-region_p.multiple_results = True
+class _Region(Primitive):
+    multiple_results = True
+
+    def bind(self, *operands: Any, subfuns: Any = None, **params: Any) -> Any:
+        """`checkify` binds a call with a checked function for its body. That runs in place, step by step."""
+        return subfuns[0].call_wrapped(*operands) if subfuns else super().bind(*operands, **params)
+
+
+region_p = _Region("jaxnorm_fuse")
 region_p.def_effectful_abstract_eval(lambda *_, call_jaxpr, **__: (call_jaxpr.out_avals, call_jaxpr.effects))
 ad.primitive_jvps[region_p] = _jvp
 ad.primitive_transposes[region_p] = _transpose

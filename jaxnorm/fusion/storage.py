@@ -7,7 +7,8 @@ backward pass. For a gated MLP it finds "keep gate and up" without knowing the a
 from collections.abc import Callable, Collection
 
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Var
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxnorm.compiler.builder import COMPARISONS, is_pointwise
 from jaxnorm.fusion.body import Body, size, type_of, variables
@@ -29,10 +30,11 @@ def is_elementwise(eqn: JaxprEqn) -> bool:
 
     A comparison of two arrays of floats does not. The derivative of a maximum, for one, compares `x` with
     `x.max()`. Both must then come from memory, since a value that is computed twice may round differently.
+    Nor does a test for overflow, which must see the value in its own dtype.
     """
-    if eqn.primitive.name in COMPARISONS and len(variables(eqn.invars)) == 2:
-        return not jnp.issubdtype(type_of(eqn.invars[0]).dtype, jnp.floating)
-    return is_pointwise(eqn.primitive.name)
+    if eqn.primitive.name in COMPARISONS and jnp.issubdtype(type_of(eqn.invars[0]).dtype, jnp.floating):
+        return any(isinstance(atom, Literal) and np.isfinite(atom.val).all() for atom in eqn.invars)
+    return is_pointwise(eqn.primitive.name) and eqn.primitive.name != "is_finite"
 
 
 def is_view(eqn: JaxprEqn) -> bool:
