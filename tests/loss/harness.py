@@ -39,5 +39,9 @@ def _jitted(path, **options):
 
 
 def run(path, problem, **options):
-    with jax.default_matmul_precision("highest" if problem.x.dtype == "float32" else None):
+    with (
+        jax.default_matmul_precision("highest" if problem.x.dtype == "float32" else None),
+        jax.numpy_dtype_promotion("strict" if path == "xla" else "standard"),
+        jax.numpy_rank_promotion("raise" if path == "xla" else "allow"),
+    ):
         return jax.device_get(_jitted(path, **options)(problem))

@@ -106,7 +106,7 @@ def test_a_mesh_whose_shardings_are_hidden(persistent_cache, kind, layout):
     with jax.set_mesh(mesh):
         run = Run(both_passes, Problem(*placed(mesh, problem, specs(*LAYOUTS[layout]))))
     check(jax.device_get(run.results), problem)
-    # The weight is gathered for the first GEMM and in the loop that redoes it, and its gradient is summed.
+    # The weight may be gathered for the logits, for their redo and for dx, and its gradient is summed.
     # The labels' columns cross too, but the stored matrix must not.
     weight = WIDTH * VOCABULARY // (4 if layout == "everything" else 1)
-    assert sum(run.traffic.values()) <= 3 * weight + VOCABULARY + 2 * TOKENS * WIDTH
+    assert sum(run.traffic.values()) <= 4 * weight + VOCABULARY + 2 * TOKENS * WIDTH

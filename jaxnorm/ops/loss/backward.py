@@ -65,6 +65,8 @@ def _coefficients(head: Head, saved: Outputs, cotangents: Outputs) -> _Coefficie
 def _from_stored(head: Head, saved: Outputs, coefficients: _Coefficients, dtypes: Inputs) -> Inputs:
     """Two plain GEMMs on the stored matrix. Each row lacks its factor, which commutes with both."""
     matrix, (factor, at_label, uniform) = saved.exponentials, coefficients
+    if head.backend == "reference" and jax.default_backend() == "cpu":
+        matrix = matrix.astype(factor.dtype)  # XLA would widen it there anyway, once for every step
     if saved.slopes is not None and uniform is not None:  # the slopes vary, so this term takes a pass
         term = _ratio(uniform, factor)[..., None] * saved.slopes.astype(factor.dtype)
         matrix = (matrix.astype(factor.dtype) + term).astype(matrix.dtype)
@@ -78,17 +80,17 @@ def _from_stored(head: Head, saved: Outputs, coefficients: _Coefficients, dtypes
     x = head.x.astype(factor.dtype)
 
     dx = dweight = dbias = None
-    if dtypes.weight is not None:
-        # Sorting the tokens would gather them, were XLA to shard them.
-        is_refined = matrix.dtype == jnp.bfloat16 and not head.may_be_sharded
-        is_rare = rare.has_rare_label(head) if is_refined else jnp.zeros_like(head.has_label)
+    scaled_x = (factor * x).astype(matrix.dtype)
+    # Finding the rare labels sorts the tokens, for which XLA would gather them if it had sharded them.
+    if dtypes.weight is not None and matrix.dtype == jnp.bfloat16 and not head.may_be_sharded:
+        is_rare = rare.has_rare_label(head)
         matrix = _with_entries(matrix, head.label_columns, jnp.where(is_rare, 0, entries))
-        dweight = head.weight_gradient(matrix, (factor * x).astype(matrix.dtype), dtypes.weight)
-        # The matrix is next written in place, which this GEMM must precede.
-        matrix, dweight = lax.optimization_barrier((matrix, dweight))
-        if is_refined:
-            dweight = rare.with_label_terms(dweight, head, is_rare, at_label)
+        dweight = head.weight_gradient(matrix, scaled_x, dtypes.weight)
+        matrix, dweight = lax.optimization_barrier((matrix, dweight))  # the GEMM precedes the next write
+        dweight = rare.with_label_terms(dweight, head, is_rare, at_label)
     matrix = _with_entries(matrix, head.label_columns, entries)
+    if dtypes.weight is not None and dweight is None:
+        dweight = head.weight_gradient(matrix, scaled_x, dtypes.weight)
     if dtypes.x is not None:
         dx = factor * head.x_gradient(matrix)
     if dtypes.bias is not None:
