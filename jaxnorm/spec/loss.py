@@ -16,6 +16,7 @@ class LossSpec:
     Attributes:
         vocabulary: V. Any columns of the weight beyond it are padding, and hold zeros.
         skips_unlabelled: Whether all results of a token with no label are 0, and not only its loss.
+        precision: The call's `jax.default_matmul_precision`, which may have ended when its GEMMs are traced.
     """
 
     vocabulary: int
@@ -24,6 +25,7 @@ class LossSpec:
     softcap: float | None
     skips_unlabelled: bool
     recompute: bool
+    precision: str | None
 
     @property
     def vocabulary_axis(self) -> int:

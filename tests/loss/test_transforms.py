@@ -76,6 +76,15 @@ def test_export_with_a_symbolic_batch():
         assert_close(exported.call(X[:1], WEIGHT, LABELS[:1]), jax.jit(jax.grad(total(plain)))(X, WEIGHT)[:1])
 
 
+def test_a_precision_set_inside_jit_reaches_every_gemm():
+    def step(x, weight):
+        with jax.default_matmul_precision("highest"):
+            return jax.grad(total(linear_cross_entropy), (0, 1))(x, weight)
+
+    dots = [line for line in jax.jit(step).lower(X, WEIGHT).as_text().splitlines() if "dot_general" in line]
+    assert len(dots) >= 3 and all("HIGHEST" in line for line in dots)
+
+
 def large(tokens=4096, width=256, vocabulary=50257):
     shapes = ((tokens, width), jnp.bfloat16), ((width, vocabulary), jnp.bfloat16), ((tokens,), jnp.int32)
     return [jax.ShapeDtypeStruct(*shape) for shape in shapes]

@@ -104,6 +104,7 @@ def linear_cross_entropy(
         softcap=arguments.softcap(softcap),
         skips_unlabelled=not (return_lse or axes),
         recompute=checks.switch("recompute", recompute),
+        precision=jax.default_matmul_precision.value,
     )
     needs = {"losses": True, "lse": return_lse or smoothing or axes, "mean_logit": smoothing}
     wanted = tuple(name for name, is_needed in needs.items() if is_needed)

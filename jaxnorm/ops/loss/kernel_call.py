@@ -1,6 +1,5 @@
 """How the loss is split over devices: by its tokens, and by its vocabulary. D stays whole."""
 
-import functools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -88,11 +87,12 @@ class _LossCall(KernelCall):
             first_column = lax.axis_index(axes) * width if axes else 0
             end = self._spec.vocabulary if is_padded else None
             head = Head(*inputs, first_column, end, self._spec, gemm_backend, shard.devices > 1)
-            return self._run(head, shard.split, *rest)
+            with jax.default_matmul_precision(self._spec.precision):
+                return self._run(head, shard.split, *rest)
 
-        run: Callable[..., Any] = functools.reduce(
-            lambda f, _: jax.vmap(f), range(self._examples), of_example
-        )
+        run: Callable[..., Any] = of_example
+        for _ in range(self._examples):
+            run = jax.vmap(run)
         return lambda *flat: jax.tree.leaves(run(*self._operand_tree.unflatten(flat)))
 
     def _ask_for_kernel(self, backend: Backend, shard: Shard) -> None:
@@ -119,12 +119,7 @@ class ForwardCall(_LossCall):
 
 class BackwardCall(_LossCall):
     def __init__(
-        self,
-        types: Inputs,
-        saved: Outputs,
-        cotangents: Outputs,
-        spec: LossSpec,
-        dtypes: Inputs,
+        self, types: Inputs, saved: Outputs, cotangents: Outputs, spec: LossSpec, dtypes: Inputs
     ) -> None:
         super().__init__(types, spec)
         self._dtypes = dtypes
