@@ -10,17 +10,11 @@ from flax import nnx
 
 import jaxnorm
 from jaxnorm.flax.nnx import fuse
-from jaxnorm.ops import planning
 from tests.support.meshes import assert_close, normal
 
+pytestmark = pytest.mark.usefixtures("kernels")  # with no kernels, `fuse` would only call the function
+
 (X,) = normal((4, 16))
-
-
-@pytest.fixture(autouse=True)
-def cpu_kernels(kernels, monkeypatch):
-    """With no kernels, `fuse` would only call the function. It is to plan for these even beside a GPU."""
-    likely_target = planning.likely_target
-    monkeypatch.setattr(planning, "likely_target", lambda: likely_target()._replace(platform="cpu"))
 
 
 class Model(nnx.Module):
