@@ -20,6 +20,7 @@ LARGE_SHAPES = [
     (2048, 65536),
     (1024, 262144),
 ]
+ODD_SHAPES = [(349525, 192), (16384, 2880), (16384, 3584), (16384, 6144), (8192, 12288)]
 SMALL_SHAPES = [(1, 4096), (64, 4096)]
 MEDIUM_SHAPES = [(1024, 4096), (8192, 1024)]
 CHAIN_LENGTH = 128
@@ -78,6 +79,19 @@ def forward():
 
 def backward():
     return [_backward(shape) for shape in LARGE_SHAPES]
+
+
+def widths():
+    """The backward of both norms, with every gradient, at widths that are no power of two."""
+
+    def case(name, shape):
+        def pullback(*arguments):
+            return jax.vjp(getattr(jaxnorm, name), *arguments[:-1])[1], arguments[-1]
+
+        contenders = [*floor.add(), Contender("jaxnorm", lambda pullback, dy: pullback(dy), setup=pullback)]
+        return Case(label(f"{name} backward", shape), (*inputs(name, shape), Random(shape)), contenders)
+
+    return [case(name, shape) for name in ("rms_norm", "layer_norm") for shape in ODD_SHAPES]
 
 
 def training():

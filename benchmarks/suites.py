@@ -5,6 +5,7 @@ from benchmarks import auto, costs, fold, forms, fp8, fp8_gemm, fuse, gemm, loss
 SUITES = {
     "forward": norm.forward,
     "backward": norm.backward,
+    "widths": norm.widths,
     "training": norm.training,
     "small": norm.small,
     "forms": forms.suite,

@@ -56,6 +56,7 @@ class Tiling:
     lookahead: int = 2  # chunks of the parameters that the forward loads before it needs them
     prefetch: int = 0  # a block of the forward asks L2 for the tile this far ahead of its own
     most_workers: int | None = None  # of the backward, if fewer than fit are faster
+    one_lane_copies: bool = False  # a row's statistics for its whole warp; else each lane copies its own
 
     @property
     def block_threads(self) -> int:
@@ -126,7 +127,9 @@ def backward_tiling(width: int, sizes: Sizes, center: bool, gpu: Device, grouped
     cluster = max(_power_of_two_above(width / _BLOCK_WIDTH), min(2, gpu.max_cluster) if width > 8192 else 1)
     # More elements a thread spread a step's fixed work, which is most felt at width 128 and 8-byte accesses.
     half_accesses = vector * max(sizes.inputs) == ACCESS_BYTES // 2
-    many_elements = width > 8192 * cluster or width == 128 or (half_accesses and width > 4096)
+    # At width 192, 16 elements each would also leave a quarter of the lanes idle.
+    is_head = width == 128 or (width == 192 and vector == 8)
+    many_elements = width > 8192 * cluster or is_head or (half_accesses and width > 4096)
     threads = _threads(width, vector, cluster, 32 if many_elements else 16)
     row_bytes = math.ceil(width / cluster) * sum(sizes.inputs[:2])
 
@@ -139,9 +142,16 @@ def backward_tiling(width: int, sizes: Sizes, center: bool, gpu: Device, grouped
     tiling, tile_bytes = Tiling(width, vector, threads, rows, cluster), rows * row_bytes
     stages = max(2, min(_RING_BYTES // tile_bytes, 3))
 
+    # Copying LayerNorm's two statistics in every lane costs up to 14% on an H200. With a larger ring, though,
+    # that delay is what keeps the loads in flight from outgrowing the memory, and without it 8% is lost.
+    is_usual = not grouped and len(sizes.inputs) == 2 and vector == 8
+    is_light = cluster == 2 or (cluster == 1 and threads >= 128 and stages * tile_bytes <= 48 * 1024)
+    if center and is_usual and is_light and gpu.capability == 90:
+        tiling = replace(tiling, rows=1, blocks=rows, one_lane_copies=True)
+
     # Plain 16-bit RMSNorm can ask for more than the memory carries, and then loses up to a tenth. So it gets
     # the fewest stages that nearly fill that, and no more workers than do. On average half a stage is idle.
-    is_plain = not center and not grouped and len(sizes.inputs) == 2 and vector == 8 and cluster == 1
+    is_plain = not center and is_usual and cluster == 1
     if is_plain and gpu.bytes_in_flight:
         tiles = gpu.bytes_in_flight / tile_bytes
         if rows == 1:

@@ -54,7 +54,8 @@ class Forward:
         row = Row(index, tiling.rows == 1 or index < count)
         activations = sources(partition, x=inputs.x, x2=inputs.x2, residual=inputs.residual)
         reader = RowReader(partition, lambda _: row, 1, activations)
-        row_sums = RowSums(partition, allocator, 2 if spec.center else 1)
+        dtype = self._prenorm_dtype(inputs)
+        row_sums = RowSums(partition, allocator, 2 if spec.center and dtype is Float32 else 1)
 
         launch.wait_for_inputs(self.pdl)
         launch.let_next_kernel_start(self.pdl)
@@ -83,7 +84,7 @@ class Forward:
 
         row_sums.join()
         if spec.center:
-            v, mean, squares = _centre(partition, row_sums, v, self._prenorm_dtype(inputs))
+            v, mean, squares = _centre(partition, row_sums, v, dtype)
         else:
             squares = row_sums(0, add_all(c * c for c in map(v, partition.chunks)))[0]
         rstd = cute.math.rsqrt(squares * Float32(1 / tiling.width) + Float32(spec.eps))

@@ -140,9 +140,9 @@ class RowReader:
     """Reads a thread's part of the rows `row_at(0)`, `row_at(1)`, ... of several arrays.
 
     With stages, asynchronous copies run that many steps ahead, through a ring in shared memory. A thread
-    copies just what it will read itself, so the ring needs no barrier. Only a row's statistic is copied by
-    one lane for its warp, since lanes that copy from one address take turns. Without stages, reads go to
-    global memory, as do those that are too small for an asynchronous copy.
+    copies just what it will read itself, so the ring needs no barrier. The tiling may have one lane copy a
+    statistic for its warp, since copies from one address are slow. Without stages, reads go to global
+    memory, as do those that are too small for an asynchronous copy.
     """
 
     def __init__(
@@ -155,6 +155,9 @@ class RowReader:
         self._partition, self._row_at, self._stages = partition, row_at, partition.tiling.stages
         self._steps, self._arrays = steps, arrays
         self._lanes = min(partition.tiling.threads, WARP)  # of a warp, on one row
+        self._by_one_lane = {
+            n for n, s in arrays.items() if s.partition is None and partition.tiling.one_lane_copies
+        }
         self._offsets: dict[Hashable, int] = {}  # within a stage
         self._stage_bytes = 0
         for name, source in arrays.items():
@@ -192,7 +195,7 @@ class RowReader:
             self._request(step + self._stages)
 
     def _share_statistics(self) -> None:
-        if any(self._arrays[name].partition is None for name in self._offsets):
+        if self._by_one_lane:
             cute.arch.sync_warp()
 
     def _request(self, step: Any) -> None:
@@ -205,14 +208,14 @@ class RowReader:
             source = self._arrays[name]
             for chunk in source.chunks:
                 address, live = source.locate(row, chunk)
-                copies = source.partition is not None or self._partition.thread % self._lanes == 0
+                copies = name not in self._by_one_lane or self._partition.thread % self._lanes == 0
                 vectors.copy_async(
                     self._shared_address(name, step, chunk), address, source.bytes, live, copies
                 )
 
     def _shared_address(self, name: Hashable, step: Any, chunk: int) -> Int32:
         size, partition = self._arrays[name].bytes, self._partition
-        place = partition.thread if self._arrays[name].partition else partition.thread // self._lanes
+        place = partition.thread // self._lanes if name in self._by_one_lane else partition.thread
         own = self._ring + Int32(step % self._stages) * self._stage_bytes + Int32(place) * size
         return own + (self._offsets[name] + chunk * partition.tiling.block_threads * size)
 

@@ -107,7 +107,9 @@ def _persistent(
     # A stage that is read again is refilled later, so it takes one more to keep as much in flight.
     wanted = 3 if blocks * tile_bytes < (1.5 if rereads else 0.75) * _STAGE_BYTES else 2
     stages = min(wanted, shared_bytes // stage_bytes)
-    return RowConfig(replace(tiling, blocks=blocks, stages=stages), rereads and stages > 0)
+    return RowConfig(
+        replace(tiling, blocks=blocks, stages=stages, one_lane_copies=True), rereads and stages > 0
+    )
 
 
 def _held_values(program: RowProgram) -> int:
