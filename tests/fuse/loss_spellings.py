@@ -1,5 +1,7 @@
 """Ways to write a head, from `(x, table, bias)`, and a cross-entropy, from `(logits, labels)`."""
 
+import random
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ import optax
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
-from tests.fuse.norm_spellings import doubled_gradient
+from tests.fuse.norm_spellings import MUTATIONS, doubled_gradient
 
 F32 = jnp.float32
 
@@ -136,3 +138,40 @@ NEAR_MISSES = {
     "shift left in": (shift_left_in, "maximum"),
     "weighted by itself": (weighted_by_itself, "not ready"),
 }
+
+
+def random_loss(seed, mutate=False):
+    """A function of `(x, table, bias, labels)`. With `mutate`, one step is changed or also returned."""
+
+    def function(x, table, bias, labels):
+        rng, returned = random.Random(seed), []
+        target = rng.choice(["logits", "shift", "exp", "sum", "lse", "targets", "picked"])
+        mutation = rng.choice([*MUTATIONS, lambda a: returned.append(a) or a])
+
+        def pick(*choices):
+            return rng.choice(choices)()
+
+        def step(name, value):
+            return mutation(value) if mutate and name == target else value
+
+        def at_label(a):
+            hot = step("targets", one_hot(a, labels))
+            return step(
+                "picked",
+                pick(
+                    lambda: take(a, labels),
+                    lambda: take(a, labels, mode="clip"),
+                    lambda: a[jnp.arange(a.shape[0])[:, None], jnp.arange(a.shape[1]), labels],
+                    lambda: (hot * a).sum(-1),
+                    lambda: jnp.einsum("btv,btv->bt", a, hot),
+                ),
+            )
+
+        z = step("logits", rng.choice(list(HEADS.values()))(x, table, bias))
+        shift = pick(lambda: z.max(-1, keepdims=True), lambda: lax.stop_gradient(z.max(-1))[..., None])
+        total = step("sum", step("exp", jnp.exp(z - step("shift", shift))).sum(-1, keepdims=True))
+        lse = step("lse", pick(lambda: jnp.log(total) + shift, lambda: jax.nn.logsumexp(z, -1)[..., None]))
+        losses = pick(lambda: lse[..., 0] - at_label(z), lambda: -at_label(z - lse))
+        return pick(lambda: losses, lambda: losses + 0.1 * lse.squeeze(-1) ** 2), returned
+
+    return function

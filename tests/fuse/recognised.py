@@ -83,3 +83,13 @@ def assert_same(actual, expected, *arguments, tolerance=2e-5):
         got, wanted = np.asarray(got, np.float64), np.asarray(wanted, np.float64)
         scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-2)
         np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * scale)
+
+
+def count_matched_and_same(functions, *arguments):
+    """Checks each function in which something is recognised, and returns how many those are."""
+    count = 0
+    for function in functions:
+        if (recognised := Recognised(function, *arguments)).matches:
+            assert_same(recognised, function, *arguments)
+            count += 1
+    return count

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.fuse import loss_spellings as spellings
-from tests.fuse.recognised import Recognised, assert_same
+from tests.fuse.recognised import Recognised, assert_same, count_matched_and_same
 
 
 def arguments(rows=(3, 3), classes=12, dtype=jnp.float32):
@@ -87,3 +87,24 @@ def test_on_an_explicit_mesh(name):
     with jax.set_mesh(mesh):
         inputs = jax.device_put(arguments((2, 4)), (jax.P("data"), jax.P(), jax.P(), jax.P("data")))
         assert_is_one_loss(model(spellings.LOSSES[name], "shifted"), *inputs)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_random_spelling_becomes_one_loss(seed):
+    assert_is_one_loss(spellings.random_loss(seed), *arguments())
+
+
+def test_mutated_spellings_keep_their_meaning():
+    functions = [spellings.random_loss(seed, mutate=True) for seed in range(12)]
+    assert 0 < count_matched_and_same(functions, *arguments((6, 6), 6)) < len(functions)
+
+
+@pytest.mark.parametrize(("dtype", "is_found"), [(jnp.float32, True), (jnp.bfloat16, False)])
+def test_float32_logits_are_found_only_with_a_float32_weight(dtype, is_found):
+    def function(x, table, labels):
+        logits = jnp.dot(x, table.astype(x.dtype).T, preferred_element_type=jnp.float32)
+        return spellings.LOSSES["take"](logits, labels)
+
+    x, table, _, labels = arguments(dtype=jnp.bfloat16)
+    recognised = Recognised(function, x, table.astype(dtype), labels)
+    assert (len(recognised.matches), len(recognised.misses)) == (is_found, not is_found)

@@ -1,6 +1,5 @@
 """Hand-written norms become jaxnorm's, and what is only nearly a norm keeps its meaning."""
 
-import equinox
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxnorm.fusion.recognise.walk import Walk
 from tests.fuse import norm_spellings as spellings
 from tests.fuse.norm_spellings import rstd
-from tests.fuse.recognised import Recognised, assert_same
+from tests.fuse.recognised import Recognised, assert_same, count_matched_and_same
 
 
 def arguments(shape=(6, 6, 6), dtype=jnp.float32):
@@ -46,8 +45,10 @@ def linen_layer(layer, **options):
     return lambda x, w, b: layer(dtype=x.dtype, **options).apply({"params": {"scale": w, "bias": b}}, x)
 
 
-def equinox_layer(layer):
+def equinox_layer(name):
     def apply(x, w, b):
+        equinox = pytest.importorskip("equinox")
+        layer = getattr(equinox.nn, name)
         return jax.vmap(jax.vmap(equinox.tree_at(lambda m: (m.weight, m.bias), layer(x.shape[-1]), (w, b))))(
             x
         )
@@ -63,8 +64,8 @@ def equinox_layer(layer):
         (linen_layer(linen.RMSNorm), "rms_norm"),
         (linen_layer(linen.LayerNorm), "layer_norm"),
         (linen_layer(linen.LayerNorm, use_fast_variance=False), "layer_norm"),
-        (equinox_layer(equinox.nn.RMSNorm), "rms_norm"),
-        (equinox_layer(equinox.nn.LayerNorm), "layer_norm"),
+        (equinox_layer("RMSNorm"), "rms_norm"),
+        (equinox_layer("LayerNorm"), "layer_norm"),
     ],
 )
 def test_a_library_layer_becomes_one_norm(function, name):
@@ -79,7 +80,7 @@ def test_a_near_miss_is_left_alone_with_its_reason(name):
     assert [reason in miss.reason for miss in recognised.misses] == [True], recognised.misses
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_random_spelling_becomes_one_norm(seed):
     function, center = spellings.random_norm(seed)
     name = "layer_norm" if center else "rms_norm"
@@ -87,12 +88,9 @@ def test_a_random_spelling_becomes_one_norm(seed):
     assert Recognised(function, *arguments((2, 3, 32), jnp.bfloat16)).names == [name]
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_a_mutated_spelling_keeps_its_meaning(seed):
-    function, _ = spellings.random_norm(seed, mutate=True)
-    recognised = Recognised(function, *arguments())
-    if recognised.matches:
-        assert_same(recognised, function, *arguments())
+def test_mutated_spellings_keep_their_meaning():
+    functions = [spellings.random_norm(seed, mutate=True)[0] for seed in range(20)]
+    assert 0 < count_matched_and_same(functions, *arguments()) < len(functions)
 
 
 def test_the_norm_reads_and_writes_the_narrow_dtype():

@@ -46,7 +46,8 @@ class Head:
     def arguments(self, values: dict[Var, Any]) -> dict[str, Any]:
         """The head as keyword arguments of `linear_cross_entropy`."""
         # The op casts the weight to the dtype of x, so x must have the wider of the two factors' dtypes.
-        dtype = jnp.promote_types(*(factor.aval.dtype for factor in self.dot.invars))
+        left, right = (factor.aval.dtype for factor in self.dot.invars)
+        dtype = left if left == right else jnp.float32
         x = jnp.moveaxis(values[self.x].astype(dtype), self.features, -1)
         for eqn, classes in self.row_steps:
             x = _on_rows(x, eqn, classes)
@@ -114,6 +115,13 @@ def _factors(body: Body, dot: Equation, classes: int) -> tuple[Atom, int, Operan
     stored = before_moves(body, weight, axes)
     if stored.axes not in ((0, 1), (1, 0)):
         stored = Operand(weight, axes)
+    is_narrow = all(atom.aval.dtype.itemsize == 2 for atom in (x, weight, stored.atom))
+    if is_narrow and dot.outvars[0].aval.dtype == jnp.float32:
+        # The op keeps probabilities in 16 bits, which gave this gradient up to 1.55 times the error.
+        return (
+            "it asks for float32 logits, which give a 16-bit weight a more exact gradient than the kernel "
+            "does; cast the logits after the product, or call jaxnorm.linear_cross_entropy"
+        )
     return x, int(contracted[1 - side][0]), stored
 
 

@@ -152,5 +152,6 @@ def _mean_logit(
 ) -> jax.Array:
     """The product with the mean column. The op's own smoothing gives nothing for a label out of range."""
     column = weight.mean(0 if transpose_weight else 1, dtype=jnp.float32)
-    mean = (x * with_partitions(column, partitions(x)[-1:], jax.typeof(x).sharding.mesh)).sum(-1)
+    column = with_partitions(column, partitions(x)[-1:], jax.typeof(x).sharding.mesh)
+    mean = (x.astype(jnp.float32) * lax.expand_dims(column, range(x.ndim - 1))).sum(-1)
     return (mean if bias is None else mean + bias.mean(dtype=jnp.float32)) * logit_scale
