@@ -136,9 +136,9 @@ class ScaledMainLoop(MainLoop):
             self._start(stage, *part)
             if number == 0:
                 scales = StageScales(self._config, self._ring, stage).products(self._thread.row)
+                self._ring.release_scales(stage)
             warpgroup.wait_group(0)
             if part == self._parts[-1]:
-                cute.arch.sync_warp()  # one lane releases the stage for all that have read its scales
                 self._ring.release(step)
             self._promote(*part, scales[number], accumulate)
 

@@ -27,10 +27,11 @@ class Ring:
     def initialize(self) -> None:
         readers = CONSUMER_WARPS // 2 if self.tiling.pingpong else CONSUMER_WARPS
         writers = 1 + (32 if self._scale_bytes else 0)  # TMA, and the lanes that store scales
+        scale_readers = 32 * readers if self._scale_bytes else 0
         for stage in range(self.stages):
             cute.arch.mbarrier_init(self._full + stage, writers)
             # A multicast writes to the neighbours' stages too, so their readers count.
-            cute.arch.mbarrier_init(self._empty + stage, readers * self.tiling.cluster_size)
+            cute.arch.mbarrier_init(self._empty + stage, readers * self.tiling.cluster_size + scale_readers)
 
     def address(self, stage: Int32) -> Int32:
         return self._memory + stage * self.tiling.stage_bytes
@@ -61,6 +62,10 @@ class Ring:
         lap, stage = assembly.divide(step, self.stages)
         cute.arch.mbarrier_wait(self._full + stage, lap & 1)
         return stage
+
+    def release_scales(self, stage: Int32) -> None:
+        """Consumer: this lane has read its scales. racecheck does not let one lane vouch for its warp."""
+        cute.arch.mbarrier_arrive(self._empty + stage)
 
     def release(self, step: Int32) -> None:
         """Consumer: this warp has finished reading the step's stage."""
