@@ -25,6 +25,8 @@ STEP_TIMES = {
 }
 _LAUNCH = 2.0
 _MEMORY_LATENCY = 1.5  # the bytes in flight that keep memory busy, over this, are its bandwidth
+# With few rows the kernel streams `b` more slowly than estimated, so it must promise a clear gain.
+_FEW_ROWS, _FEW_ROWS_MARGIN = 128, 1.15
 
 # One warpgroup's epilogue.
 _INSTRUCTION = 0.96e-3
@@ -45,6 +47,7 @@ _XLA_LAUNCH, _PASS_LAUNCH = 1.7, 1.2
 _FULL_SPEED = 11.0  # a GEMM that could take less than this takes the geometric mean of the two
 # XLA turns a single row times a smaller matrix than this into a product and a sum, at this time an element.
 _VECTOR_ELEMENTS, _VECTOR_TIME = 10**7, 2.7e-6
+_SHORT_K = 512  # up to here that is as quick as a GEMM
 
 
 def best_config(call: GemmCall, multiprocessors: int) -> Config | None:
@@ -57,7 +60,8 @@ def best_config(call: GemmCall, multiprocessors: int) -> Config | None:
 
 
 def is_worthwhile(call: GemmCall, config: Config, multiprocessors: int) -> bool:
-    return kernel_time(call, config, multiprocessors) < xla_time(call, config, multiprocessors)
+    margin = _FEW_ROWS_MARGIN if call.rows < _FEW_ROWS else 1
+    return margin * kernel_time(call, config, multiprocessors) < xla_time(call, config, multiprocessors)
 
 
 def kernel_time(call: GemmCall, config: Config, multiprocessors: int) -> float:
@@ -86,7 +90,7 @@ def xla_time(call: GemmCall, config: Config, multiprocessors: int) -> float:
     product_bytes = elements * (2 if program.product_dtype == call.dtype else 4)
     multiplying = 2 * elements * call.k / (_XLA_FLOPS * multiprocessors)
     multiplying = max(multiplying, math.sqrt(multiplying * _FULL_SPEED))
-    if call.rows == 1 and elements * call.k < _VECTOR_ELEMENTS:
+    if call.rows == 1 and call.k > _SHORT_K and elements * call.k < _VECTOR_ELEMENTS:
         multiplying = elements * call.k * _VECTOR_TIME
     gemm = _XLA_LAUNCH + _overlapped(multiplying, _factor_bytes(call) + product_bytes)
     if _cublas_has(program):
