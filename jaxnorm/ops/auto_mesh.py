@@ -11,7 +11,7 @@ import hashlib
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -61,6 +61,13 @@ def why_hidden(ctx: mlir.LoweringRuleContext | None = None) -> str | None:
     return "the mesh's devices are not here" if len(_devices(ctx)) < context.num_devices else None
 
 
+class _Callbacks(list[Any]):
+    """JAX keeps XLA's callbacks with the executable. Once compiled it needs none, so none is pickled."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, ()
+
+
 class Decision:
     """One call's kernel, which runs where XLA's shardings suit it.
 
@@ -79,7 +86,7 @@ class Decision:
         self._results = [result.widened(every_split) for result in call.results]
 
     def with_devices(self, ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
-        """The context in which to lower `launch`.
+        """The context in which to lower `either`.
 
         JAX gives the devices only to programs that hold `custom_partitioning` when they are traced. Any
         will do, since XLA's shardings name devices by their position.
@@ -91,20 +98,27 @@ class Decision:
         primes = [prime for size in sizes for prime in _prime_factors(size)]
         self._mesh = Mesh(np.reshape(np.array(devices), primes), [f"axis{i}" for i in range(len(primes))])
         context = dataclasses.replace(context, device_assignment=devices)
-        return ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
+        ctx.module_context.add_keepalive(callbacks := _Callbacks())
+        return ctx.replace(
+            module_context=ctx.module_context.replace(axis_context=context, keepalives=callbacks)
+        )
 
-    def launch(self, *operands: jax.Array) -> Sequence[jax.Array]:
-        """The kernel's results, or zeros where the reference is chosen."""
-        results = [*self._results, _FLAG]
+    def either(
+        self, with_kernel: Callable[[Launch], Any], of_reference: Sequence[jax.Array]
+    ) -> list[jax.Array]:
+        """The op's results: those that `with_kernel` makes with a launch, or else the reference's."""
+        results, flags = [*self._results, _FLAG], []
         partitioned = custom_partitioning(lambda *_: [jnp.zeros(r.shape, r.dtype) for r in results])
         rule = _sharding_rule([*self._call.operands, _FINGERPRINT], results)
         partitioned.def_partition(self._partition, decode_shardings=False, sharding_rule=rule)
-        *arrays, self._uses_kernel = partitioned(*operands, self._fingerprint())
-        return arrays
 
-    def select(self, of_kernel: Any, of_reference: Sequence[jax.Array]) -> list[jax.Array]:
-        pairs = zip(jax.tree.leaves(of_kernel), of_reference, strict=True)
-        return [lax.select(self._uses_kernel, *pair) for pair in pairs]
+        def launch(*operands: jax.Array) -> Sequence[jax.Array]:
+            *arrays, uses_kernel = partitioned(*operands, self._fingerprint())
+            flags.append(uses_kernel)
+            return arrays
+
+        pairs = zip(jax.tree.leaves(with_kernel(launch)), of_reference, strict=True)
+        return [lax.select(flags[0], *pair) for pair in pairs]
 
     def _fingerprint(self) -> np.ndarray:
         """JAX's cache hashes the program before the kernel is in it, so this operand stands in for it."""
@@ -190,14 +204,20 @@ def _split(call: KernelCall, found: Sequence[Axes | None], sizes: Any, strict: b
                 elif axes and strict and (side is leaders or factor in cuttable):
                     raise Unsupported(call.whole.get(factor or "", "it is sharded unevenly"))
 
-    for operand, sharded in operands if strict else ():
+    if strict:
+        _check_operands(call, operands, split)
+    return split
+
+
+def _check_operands(call: KernelCall, operands: Sequence[tuple[Buffer, Axes]], split: Split) -> None:
+    """Raises if the split would move an operand in a way that XLA alone would not."""
+    for operand, sharded in operands:
         # As with an FSDP weight, XLA too gathers an operand that all of the result's shards need.
         gathered = {axis for factor, axes in split.items() if factor not in operand.factors for axis in axes}
         for factor, axes in zip(operand.factors, sharded, strict=True):
             kept = tuple(axis for axis in axes if axis not in gathered)
             if kept != split.get(factor or "", ())[: len(kept)]:
                 raise Unsupported(call.whole.get(factor or "", "an operand is sharded unlike the result"))
-    return split
 
 
 def _cuttable(call: KernelCall) -> set[str]:

@@ -19,7 +19,7 @@ from jaxnorm.ops.planning import Target
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 _LIBRARIES = ("jax", "jaxnorm", "flax", "optax", "equinox")
-_PARTITION_ONLY = {"xla_backend_optimization_level": 0, "xla_gpu_autotune_level": 0}
+_QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_gpu_autotune_level": 0}
 
 
 class _Fields(NamedTuple):
@@ -100,14 +100,20 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None, **k
         target = Target(inquiry.platform, max(map(_device_count, placements)), auto_mesh.why_hidden())
         calls = list(plan_all(jaxpr, target, NO_MESH))
         if any(call.plan.call and not call.plan.launch for call in calls):
-            # A program for another platform may not compile here. Its calls then stay undecided.
-            with contextlib.suppress(NotImplementedError, RuntimeError):
-                traced.lower().compile(_PARTITION_ONLY)
+            # A program for another platform or an abstract mesh may not compile. Its calls stay undecided.
+            with contextlib.suppress(NotImplementedError, RuntimeError, ValueError):
+                traced.lower().compile(_QUICK_COMPILE)
     return Explanation(
-        Call.of(call, choice)
-        for call in calls
-        for choice in dict.fromkeys(inquiry.choices[call.site]) or [call.plan.choice]
+        Call.of(call, _merged(inquiry.choices[call.site] or [call.plan.choice])) for call in calls
     )
+
+
+def _merged(choices: list[Choice]) -> Choice:
+    """A jitted function is traced once, and XLA may still shard each call of it differently."""
+    if len(distinct := sorted(set(choices))) == 1:
+        return distinct[0]
+    each = "; ".join(f"{name} where {reason}" for name, reason in distinct)
+    return Choice(" or ".join(dict(distinct)), f"the calls of this line are sharded differently: {each}")
 
 
 def _users_line(sources: tuple[Any, ...]) -> str:

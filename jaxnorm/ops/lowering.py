@@ -49,7 +49,7 @@ def lower(
         fallback = mlir.lower_fun(reference)(ctx.replace(), *operands)
 
         def either(*flat: jax.Array) -> list[jax.Array]:
-            return decision.select(with_kernel(decision.launch, flat[: len(types)]), flat[len(types) :])
+            return decision.either(lambda launch: with_kernel(launch, flat[: len(types)]), flat[len(types) :])
 
         context = decision.with_devices(ctx)
         results = untyped(either, context, [*operands, *fallback], [*types, *ctx.avals_out])

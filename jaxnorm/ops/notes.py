@@ -13,7 +13,7 @@ from jaxnorm.ops.op import Broadcast, Op
 
 def note(array: jax.Array, operation: str, reason: str, sizes: str = "") -> jax.Array:
     """Returns `array`, the first operand of some work that no kernel does. Only `explain` sees the call."""
-    return Note(operation, reason, sizes)(array) if explaining.value else array
+    return Note(operation, sizes, reason)(array) if explaining.value else array
 
 
 def mark_reference(
@@ -30,8 +30,8 @@ def mark_reference(
 @dataclass(frozen=True)
 class Note(Op):
     operation: str
-    reason: str
     sizes: str
+    why_no_kernel: str | None = None
     backend: str = "reference"
 
     def reference(self, array: jax.Array) -> jax.Array:

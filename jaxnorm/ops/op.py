@@ -34,6 +34,7 @@ class Op(ABC):
     """A frozen dataclass that holds a call's options and no arrays. Its inputs and results are pytrees."""
 
     backend: str  # the name that was asked for
+    why_no_kernel: str | None = None  # set by an op that never has one
     # Whether its kernel call has a form in plain JAX, which runs on each shard where no kernel does.
     portable: ClassVar[bool] = False
 
@@ -209,19 +210,18 @@ def _forward(op: Op, binding: Binding, *primals: Any) -> Any:
 
 def _backward(op: Op, binding: Binding, residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
     saved, request = residuals
-    inputs = (
-        saved,
-        request.results.unflatten([None if isinstance(c, SymbolicZero) else c for c in cotangents]),
-    )
+    given = [None if isinstance(cotangent, SymbolicZero) else cotangent for cotangent in cotangents]
+    inputs = saved, request.results.unflatten(given)
     present: list[int] = []
 
     def pullback(inputs: Any) -> list[jax.Array]:
-        gradients = op.backward(*inputs, binding.tree.unflatten(request.wanted))
+        gradients = op.backward(inputs[0], inputs[1], binding.tree.unflatten(request.wanted))
         # None may stand for a whole part of the inputs.
         whole = binding.tree.unflatten([0] * binding.tree.num_leaves)
         flat = binding.tree.flatten_up_to(jax.tree.broadcast(gradients, whole, lambda part: part is None))
         present.extend(i for i, aval in enumerate(request.wanted) if aval and flat[i] is not None)
-        return [flat[i].astype(request.wanted[i].dtype) for i in present]
+        pairs = ((flat[i], request.wanted[i].dtype) for i in present)
+        return [gradient if gradient.dtype == dtype else gradient.astype(dtype) for gradient, dtype in pairs]
 
     with jax.default_matmul_precision(binding.precision), inside_derivative(True):
         function = (

@@ -38,8 +38,8 @@ class Plan(NamedTuple):
 def plan(op: "Op", types: Any, target: Target) -> Plan:
     """The plan for inputs of these types. Raises `BackendError` if a named back end cannot serve them."""
     leaves = jax.tree.leaves(types)
-    if reason := getattr(op, "reason", None):  # it is a `Note`
-        return Plan(Choice("reference", reason))
+    if op.why_no_kernel:
+        return Plan(Choice("reference", op.why_no_kernel))
     if any(extent == 0 for extent in leaves[0].shape):  # no back end fails at this
         return Plan(Choice("reference", "its first operand is empty"))
     mesh = mesh_of(leaves)

@@ -97,3 +97,11 @@ def test_parameters_that_were_never_put_on_the_mesh(problem):
     (drawn, expected), mesh = problem, make_mesh(AxisType.Explicit)
     with jax.set_mesh(mesh):
         model.assert_close(model.with_gradients(folded)(drawn[0], *jax.device_put(drawn[1:], ROWS)), expected)
+
+
+def test_a_row_parallel_product_on_an_auto_mesh_is_summed_in_16_bits(emulated, any_size_pays):
+    p, (x, stream), _ = model.draw(dtype=jnp.bfloat16)
+    x = jax.device_put(x, NamedSharding(make_mesh(AxisType.Auto), P("data", None, "fsdp")))
+    chain = jax.jit(lambda x: fold.linear_norm_linear(x, p["out"], stream, p["mlp"], p["q"]))
+    first = next(line for line in chain.lower(x).as_text().splitlines() if "dot_general" in line)
+    assert first.endswith("xbf16>")

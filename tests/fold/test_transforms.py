@@ -267,3 +267,19 @@ def test_a_first_layer_starts_a_scan_whose_body_folds(problem):
         return jnp.sin(jax.lax.scan(step, fold.norm_linear(stream, p["mlp"], mlp), length=2)[0][1]).sum()
 
     model.assert_close(*(jax.grad(loss)(stream, fold=choice) for choice in (True, False)))
+
+
+def test_an_epilogue_may_have_collectives_and_side_effects(problem):
+    (p, (x, _), _), seen = problem[0], []
+
+    def layer(x):
+        def epilogue(z):
+            jax.debug.callback(seen.append, z[0, 0])
+            return z - jax.lax.pmean(z, "i")
+
+        return fold.norm_linear(x, p["mlp"], fold.Fused(p["q"], epilogue))[0]
+
+    z = model.linear(model.norm(x, p["mlp"], x.dtype), p["q"])
+    model.assert_close(jax.block_until_ready(jax.jit(jax.vmap(layer, axis_name="i"))(x)), z - z.mean(0))
+    jax.effects_barrier()
+    assert len(seen) == len(x)

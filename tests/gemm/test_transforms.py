@@ -131,6 +131,13 @@ def test_the_reference_of_inline_ptx_is_fixed_at_the_call(caplog):
     assert "Compiling" in caplog.text
 
 
+def test_the_reference_of_inline_ptx_sees_whole_arrays():
+    def function(x):
+        return jaxnorm.inline_ptx("mov.b32 $0, $1;", x, reference=lambda v: v * np.float32([1, 2]) / v.size)
+
+    assert jax.jit(jax.vmap(function))(jnp.ones((3, 2, 2))).tolist() == [[[0.25, 0.5]] * 2] * 3
+
+
 def test_the_gradient_of_a_vmap_takes_no_more_memory_than_that_of_the_batch():
     def scratch(function):
         types = (jax.ShapeDtypeStruct(shape, BF16) for shape in ((2048, 512), (512, 512)))

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import Mesh
+from jax.experimental import serialize_executable
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxnorm
@@ -108,6 +109,29 @@ def test_equal_calls_are_explained_each_by_its_own_sharding(automatic_kernels, c
         run = Run(model, *arguments)
     assert (run.work, run.traffic) == ((8, 8 * 4), {"all-reduce": 8})
     assert "takes opaque" in caplog.text and "takes reference: a normalised axis is sharded" in caplog.text
+
+
+def test_a_jitted_function_that_is_called_with_two_shardings_is_explained_once_a_call(automatic_kernels):
+    norm = jax.jit(lambda x: jaxnorm.rms_norm(x))
+    arguments = placed(make_mesh("auto"), normal((8, 8), (8, 8)), [P("a"), P(None, "b")])
+    calls = jaxnorm.explain(lambda rows, hidden: (norm(rows), norm(hidden)), *arguments)
+    assert [call.backend for call in calls] == ["opaque or reference"] * 2
+
+
+def test_on_an_abstract_mesh_explain_says_that_the_choice_is_open(automatic_kernels):
+    rows = NamedSharding(AbstractMesh((64,), ("a",), (AxisType.Auto,)), P("a"))
+    (call,) = jaxnorm.explain(jaxnorm.rms_norm, jax.ShapeDtypeStruct((64, 8), np.float32, sharding=rows))
+    assert call.backend == "opaque" and "when XLA partitions" in call.reason
+
+
+def test_a_compiled_program_can_be_serialised(automatic_kernels):
+    arguments = placed(make_mesh("auto"), normal((8, 8)), [P("a")])
+    compiled = jax.jit(lambda x: jaxnorm.rms_norm(x)).lower(*arguments).compile()
+    stored = serialize_executable.serialize(compiled)
+    loaded = serialize_executable.deserialize_and_load(
+        *stored, backend="cpu", execution_devices=jax.devices("cpu")
+    )
+    np.testing.assert_array_equal(loaded(*arguments), compiled(*arguments))
 
 
 def test_with_the_persistent_cache_explain_names_the_flag(emulated, persistent_cache):

@@ -13,7 +13,7 @@ from jaxnorm.ops.fold.chain import Chain, Inputs
 from jaxnorm.ops.fold.gated import Gated, GatedArrays, arrays_of, value_of
 from jaxnorm.ops.fold.kernels import Kernels
 from jaxnorm.ops.fold.linear import Linear, linears
-from jaxnorm.ops.fold.projections import Projection, checked
+from jaxnorm.ops.fold.projections import Fused, Projection, checked
 from jaxnorm.ops.gemm.op import Gemm
 
 
@@ -86,8 +86,11 @@ def _run(
 
     (x, residual), (linear, weight, listed) = arguments.placed((x, residual), (linear, weight, listed))
     inputs = Inputs(x, linear, residual, weight, [projection.traced(residual) for projection in listed])
+    has_effects = any(isinstance(p, Fused) and p.epilogue.jaxpr.effects for p in inputs.projections)
     chain = _choose(inputs, eps, fold, requested_backend(backend))
-    results, residual = chain.reference(inputs) if chain.kernels.backend == "reference" else chain(inputs)
+    # An op can have no side effects or collectives, so a chain with such an epilogue runs as its parts.
+    is_op = chain.kernels.backend != "reference" and not has_effects
+    results, residual = chain(inputs) if is_op else chain.reference(inputs)
     results = [Gated(r.value, r, chain.kernels) if isinstance(r, GatedArrays) else r for r in results]
     return jax.tree.unflatten(tree, results), residual
 
@@ -109,7 +112,7 @@ def _choose(inputs: Inputs, eps: float, fold: bool | None, backend: str) -> Chai
             "the matrices are float32, and so are their GEMMs; the GEMM kernel takes bfloat16 and float16"
         )
     else:
-        plans = [call.plan for call in planned_calls(fused, inputs) if isinstance(call.op, Gemm)]
+        plans = [call.plan for call in planned_calls(fused.reference, inputs) if isinstance(call.op, Gemm)]
         if not (refusals := [plan.choice.reason for plan in plans if plan.call is None]):
             return fused
         reason = refusals[0]

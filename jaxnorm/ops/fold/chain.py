@@ -80,7 +80,7 @@ class Chain(Composite):
                 weighted = s * broadcastable(to_float32(weight), s)
                 return weighted.astype(dtype), s.astype(residual.dtype), (s * s).sum(-1, keepdims=True)
 
-            rows, total, squares = kernels.gemm(value_of(x), linear.kernel, epilogue)
+            rows, total, squares = kernels.row_parallel_gemm(value_of(x), linear.kernel, epilogue)
             rstd = lax.rsqrt(squares / weight.size + self.eps)
 
         normalised = Normalised(rows, rstd, self.folds_forward, kernels)
@@ -139,7 +139,7 @@ class Chain(Composite):
             rounded = {dtype: ds.astype(dtype) for dtype in (dz.dtype.name, total.dtype.name)}
             return rounded, (dy * h).sum(range(acc.ndim - 1)), keep_in_kernel(h * w, acc).astype(dz.dtype)
 
-        ds, dweight, normalised = self.kernels.gemm(dz, kernel, epilogue, transpose_b=True)
+        ds, dweight, normalised = self.kernels.row_parallel_gemm(dz, kernel, epilogue, transpose_b=True)
         return ds[dz.dtype.name], ds[total.dtype.name], dweight, normalised
 
     def _input_cotangent(self, factors: list[Any]) -> jax.Array:

@@ -34,6 +34,18 @@ class Kernels:
         # A float16 product could overflow where the epilogue does not.
         return epilogue(to_float32(self.dot(a, b, transpose_b, "float32" if a.dtype == "float16" else None)))
 
+    def row_parallel_gemm(
+        self, a: jax.Array, b: jax.Array, epilogue: Callable[..., Any], transpose_b: bool = False
+    ) -> Any:
+        """A GEMM whose K tensor parallelism would shard. Its shards' sums should then travel in 16 bits.
+
+        With `fast_math` the reference rounds the product as written here, and the kernel does not.
+        """
+        if self.why_unfused or a.dtype != "bfloat16" or not jax.typeof(a).sharding.mesh.auto_axes:
+            return self.gemm(a, b, epilogue, transpose_b)
+        options: dict[str, Any] = {"transpose_b": transpose_b, "fast_math": True, "backend": self.backend}
+        return flex_gemm(a, b, lambda acc: epilogue(to_float32(acc.astype(a.dtype))), **options)
+
     def norm(
         self, x: jax.Array, residual: jax.Array | None, weight: jax.Array, eps: float, dtype: Any
     ) -> tuple[Any, Any, Any]:

@@ -7,9 +7,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxnorm.compiler.graph import Graph, trace
@@ -41,6 +40,7 @@ def inline_ptx(instructions: str, *args: ArrayLike, reference: Callable[..., jax
             f"for {instructions!r}."
         )
     arrays = varying_alike(jnp.broadcast_arrays(*args))
+    # It is traced now, since what it closes over may change before the call is lowered.
     traced = trace(reference, *arrays)[0]
     if [aval.shape for aval in traced.out_avals] != [arrays[0].shape]:
         raise ValueError(
@@ -52,20 +52,15 @@ def inline_ptx(instructions: str, *args: ArrayLike, reference: Callable[..., jax
     for found in (dtype, *(array.dtype for array in arrays)):
         if found.name not in _REGISTER_TYPES:
             raise TypeError(f"inline_ptx takes and returns {', '.join(_REGISTER_TYPES)}, got {found}.")
-    # What the reference closes over may change before the call is lowered, so it is fixed now. Traced on
-    # scalars, it serves any shape that a transform gives the arguments.
-    scalars = (
-        t.update(shape=(), sharding=t.sharding.update(spec=PartitionSpec())) for t in map(jax.typeof, arrays)
-    )
-    element = Graph(lambda *values: [reference(*values)], *scalars)
-    return _inline_ptx_p.bind(*arrays, instructions=instructions, reference=element, dtype=dtype)
+    graph = Graph(jaxpr_as_fun(traced), *arrays)
+    return _inline_ptx_p.bind(*arrays, instructions=instructions, reference=graph, dtype=dtype)
 
 
 def _meaning(*args: Any, reference: Graph, **_: Any) -> jax.Array:
-    function: Callable[..., Any] = reference.__call__
-    for _axis in args[0].shape:
-        function = jax.vmap(function)
-    return function(*args)[0]
+    if jax.typeof(args[0]).sharding.mesh.empty and not reference.jaxpr.in_avals[0].sharding.mesh.empty:
+        # XLA's part of an epilogue is traced again with no sharding in its types.
+        return reference.evaluate(reference.outputs, dict(zip(reference.inputs, args, strict=True)))[0]
+    return reference(*args)[0]
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **parameters: Any) -> Any:
@@ -78,7 +73,9 @@ def _batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], **parameters: An
     if all(dim is None for dim in dims):
         return _inline_ptx_p.bind(*args, **parameters), None
     front = partial(batching.bdim_at_front, size=axis.size, mesh_axis=axis.explicit_mesh_axis)
-    return _inline_ptx_p.bind(*map(front, args, dims), **parameters), 0
+    args = list(map(front, args, dims))
+    reference = parameters["reference"].mapped(args, [True] * len(args))
+    return _inline_ptx_p.bind(*args, **parameters | {"reference": reference}), 0
 
 
 _inline_ptx_p = Primitive("inline_ptx")
