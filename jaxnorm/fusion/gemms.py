@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jaxnorm.compiler.translate import MAX_GROUP_COLS
 from jaxnorm.fusion import norms, storage
 from jaxnorm.fusion.body import Body, evaluate, type_of
 from jaxnorm.fusion.constraints import is_constraint
@@ -21,6 +20,9 @@ from jaxnorm.ops.gemm.api import flex_gemm
 
 _HALF_TYPES = (jnp.bfloat16, jnp.float16)
 _DECODE_ROWS = 256
+# A head of 256 needs a tile whose epilogue cannot hide behind the main loop. In Gemma's layers that doubled
+# the GEMM's time, which is more than the norm and RoPE take as a kernel of their own.
+_WIDEST_HEAD = 128
 _ROWS_PER_K = 8  # With fewer rows, copying two weights side by side takes longer than a pair saves.
 
 
@@ -32,7 +34,7 @@ def _is_within_tile(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name in storage.REDUCTIONS:
         return not is_long_reduction(eqn)
     if norms.is_forward_norm(eqn):
-        return norms.is_plain(eqn) and type_of(eqn.invars[0]).shape[-1] in range(MAX_GROUP_COLS + 1)
+        return norms.is_plain(eqn) and type_of(eqn.invars[0]).shape[-1] in range(_WIDEST_HEAD + 1)
     return _is_pointwise(eqn) or eqn.primitive.name in storage.REGROUPINGS
 
 
