@@ -11,8 +11,8 @@ from jaxnorm.spec.fp8 import Fp8
 
 if TYPE_CHECKING:
     from jaxnorm import epilogues, fold
+    from jaxnorm.core.explain import explain
     from jaxnorm.fusion.api import fuse
-    from jaxnorm.ops.explain import explain
     from jaxnorm.ops.forms.api import gated_rms_norm, rms_norm_add, rotary_rms_norm, sandwich_rms_norm
     from jaxnorm.ops.gemm.api import flex_gemm
     from jaxnorm.ops.gemm.inline_ptx import inline_ptx
@@ -62,7 +62,7 @@ __all__ = [
 _MODULES = {
     "Quantized": "ops.quantized",
     "epilogues": "epilogues",
-    "explain": "ops.explain",
+    "explain": "core.explain",
     "flax": "flax",  # not in __all__, since it needs an extra
     "flex_gemm": "ops.gemm.api",
     "fold": "fold",

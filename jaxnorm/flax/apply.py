@@ -10,9 +10,9 @@ from flax import linen, nnx
 from flax.linen.dtypes import canonicalize_dtype
 
 from jaxnorm.backends.choice import requested_backend
+from jaxnorm.core.notes import mark_reference
 from jaxnorm.ops import checks
 from jaxnorm.ops.norm import api
-from jaxnorm.ops.notes import mark_reference
 
 Result = Any  # y, or with a residual (y, new_residual)
 

@@ -10,15 +10,15 @@ from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
 from jax.interpreters import mlir
 
 from jaxnorm.backends import choice
+from jaxnorm.core import calls, lowering, planning
+from jaxnorm.core.notes import note
+from jaxnorm.core.planning import Target
 from jaxnorm.fusion import gemms, norms
 from jaxnorm.fusion.body import Body, is_plain_call, replacement, traced, type_of, variables
 from jaxnorm.fusion.offers import Offers, Remark
 from jaxnorm.fusion.region import Settings, region_p
 from jaxnorm.fusion.residuals import with_forward_mode
 from jaxnorm.fusion.walk import Walk, inside_shard_map
-from jaxnorm.ops import calls, lowering, planning
-from jaxnorm.ops.notes import note
-from jaxnorm.ops.planning import Target
 
 # The GEMMs go first, since a kernel that is busy multiplying has memory bandwidth to spare.
 PASSES = (gemms.absorb, norms.absorb)

@@ -8,12 +8,12 @@ from weakref import WeakKeyDictionary
 import jax
 
 from jaxnorm.backends.choice import KERNEL_BACKENDS, explaining, requested_backend, use_backend
+from jaxnorm.core import planning
 from jaxnorm.fusion import absorb  # noqa: F401  It gives regions their lowering.
 from jaxnorm.fusion.body import Body, is_plain_call, replacement
 from jaxnorm.fusion.offers import Offers, Remark
 from jaxnorm.fusion.recognise import recognise
 from jaxnorm.fusion.walk import Walk
-from jaxnorm.ops import planning
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")

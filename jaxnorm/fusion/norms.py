@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jaxnorm.backends.choice import KERNEL_BACKENDS
+from jaxnorm.core.op import op_p
 from jaxnorm.fusion import storage
 from jaxnorm.fusion.body import Body, bind, evaluate, is_plain_call, replacement, size, traced, type_of
 from jaxnorm.fusion.constraints import is_constraint
@@ -16,7 +17,6 @@ from jaxnorm.fusion.groups import Grouping, Reach
 from jaxnorm.fusion.offers import Function, Offers, Remark
 from jaxnorm.ops.forms.row_op import map_rows
 from jaxnorm.ops.norm.op import Norm, NormBackward
-from jaxnorm.ops.op import op_p
 
 _DECODE_SIZE = 2**20  # elements, such as 256 tokens of width 4096
 _REGROUPINGS = storage.REGROUPINGS | (storage.VIEWS - {"transpose"}) | {"pad"}

@@ -9,10 +9,10 @@ from jax.extend.core import JaxprEqn
 
 from jaxnorm.backends.base import BackendError
 from jaxnorm.backends.choice import explaining
+from jaxnorm.core.calls import plan_all
+from jaxnorm.core.planning import Target
 from jaxnorm.fusion import constraints
 from jaxnorm.fusion.body import Atom, Body, has_types, replacement, traced
-from jaxnorm.ops.calls import plan_all
-from jaxnorm.ops.planning import Target
 
 Function = Callable[..., Sequence[jax.Array]]
 

@@ -1,1 +1,1 @@
-"""The public operations: argument checks, derivatives, batching and lowering."""
+"""The public operations, each with its argument checks, derivative, batching and kernel call."""

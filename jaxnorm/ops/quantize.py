@@ -13,10 +13,10 @@ from jaxnorm.backends.base import Backend, Type
 from jaxnorm.backends.choice import requested_backend
 from jaxnorm.backends.reference import fp8
 from jaxnorm.compiler.layout import Unsupported
+from jaxnorm.core.kernel_call import Buffer, KernelCall, Launch, Shard
+from jaxnorm.core.notes import mark_reference
+from jaxnorm.core.op import Broadcast, Op
 from jaxnorm.ops import checks
-from jaxnorm.ops.kernel_call import Buffer, KernelCall, Launch, Shard
-from jaxnorm.ops.notes import mark_reference
-from jaxnorm.ops.op import Broadcast, Op
 from jaxnorm.ops.quantized import Quantized, checked_spec
 from jaxnorm.sharding import mesh_axes, partitions, shard_counts, with_partitions
 from jaxnorm.spec.fp8 import VALUES_DTYPE, Fp8

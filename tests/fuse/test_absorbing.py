@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import pytest
 
 import jaxnorm
-from jaxnorm.ops.calls import equations, without_dead_code
-from jaxnorm.ops.planning import likely_target
+from jaxnorm.core.calls import equations, without_dead_code
+from jaxnorm.core.planning import likely_target
 from tests.fuse.blocks import assert_close, assert_same, fuse, gradient, kernels, norm, normal
 
 B, T, D, N, H = 2, 8, 32, 2, 16

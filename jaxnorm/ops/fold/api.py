@@ -6,8 +6,8 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxnorm.backends.choice import requested_backend
+from jaxnorm.core.calls import planned_calls
 from jaxnorm.ops import checks
-from jaxnorm.ops.calls import planned_calls
 from jaxnorm.ops.fold import arguments
 from jaxnorm.ops.fold.chain import Chain, Inputs
 from jaxnorm.ops.fold.gated import Gated, GatedArrays, arrays_of, value_of

@@ -10,12 +10,12 @@ from jax import lax
 
 from jaxnorm.backends.reference.rounding import round_to
 from jaxnorm.compiler.markers import keep_in_kernel
+from jaxnorm.core.op import Broadcast, Composite, Op
 from jaxnorm.ops.fold.arrays import broadcastable, sharded_like, to_float32
 from jaxnorm.ops.fold.gated import batched, linear_backward, value_of
 from jaxnorm.ops.fold.kernels import Kernels
 from jaxnorm.ops.fold.linear import Linear, is_linear, linears
 from jaxnorm.ops.fold.projections import Normalised, Projection
-from jaxnorm.ops.op import Broadcast, Composite, Op
 from jaxnorm.sharding import partitions, shard_counts
 
 _WARP_ROWS = 16  # with fewer to a group, the partial sums of the norm weight's gradient are too large

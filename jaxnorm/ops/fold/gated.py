@@ -5,11 +5,11 @@ from typing import Any, NamedTuple, NoReturn
 
 import jax
 
+from jaxnorm.core.op import Broadcast, Composite, Op
 from jaxnorm.ops.fold import arguments
 from jaxnorm.ops.fold.arrays import sharded_like, to_float32
 from jaxnorm.ops.fold.kernels import Kernels
 from jaxnorm.ops.fold.linear import Linear
-from jaxnorm.ops.op import Broadcast, Composite, Op
 from jaxnorm.sharding import partitions
 
 _NOT_AN_ARRAY = "A Gated is not an array. Use its `.value`, or multiply it by a matrix with `@`."

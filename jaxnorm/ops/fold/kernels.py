@@ -7,11 +7,11 @@ from typing import Any
 import jax
 
 from jaxnorm.backends.reference.gemm import product
+from jaxnorm.core.notes import mark_reference, note
 from jaxnorm.ops.fold.arrays import broadcastable, to_float32
 from jaxnorm.ops.gemm.api import flex_gemm
 from jaxnorm.ops.gemm.op import gemm_sizes
 from jaxnorm.ops.norm.op import Norm, NormBackward
-from jaxnorm.ops.notes import mark_reference, note
 from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, Gradients, NormSpec
 
 

@@ -12,7 +12,7 @@ from jaxnorm.backends.reference.fp8 import arrange_scales
 from jaxnorm.compiler.graph import Graph
 from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.compiler.rows import translate_rows
-from jaxnorm.ops.kernel_call import Buffer, KernelCall, Launch, Shard
+from jaxnorm.core.kernel_call import Buffer, KernelCall, Launch, Shard
 from jaxnorm.sharding import mesh_axes
 from jaxnorm.spec.fp8 import Fp8
 

@@ -17,9 +17,9 @@ from jaxnorm.backends.reference.tangents import refuse_fp8_gradient
 from jaxnorm.compiler.graph import Graph
 from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.compiler.rows import only_copies, translate_rows
+from jaxnorm.core.notes import mark_reference
+from jaxnorm.core.op import Broadcast, Op
 from jaxnorm.ops.forms.kernel_call import RowKernelCall
-from jaxnorm.ops.notes import mark_reference
-from jaxnorm.ops.op import Broadcast, Op
 from jaxnorm.spec.fp8 import Fp8
 
 Function = Callable[..., Sequence[jax.Array]]

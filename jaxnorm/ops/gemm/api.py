@@ -10,11 +10,11 @@ from jax.typing import ArrayLike
 from jaxnorm.backends.choice import requested_backend
 from jaxnorm.backends.reference.gemm import product
 from jaxnorm.compiler.graph import Graph
+from jaxnorm.core.notes import mark_reference
 from jaxnorm.ops import checks
 from jaxnorm.ops.gemm import axes
 from jaxnorm.ops.gemm.op import CHECKPOINT_NAME, Gemm, GemmInputs, gemm_sizes
 from jaxnorm.ops.gemm.scaled import ScaledGemm
-from jaxnorm.ops.notes import mark_reference
 from jaxnorm.ops.quantized import Quantized, check_arrays, with_one_gradient_path
 from jaxnorm.sharding import varying_alike
 

@@ -13,8 +13,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxnorm.backends.reference.gemm import product, product_type
 from jaxnorm.compiler.graph import Graph
 from jaxnorm.compiler.product import MOVES, product_dtype
+from jaxnorm.core.op import Broadcast, Op
 from jaxnorm.ops.gemm.kernel_call import GemmKernelCall
-from jaxnorm.ops.op import Broadcast, Op
 from jaxnorm.sharding import varying_alike
 
 CHECKPOINT_NAME = "flex_gemm"

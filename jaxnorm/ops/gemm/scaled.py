@@ -16,9 +16,9 @@ from jaxnorm.backends.reference.gemm import product_type
 from jaxnorm.backends.reference.tangents import refuse_fp8_gradient
 from jaxnorm.compiler.graph import Graph
 from jaxnorm.compiler.layout import Unsupported
+from jaxnorm.core.kernel_call import Buffer, Launch, Shard
 from jaxnorm.ops.gemm.kernel_call import GemmKernelCall
 from jaxnorm.ops.gemm.op import Gemm, GemmInputs
-from jaxnorm.ops.kernel_call import Buffer, Launch, Shard
 from jaxnorm.ops.quantized import Quantized
 from jaxnorm.spec.fp8 import MAX_SCALE_BYTES, Fp8
 from jaxnorm.spec.gemm import SCALE_BLOCK

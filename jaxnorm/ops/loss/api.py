@@ -11,11 +11,12 @@ from jax.typing import ArrayLike
 from jaxnorm.backends.choice import requested_backend
 from jaxnorm.backends.reference import loss as reference
 from jaxnorm.backends.reference.gemm import product_type
-from jaxnorm.ops import checks, planning
+from jaxnorm.core import planning
+from jaxnorm.core.notes import mark_reference
+from jaxnorm.ops import checks
 from jaxnorm.ops.loss import arguments, manual
 from jaxnorm.ops.loss.head import KERNEL_COLUMNS, padded
 from jaxnorm.ops.loss.op import NAME, Loss, sizes
-from jaxnorm.ops.notes import mark_reference
 from jaxnorm.sharding import partitions, shard_counts, varying_alike, with_partitions
 from jaxnorm.spec.loss import NO_LABEL, Inputs, LossSpec, Outputs, only
 

@@ -13,8 +13,8 @@ from jaxnorm.backends.base import Backend
 from jaxnorm.backends.reference.gemm import product_type
 from jaxnorm.compiler.graph import Graph
 from jaxnorm.compiler.layout import Unsupported
+from jaxnorm.core.kernel_call import Buffer, KernelCall, Launch, Shard, Split, per_shard
 from jaxnorm.ops.gemm.op import Gemm, GemmInputs
-from jaxnorm.ops.kernel_call import Buffer, KernelCall, Launch, Shard, Split, per_shard
 from jaxnorm.ops.loss.backward import backward
 from jaxnorm.ops.loss.forward import forward
 from jaxnorm.ops.loss.head import KERNEL_COLUMNS, Head

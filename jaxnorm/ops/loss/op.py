@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxnorm.backends.reference import loss as reference
+from jaxnorm.core.op import Broadcast, Op
 from jaxnorm.ops.loss.kernel_call import BackwardCall, ForwardCall
-from jaxnorm.ops.op import Broadcast, Op
 from jaxnorm.sharding import varying_alike
 from jaxnorm.spec.loss import Inputs, LossSpec, Outputs, only
 

@@ -8,9 +8,9 @@ from jax import lax
 
 from jaxnorm.backends.choice import explaining, requested_backend
 from jaxnorm.backends.reference import norm as reference
+from jaxnorm.core.notes import mark_reference
 from jaxnorm.ops import checks
 from jaxnorm.ops.norm.op import Norm
-from jaxnorm.ops.notes import mark_reference
 from jaxnorm.ops.quantized import Quantized
 from jaxnorm.sharding import Tree, partitions, varying_alike, with_partitions
 from jaxnorm.spec.norm import ForwardInputs, ForwardOutputs, NormSpec

@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxnorm.backends.reference import norm as reference
 from jaxnorm.backends.reference.tangents import refuse_fp8_gradient
+from jaxnorm.core.op import Broadcast, Op
 from jaxnorm.ops.norm.kernel_call import BackwardCall, ForwardCall
-from jaxnorm.ops.op import Broadcast, Op
 from jaxnorm.sharding import varying_alike
 from jaxnorm.spec.norm import (
     BackwardInputs,

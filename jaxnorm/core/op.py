@@ -22,8 +22,8 @@ from jax.interpreters import ad, batching, mlir, partial_eval, xla
 import jaxnorm
 from jaxnorm.backends.choice import explaining, inside_derivative
 from jaxnorm.compiler.graph import Graph
-from jaxnorm.ops import lowering
-from jaxnorm.ops.kernel_call import KernelCall
+from jaxnorm.core import lowering
+from jaxnorm.core.kernel_call import KernelCall
 
 source_info_util.register_exclusion(os.path.join(jaxnorm.__path__[0], ""))  # name the user's lines, not ours
 

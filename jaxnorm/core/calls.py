@@ -9,9 +9,9 @@ from jax.extend.core import Primitive, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jaxnorm.compiler.graph import trace
-from jaxnorm.ops import planning
-from jaxnorm.ops.op import Composite, Op, expand, op_p
-from jaxnorm.ops.planning import Plan, Target
+from jaxnorm.core import planning
+from jaxnorm.core.op import Composite, Op, expand, op_p
+from jaxnorm.core.planning import Plan, Target
 
 # Primitives that become ops only when lowered, with the jaxpr that an equation becomes on a target.
 EXPANSIONS: dict[Primitive, Callable[[Any, Any], Any]] = {}

@@ -7,8 +7,8 @@ import jax
 
 from jaxnorm.backends.base import BackendError
 from jaxnorm.backends.choice import explaining
-from jaxnorm.ops.kernel_call import KernelCall
-from jaxnorm.ops.op import Broadcast, Op
+from jaxnorm.core.kernel_call import KernelCall
+from jaxnorm.core.op import Broadcast, Op
 
 
 def note(array: jax.Array, operation: str, reason: str, sizes: str = "") -> jax.Array:

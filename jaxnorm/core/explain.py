@@ -12,10 +12,10 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from jaxnorm.backends.choice import Choice, explaining
-from jaxnorm.ops import auto_mesh
-from jaxnorm.ops.calls import PlannedCall, equations, plan_all, without_dead_code
-from jaxnorm.ops.kernel_call import NO_MESH
-from jaxnorm.ops.planning import Target
+from jaxnorm.core import auto_mesh
+from jaxnorm.core.calls import PlannedCall, equations, plan_all, without_dead_code
+from jaxnorm.core.kernel_call import NO_MESH
+from jaxnorm.core.planning import Target
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 _LIBRARIES = ("jax", "jaxnorm", "flax", "optax", "equinox")

@@ -10,11 +10,11 @@ from jax.extend.mlir import lower_with_sharding_in_types
 from jax.interpreters import mlir
 
 from jaxnorm.backends.choice import explaining
-from jaxnorm.ops import auto_mesh, planning
-from jaxnorm.ops.kernel_call import NO_MESH
+from jaxnorm.core import auto_mesh, planning
+from jaxnorm.core.kernel_call import NO_MESH
 
 if TYPE_CHECKING:
-    from jaxnorm.ops.op import Op
+    from jaxnorm.core.op import Op
 
 
 def lower(

@@ -26,10 +26,10 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxnorm.backends import cache, choice
 from jaxnorm.backends.choice import Choice
 from jaxnorm.compiler.layout import Unsupported
-from jaxnorm.ops.kernel_call import NO_MESH, Buffer, KernelCall, Launch, Split, per_shard
+from jaxnorm.core.kernel_call import NO_MESH, Buffer, KernelCall, Launch, Split, per_shard
 
 if TYPE_CHECKING:
-    from jaxnorm.ops.op import Op
+    from jaxnorm.core.op import Op
 
 logger = logging.getLogger("jaxnorm")
 

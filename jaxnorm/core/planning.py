@@ -12,11 +12,11 @@ from jaxnorm.backends import choice
 from jaxnorm.backends.base import Backend
 from jaxnorm.backends.choice import Choice
 from jaxnorm.compiler.layout import Unsupported
-from jaxnorm.ops import auto_mesh
-from jaxnorm.ops.kernel_call import NO_MESH, KernelCall, Launch, over_explicit_axes, per_shard
+from jaxnorm.core import auto_mesh
+from jaxnorm.core.kernel_call import NO_MESH, KernelCall, Launch, over_explicit_axes, per_shard
 
 if TYPE_CHECKING:
-    from jaxnorm.ops.op import Op
+    from jaxnorm.core.op import Op
 
 
 class Target(NamedTuple):

@@ -1,0 +1,1 @@
+"""What all ops share: the primitive and its rules, the planner, lowering, meshes and `explain`."""
