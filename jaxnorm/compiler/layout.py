@@ -138,6 +138,11 @@ def edges(layout: Iterable[Mode]) -> set[int]:
     return {edge for mode in layout for edge in (mode.stride, mode.end)}
 
 
+def _cut_alike(first: Layout, second: Layout) -> tuple[Layout, Layout]:
+    strides = edges(first + second)
+    return cut(first, strides), cut(second, strides)
+
+
 def _is_reshape(shape: Shape, target: Shape, axes: Sequence[int]) -> bool:
     """A broadcast whose axes are out of order transposes."""
     return math.prod(shape) == math.prod(target) and list(axes) == sorted(axes)
@@ -215,8 +220,10 @@ class Move(NamedTuple):
     @classmethod
     def between(cls, source: Layout, target: Layout, shape: Shape) -> Move:
         """`target` has every mode of `source`. The array is broadcast along the others."""
-        strides = edges(source + target)
-        source, target = cut(source, strides), cut(target, strides)
+        try:  # Modes that stay apart keep their sharding.
+            source, target = _cut_alike(source, target)
+        except Unsupported:  # Groups of 3 rows and of 8 have no common cut, but all the rows together do.
+            source, target = _cut_alike(concatenated([source]), concatenated([target]))
         places = [target.index(mode) for mode in source]
         order = sorted(range(len(source)), key=places.__getitem__)
         sizes = (tuple(mode.size for mode in layout) for layout in (source, target))
