@@ -41,8 +41,9 @@ $(TEST_VENV)/installed: WANTED = $(TEST_GROUPS) lint
 	touch $@
 
 # XLA's GPU compiler, for the tests that partition a program for GPUs on a machine with none. Linux only.
+# The plugin is sometimes published later than jaxlib, and the one before serves until then.
 %/gpu-compiler: %/installed
 	rm -rf $@
 	version=$$($*/bin/python -c 'import jaxlib.version as v; print(v.__version__)') && \
 	$*/bin/python -m pip install --quiet --no-deps --no-compile --target $@ \
-		jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version 'nvidia-cuda-nvcc==13.0.*' 'nvidia-nvvm==13.0.*'
+		"jax-cuda13-plugin<=$$version" "jax-cuda13-pjrt<=$$version" 'nvidia-cuda-nvcc==13.0.*' 'nvidia-nvvm==13.0.*'
