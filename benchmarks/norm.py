@@ -21,6 +21,8 @@ LARGE_SHAPES = [
     (1024, 262144),
 ]
 ODD_SHAPES = [(349525, 192), (16384, 2880), (16384, 3584), (16384, 6144), (8192, 12288)]
+# No tiling was tuned on these widths. Keep it so.
+UNTUNED_SHAPES = [(87380, 768), (43690, 1536), (28672, 2304), (14336, 4608), (8192, 10240)]
 SMALL_SHAPES = [(1, 4096), (64, 4096)]
 MEDIUM_SHAPES = [(1024, 4096), (8192, 1024)]
 CHAIN_LENGTH = 128
@@ -91,7 +93,7 @@ def widths():
         contenders = [*floor.add(), Contender("jaxnorm", lambda pullback, dy: pullback(dy), setup=pullback)]
         return Case(label(f"{name} backward", shape), (*inputs(name, shape), Random(shape)), contenders)
 
-    return [case(name, shape) for name in ("rms_norm", "layer_norm") for shape in ODD_SHAPES]
+    return [case(name, shape) for name in ("rms_norm", "layer_norm") for shape in ODD_SHAPES + UNTUNED_SHAPES]
 
 
 def training():

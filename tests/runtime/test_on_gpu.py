@@ -63,16 +63,17 @@ def test_a_mock_topology_partitions_both_passes(kind):
         check(jax.tree.leaves(execute()), jax.tree.leaves(support.on_reference(without_dw, x, weight)))
 
         # Sequence and column parallel at once, on "auto". The product needs no other device.
+        # A plain ReLU would stay with XLA, since cuBLAS has that epilogue.
         a, b = (array.astype("bfloat16") for array in support.normal((2, 8192, 256), (256, 8192)))
         specs = [NamedSharding(mesh, spec) for spec in (P(None, "a"), P(None, "b"))]
         sharded = [jax.make_array_from_callback(x.shape, s, x.__getitem__) for x, s in zip((a, b), specs)]
-        gemm = lambda a, b: jaxnorm.flex_gemm(a, b, lambda acc: jax.nn.relu(acc), backend="auto")
+        gemm = lambda a, b: jaxnorm.flex_gemm(a, b, lambda acc: jax.nn.relu(acc) ** 2, backend="auto")
         compiled = jax.jit(gemm).lower(*sharded).compile()
         text = compiled.as_text()
         assert re.search(r'f32\\[1,8192,1,2048\\].*"jaxnorm_cuda"', text) and not support.traffic(text), text
         shard = compiled(*sharded).addressable_shards[0]
         product = np.float32(a[:, shard.index[1]]) @ np.float32(b[:, shard.index[2]])
-        support.assert_close(shard.data, np.maximum(product, 0))
+        support.assert_close(shard.data, np.maximum(product, 0) ** 2)
     """
     # XLA would share its autotuning among the processes.
     flags = "--xla_gpu_shard_autotuning=false --xla_gpu_autotune_level=0"
