@@ -79,7 +79,8 @@ def compile_all(work: dict[Key, tuple[Case, Contender]], patience: float) -> dic
 
     Kernels compile in other processes, since CuTeDSL holds the interpreter, and arrive through the disk
     caches. XLA compiles in threads of this one, so that its autotuner has the GPU to itself. After
-    `patience` seconds, measuring starts with whatever is ready.
+    `patience` seconds, measuring starts with whatever is ready. Cases compile one after another, so that
+    those are whole.
     """
     start, cores = time.perf_counter(), min(os.cpu_count() or 1, 16)
 
@@ -89,34 +90,30 @@ def compile_all(work: dict[Key, tuple[Case, Contender]], patience: float) -> dic
     def reached(stage: str) -> None:
         print(f" {stage} {time.perf_counter() - start:.1f} s,", end="", file=sys.stderr, flush=True)
 
-    def build(keys: list[Key], share: float) -> dict[futures.Future, Key]:
+    def build(keys: list[Key], share: float) -> dict[Key, futures.Future]:
         if not keys or not on_gpu():
             return {}
         context, arch = multiprocessing.get_context("spawn"), device.target().arch
         pool = futures.ProcessPoolExecutor(math.ceil(cores * share), context, _keep_jax_off_the_gpu, (arch,))
-        return {pool.submit(_build_kernels, key): key for key in keys}
+        return {key: pool.submit(_build_kernels, key) for key in keys}
 
     keys = list(reversed(work))  # the last suites hold the largest programs, which should start first
     in_jax = [key for key in keys if work[key][1].needs is None]
     quacks = build([key for key in keys if work[key][1].needs == "quack"], 3 / 8)
-    programs = {_program(*work[key]): key for key in in_jax if work[key][1].name.startswith("jaxnorm")}
-    ours = build(list(programs.values()), 5 / 8)
+    first_keys: dict[Hashable, Key] = {}
+    for key in in_jax:
+        first_keys.setdefault(_program(*work[key]), key)
+    ours = build([key for key in first_keys.values() if work[key][1].name.startswith("jaxnorm")], 5 / 8)
 
     threads, shared = futures.ThreadPoolExecutor(cores), {}
-
-    def submit(key: Key) -> None:
-        if (program := _program(*work[key])) not in shared:
-            shared[program] = _compile(*work[key], threads)
-
     leaves = jax.tree.leaves([case.inputs for case, _ in work.values()])
     for drawn in {(leaf.shape, leaf.dtype) for leaf in leaves if math.prod(leaf.shape) > _HOST_ELEMENTS}:
         threads.submit(_generator, *drawn)
-    building = {_program(*work[key]) for key in ours.values()}
-    for key in (key for key in in_jax if _program(*work[key]) not in building):
-        submit(key)
-    with contextlib.suppress(TimeoutError):
-        for future in futures.as_completed(ours, left()):
-            submit(ours[future])
+    for program, key in first_keys.items():
+        if key in ours:
+            futures.wait([ours[key]], left())
+        if left():
+            shared[program] = _compile(*work[key], threads)
     reached("kernels")
     for module in {contender.needs for _, contender in work.values()} - {None}:
         with contextlib.suppress(Exception):  # slow, so done while others compile; calls record a failure
@@ -124,7 +121,7 @@ def compile_all(work: dict[Key, tuple[Case, Contender]], patience: float) -> dic
     reached("imports")
     futures.wait(shared.values(), left())
     reached("XLA")
-    futures.wait(quacks, left())
+    futures.wait(quacks.values(), left())
     reached("all")
 
     threads.shutdown(wait=False, cancel_futures=True)

@@ -84,6 +84,9 @@ def _measure(
     case: Case, keys: list[programs.Key], compiled: dict[programs.Key, Any], show_kernels: bool
 ) -> Row:
     times, parts, errors = {}, {}, {}
+    for key in keys:  # The others' times would have nothing to be compared with.
+        if case.contenders[key[2]].name == "jaxnorm" and (error := compiled[key].exception()):
+            return {"errors": {"jaxnorm": _summary(error)}}
 
     def warm_calls() -> Iterator[tuple[programs.Key, timing.Call]]:
         sets = programs.input_sets(case)

@@ -73,6 +73,13 @@ def test_a_run_reports_the_best_spelling_its_ratios_and_a_failing_peer(monkeypat
     assert "broken failed on tiny: TypeError" in table and "failed on faulty: ZeroDivisionError" in table
 
 
+def test_a_case_whose_kernel_does_not_compile_times_no_peer(monkeypatch):
+    contenders = [Contender("xla", jax.nn.relu), Contender("jaxnorm", lambda x: x @ x)]
+    monkeypatch.setitem(SUITES, "trial", lambda: [Case("tiny", (Random((2, 8)),), contenders)])
+    (_, cases), _ = run.run(["trial"], "", (), False, 600)
+    assert cases["tiny"].keys() == {"errors"} and "TypeError" in cases["tiny"]["errors"]["jaxnorm"]
+
+
 @pytest.mark.parametrize("name", norm.SPELLINGS)
 def test_xla_computes_what_jaxnorm_does(name):
     inputs = draw(norm.inputs(name, (4, 128)))
