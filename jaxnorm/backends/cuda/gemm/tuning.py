@@ -4,6 +4,7 @@ Both follow from estimates in microseconds, whose constants were fitted to timin
 benchmark suite checks the choice on other shapes and epilogues.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -70,11 +71,11 @@ def kernel_time(call: GemmCall, config: Config, multiprocessors: int) -> float:
     across = math.ceil(call.cols / (config.tile_cols * tiling.cluster_n))
     load = _local_batch(call) * down * across / (multiprocessors // tiling.cluster_size)
     rounds, (idle, full) = math.ceil(load), STEP_TIMES[tiling]
-    main_loop = math.ceil(call.k / TILE_K) * max(idle, full * min(1, load)) + _early_load_time(config)
+    count, transfers, early_loads = _tile_costs(config)
+    main_loop = math.ceil(call.k / TILE_K) * max(idle, full * min(1, load)) + early_loads
 
-    count = instructions(config)
     arithmetic, fetching = _INSTRUCTION * count, _FETCH * count * _uncached_part(count)
-    epilogue = arithmetic + _transfer_time(config)
+    epilogue = arithmetic + transfers
     if tiling.pingpong:  # one warpgroup's epilogue hides behind the other's main loop
         turn = max(main_loop + _INTERFERENCE * arithmetic, (main_loop + epilogue) / 2) + fetching / 2
         busy = main_loop + epilogue + fetching + (rounds - 1) * turn
@@ -120,6 +121,12 @@ def _memory_time(moved_bytes: float) -> float:
     bytes_in_flight = device.target().bytes_in_flight
     assert bytes_in_flight, "it is known for Hopper"
     return moved_bytes / bytes_in_flight * _MEMORY_LATENCY
+
+
+@functools.lru_cache(maxsize=1024)
+def _tile_costs(config: Config) -> tuple[int, float, float]:
+    """These walk over every register, and a call is planned several times on its way to a kernel."""
+    return instructions(config), _transfer_time(config), _early_load_time(config)
 
 
 def _transfer_time(config: Config) -> float:
