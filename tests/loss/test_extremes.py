@@ -133,8 +133,9 @@ def nan_in_an_ignored_token_reaches_no_gradient(run, options):
     problem = draw()
     problem.h[3] = 0
     clean = run(problem)
-    problem.x[3] = np.nan
+    problem.x[3] = problem.h[3] = np.nan  # a z-loss passes the NaN on to its cotangent
     found = run(problem)
+    assert "lse" not in found or np.isnan(found["lse"][3])
     for name in ("losses", "x", "weight", "bias"):
         np.testing.assert_array_equal(found[name], clean[name])
 

@@ -80,6 +80,7 @@ def test_meshes(path, kind, layout, options):
 def test_shard_map(path, layout, options):
     problem, mesh = problem_with_a_huge_loss(), make_mesh("auto")
     tokens, (_, columns) = LAYOUTS[layout]
+    axis_name = [columns] if options else columns
     if not options.get("label_smoothing"):
         problem.bias[-264:] = -np.inf  # all the columns of one device
         problem.labels[problem.labels >= VOCABULARY - 264] = 5
@@ -87,14 +88,17 @@ def test_shard_map(path, layout, options):
 
     def loss(x, weight, labels, bias, **options):
         def local(x, weight, bias, labels):
-            return linear_cross_entropy(x, weight, labels, bias=bias, axis_name=columns, **options)
+            return linear_cross_entropy(x, weight, labels, bias=bias, axis_name=axis_name, **options)
 
         return jax.shard_map(local, mesh=mesh, in_specs=in_specs[:4], out_specs=tokens)(
             x, weight, bias, labels
         )
 
     function = functools.partial(both_passes, loss=loss, backend=BACKENDS[path], **options)
-    run = Run(function, Problem(*placed(mesh, problem, in_specs)))
+    x = problem.x.copy()
+    if not options.get("return_lse"):
+        x[problem.labels == -100] = np.nan  # it must reach no gradient
+    run = Run(function, Problem(*placed(mesh, problem._replace(x=x), in_specs)))
     check(jax.device_get(run.results), problem, **options)
     assert_traffic(run, layout)
 

@@ -69,10 +69,12 @@ def test_the_reference_has_forward_mode():
     assert_same(lambda f: jax.jvp(total(f), (X, WEIGHT), (X, WEIGHT)), loss)
 
 
-def test_export_with_a_symbolic_batch():
-    types = jax.export.symbolic_args_specs((X, WEIGHT, LABELS), ("b, _, _", None, "b, _"))
+@pytest.mark.parametrize("options", [{}, {"backend": "reference", "recompute": True}], ids=str)
+def test_export_with_symbolic_tokens(options):
+    types = jax.export.symbolic_args_specs((X, WEIGHT, LABELS), ("b, t, _", None, "b, t"))
+    loss = functools.partial(linear_cross_entropy, **options)
     with jax.default_matmul_precision("highest"):
-        exported = jax.export.export(jax.jit(jax.grad(total(linear_cross_entropy))))(*types)
+        exported = jax.export.export(jax.jit(jax.grad(total(loss))))(*types)
         assert_close(exported.call(X[:1], WEIGHT, LABELS[:1]), jax.jit(jax.grad(total(plain)))(X, WEIGHT)[:1])
 
 

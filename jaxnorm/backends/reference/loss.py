@@ -69,11 +69,14 @@ def forward_in_chunks(inputs: Inputs, spec: LossSpec) -> Outputs:
     if not labels.ndim or not labels.size:
         return forward(inputs, spec)
     tokens, shards, axis = labels.shape[-1], shard_counts(labels)[-1], labels.ndim - 1
-    count = min(tokens, _CHUNKS) if shards == 1 else math.gcd(tokens // shards, _CHUNKS)
-    extra = -tokens % count
+    if not isinstance(tokens, int):
+        count = _CHUNKS
+    else:
+        count = min(tokens, _CHUNKS) if shards == 1 else math.gcd(tokens // shards, _CHUNKS)
+    extra = (tokens + count - 1) // count * count - tokens  # a symbolic sum is then known to divide
 
     def dealt(array: jax.Array, fill: int) -> jax.Array:
-        if extra:
+        if extra != 0:
             array = jnp.pad(
                 array, [(0, extra * (i == axis)) for i in range(array.ndim)], constant_values=fill
             )
@@ -83,7 +86,7 @@ def forward_in_chunks(inputs: Inputs, spec: LossSpec) -> Outputs:
 
     def gathered(array: jax.Array) -> jax.Array:
         array = jnp.moveaxis(array, 0, -1).reshape(*labels.shape[:-1], -1)
-        return array[..., :tokens] if extra else array
+        return array[..., :tokens] if extra != 0 else array
 
     # Widened here, the chunks' gradients are summed in float32.
     weight, bias = jax.tree.map(lambda array: array.astype(accumulator_dtype(x.dtype)), (weight, bias))

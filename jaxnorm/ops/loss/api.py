@@ -97,7 +97,7 @@ def linear_cross_entropy(
     smoothing = arguments.label_smoothing(label_smoothing)
     transpose_weight = checks.switch("transpose_weight", transpose_weight)
     inputs = arguments.arrays(x, weight, bias, labels, transpose_weight)
-    axes = () if axis_name is None else axis_name if isinstance(axis_name, tuple) else (axis_name,)
+    axes = arguments.axes(axis_name)
     spec = LossSpec(
         vocabulary=inputs.weight.shape[0 if transpose_weight else 1],
         transpose_weight=transpose_weight,
@@ -114,6 +114,10 @@ def linear_cross_entropy(
     is_ignored = _equals(inputs.labels, arguments.ignore_index(ignore_index))
     has_label = ~is_ignored & _lies_below(inputs.labels, spec.vocabulary * _axis_size(axes))
     labels = jnp.where(has_label, inputs.labels.astype(jnp.int32), NO_LABEL)
+    if not spec.skips_unlabelled:
+        # A cotangent of zero does not stop a NaN in plain JAX, so such a token's x is replaced.
+        is_spoiled = ~has_label & ~jnp.isfinite(inputs.x).all(-1)
+        inputs = inputs._replace(x=jnp.where(is_spoiled[..., None], 0, inputs.x))
     if axes:
         columns = labels - lax.axis_index(axes) * spec.vocabulary
         holds_label = (columns >= 0) & (columns < spec.vocabulary)
@@ -125,9 +129,13 @@ def linear_cross_entropy(
     losses = outputs.losses
     if smoothing:
         losses = (1 - smoothing) * losses + smoothing * (outputs.lse - outputs.mean_logit)
-    # The logarithm gives 0 or NaN. A constant NaN would set off `jax_debug_nans` on good labels.
-    losses = jnp.where(has_label, losses, jnp.log(jnp.where(has_label | is_ignored, 1.0, -1.0)))
-    return (losses, outputs.lse) if return_lse else losses
+    losses = _nan_where(~(has_label | is_ignored), jnp.where(has_label, losses, 0))
+    return (losses, _nan_where(is_spoiled, outputs.lse)) if return_lse else losses
+
+
+def _nan_where(condition: jax.Array, array: jax.Array) -> jax.Array:
+    """A constant NaN would set off `jax_debug_nans` even where the condition never holds."""
+    return jnp.where(condition, jnp.log(jnp.where(condition, -1.0, 1.0)), array)
 
 
 def _outputs(inputs: Inputs, spec: LossSpec, wanted: tuple[str, ...], backend: str) -> Outputs:

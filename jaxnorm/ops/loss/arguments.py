@@ -1,6 +1,7 @@
 """The checks of `linear_cross_entropy`'s arguments."""
 
 import numbers
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -71,3 +72,9 @@ def ignore_index(value: Any) -> int | None:
     if value is not None and (not isinstance(value, numbers.Integral) or isinstance(value, bool)):
         raise TypeError(f"ignore_index must be a Python integer or None, got {value!r}.")
     return None if value is None else int(value)
+
+
+def axes(axis_name: Any) -> tuple[Hashable, ...]:
+    if axis_name is None:
+        return ()
+    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
