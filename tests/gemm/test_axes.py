@@ -49,6 +49,13 @@ def test_values_and_gradients(emulated, spelling):
     assert len(emulated) == 2
 
 
+@pytest.mark.parametrize(("rows", "shape"), [(4, (2, 1, 1)), (4, (2, 1, 1, 8)), (1, (2, 1, 8))], ids=str)
+def test_a_captured_array_that_only_some_batch_axes_share(emulated, rows, shape):
+    a, b, bias = draw((2, 2, rows, 16)), draw((2, 2, 16, 8)), draw(shape)
+    got = jaxnorm.flex_gemm(a, b, lambda acc: acc + bias, batch_dims=2, backend="cuda")
+    assert_same(got, a.astype(F32) @ b.astype(F32) + bias)
+
+
 @pytest.mark.parametrize("spelling", ["btk,khs->bths", "btk,bhsk->bths"])
 def test_the_factors_are_only_reshaped(hopper, spelling):
     fused = jax.jit(partial(jaxnorm.flex_gemm, epilogue=abs, backend="cuda", **SPELLINGS[spelling]))

@@ -26,7 +26,7 @@ class GemmKernelCall(KernelCall):
 
     The rows keep the product's own axes, and are counted in groups along the last, as the columns are.
     So a mesh may shard the rows and the columns, and no group is cut. The first `examples` row axes are
-    those that `vmap` gave `b` as well.
+    those that `b` has as well, from `vmap` or `batch_dims`.
     """
 
     def __init__(
@@ -41,6 +41,10 @@ class GemmKernelCall(KernelCall):
             raise Unsupported(_K_IS_SHARDED)
         self._epilogue, self._transpose_b, self._examples = epilogue, transpose_b, b.ndim - 2
         self._translation = translate(epilogue, MAX_GROUP_ROWS if on_mesh else None, fast_math)
+        own_rows = math.prod(a.shape[self._examples : -1])
+        if self._examples and own_rows % self._translation.program.row_period:
+            # A captured array repeats over several examples, so XLA gives each example its own copy.
+            self._translation = translate(epilogue, math.gcd(own_rows, MAX_GROUP_ROWS), fast_math)
         program, frame, operands, results = self._translation
         row_group, col_group = program.row_period, program.col_period
 
@@ -50,7 +54,7 @@ class GemmKernelCall(KernelCall):
         while lead[-1] % row_group and len(lead) > self._examples + 1:  # a group spans several axes
             lead[-2:] = [lead[-2] * lead[-1]]
         if lead[-1] % row_group:
-            raise Unsupported(f"a group of {row_group} rows would cross the examples of a vmap")
+            raise Unsupported(f"a group of {row_group} rows would cross the examples of a vmap or a batch")
         rows = [f"rows{axis}" for axis in range(len(lead))]
         self._shape = (
             *lead[:-1],
