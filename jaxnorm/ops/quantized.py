@@ -90,10 +90,12 @@ def check_arrays(quantized: Quantized) -> None:
     """
     values, scales, plain, spec = quantized.values, quantized.scales, quantized.unquantized, quantized.spec
     if values.dtype != VALUES_DTYPE:
-        raise ValueError(
-            f"The values of a Quantized must be float8_e4m3fn, got {values.dtype}. "
+        remedy = (
             "If these are the bytes of FP8 values, use `values.view(jnp.float8_e4m3fn)`."
+            if jnp.issubdtype(values.dtype, jnp.integer)
+            else "Multiply them by their scales, and pass the product to jaxnorm.quantize."
         )
+        raise ValueError(f"The values of a Quantized must be float8_e4m3fn, got {values.dtype}. {remedy}")
     if scales.dtype != spec.scales_dtype:
         raise ValueError(
             f"The scales of a Quantized with {spec} must be {spec.scales_dtype}, got {scales.dtype}. "

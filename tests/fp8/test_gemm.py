@@ -41,6 +41,13 @@ def test_vmap_is_one_launch(launches, in_axes):
     assert len(launches) == 1
 
 
+def test_a_batch_of_weights_is_one_launch(launches):
+    (a, a64), (b, b64) = draw((3, 5, 256), COLUMN), draw((3, 136, 256), BLOCKS)
+    got = jaxnorm.flex_gemm(a, b, lambda acc: acc * 2, transpose_b=True, batch_dims=1, backend="cuda")
+    assert_close(got, doubled(a64, b64))
+    assert len(launches) == 1
+
+
 def test_vmap_over_single_rows_and_over_scales_alone(launches):
     (a, a64), (b, b64) = draw((5, 128)), draw((8, 128), BLOCKS)
     assert_close(jax.vmap(multiply, (0, None))(a, b), doubled(a64, b64))
@@ -178,6 +185,7 @@ def test_bad_factors_are_refused():
         ((replace(a, scales=a.scales[:, :1]), b), ValueError, "need scales of shape"),
         ((a, replace(b, scales=b.scales.astype(jnp.bfloat16))), ValueError, "must be float32"),
         ((a, draw((8, 128), BLOCKS)[0]), ValueError, r"b must have shape \(N, 256\)"),
+        ((a, draw((2, 8, 256), BLOCKS)[0]), ValueError, "Merge the axes of N"),
         ((jnp.ones((4, 256), jnp.bfloat16), b), TypeError, "jaxnorm.quantize"),
     ]:
         with pytest.raises(error, match=message):

@@ -36,7 +36,8 @@ def zeros(spec, shape=(3, 96)):
         ("values", lambda q: q.values[:, :32].repeat(2, 0), "need scales of shape"),
         ("values", lambda q: q.values[:, :40], "must divide"),
         ("values", lambda q: q.values[0, 0], "scalar"),
-        ("values", lambda q: q.values.view(np.uint8), "float8_e4m3fn"),
+        ("values", lambda q: q.values.view(np.uint8), "values.view"),
+        ("values", lambda q: q.values.view(jnp.float8_e5m2), "got float8_e5m2. Multiply"),
         ("unquantized", lambda q: np.zeros(96, np.float32), "shape of the values"),
     ],
 )

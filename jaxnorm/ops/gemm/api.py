@@ -93,9 +93,10 @@ def _checked_factors(a: Any, b: Any, transpose_b: bool, batch_dims: int) -> tupl
         check_arrays(a)
         check_arrays(b)
         axes.check_shapes(a.values.shape, b.values.shape, transpose_b, batch_dims)
-        if b.values.ndim > 2:
+        if b.values.ndim > batch_dims + 2:
             raise ValueError(
-                f"a Quantized b must be a matrix, got shape {b.values.shape}. Use jax.vmap for a batch."
+                f"a Quantized b must be a matrix, or with batch_dims a batch of them, got shape "
+                f"{b.values.shape}. Merge the axes of N before you quantise it, and reshape in the epilogue."
             )
         return with_one_gradient_path(a), with_one_gradient_path(b)
     a, b = checks.float_array("a", a), checks.float_array("b", b)
