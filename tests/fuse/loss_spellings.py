@@ -122,6 +122,17 @@ def own_logsumexp(z):
 
 own_logsumexp.defjvp(lambda primals, tangents: (own_logsumexp(*primals), tangents[0].mean(-1)))
 
+
+@jax.custom_vjp
+def own_gradient(z, targets):
+    return -jnp.sum(targets * jax.nn.log_softmax(z), -1)
+
+
+own_gradient.defvjp(
+    lambda z, targets: (own_gradient(z, targets), jax.nn.softmax(z) - targets),
+    lambda slope, g: (g[..., None] * slope, None),
+)
+
 # Each with a part of its reason. The logits are a cube, so that every wrong axis has the right size.
 NEAR_MISSES = {
     "accuracy": (lambda z, labels: (_plain(z, labels), z.argmax(-1)), "read by `argmax`"),
@@ -129,6 +140,7 @@ NEAR_MISSES = {
     "returned before a scale": (lambda z, labels: (_plain(z / 2, labels), z), "used elsewhere"),
     "named": (lambda z, labels: _plain(checkpoint_name(z, "logits"), labels), "`name`"),
     "custom_vjp": (lambda z, labels: _plain(doubled_gradient(z), labels), "`custom_vjp_call`"),
+    "own gradient": (lambda z, labels: own_gradient(z, one_hot(z, labels)), "custom derivative"),
     "soft targets": (
         lambda z, labels: optax.softmax_cross_entropy(z, jnp.sin(one_hot(z, labels))),
         "integer",

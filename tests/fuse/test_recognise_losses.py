@@ -4,7 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import P
 
+import jaxnorm
+from jaxnorm.sharding import partitions
 from tests.fuse import loss_spellings as spellings
 from tests.fuse.recognised import Recognised, assert_same, count_matched_and_same
 
@@ -53,6 +56,16 @@ def test_a_near_miss_is_left_alone_with_its_reason(name):
     assert [reason in miss.reason for miss in recognised.misses] == [True], recognised.misses
 
 
+def test_attention_with_a_custom_derivative_is_not_reported_as_a_loss():
+    @jax.custom_vjp
+    def attend(q):
+        scores = q @ q.mT
+        return jnp.exp(scores - jax.nn.logsumexp(scores, -1, keepdims=True)) @ q
+
+    attend.defvjp(lambda q: (attend(q), None), lambda _, g: (g,))
+    assert not Recognised(model(lambda z, labels: attend(z)), *arguments()).misses
+
+
 def test_a_stopped_normaliser_stays_stopped():
     assert_is_one_loss(model(spellings.stopped_normaliser), *arguments())
 
@@ -85,8 +98,54 @@ def test_a_float32_weight_is_not_rounded_to_the_dtype_of_x():
 def test_on_an_explicit_mesh(name):
     mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu"))
     with jax.set_mesh(mesh):
-        inputs = jax.device_put(arguments((2, 4)), (jax.P("data"), jax.P(), jax.P(), jax.P("data")))
+        inputs = jax.device_put(arguments((2, 4)), (P("data"), P(), P(), P("data")))
         assert_is_one_loss(model(spellings.LOSSES[name], "shifted"), *inputs)
+
+
+@pytest.fixture
+def explicit_mesh():
+    types = (jax.sharding.AxisType.Explicit,) * 2
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), types, devices=jax.devices("cpu"))):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("name", "x", "table", "labels"),
+    [
+        ("optax, one-hot", P("data", None, "model"), P("model", "data"), P()),
+        ("masked_total", P(), P(), P("data")),
+        ("selected", P("data"), P("model"), P("data")),
+    ],
+)
+def test_the_labels_need_not_be_sharded_like_the_logits(explicit_mesh, name, x, table, labels):
+    def function(x, table, bias, labels):
+        logits = jnp.dot(x, table.T, out_sharding=P(jax.typeof(x).sharding.spec[0], None, "model"))
+        return spellings.LOSSES[name](logits, labels)
+
+    assert_is_one_loss(function, *jax.device_put(arguments((2, 4)), (x, table, P(), labels)))
+
+
+@pytest.mark.parametrize(("x", "table"), [(P(None, "model"), P()), (P(None, None, "data"), P(None, "model"))])
+def test_a_head_keeps_its_out_sharding(explicit_mesh, monkeypatch, x, table):
+    def function(x, table, bias, labels):
+        logits = jnp.dot(x, table.T, out_sharding=P("data", None, "model"))
+        return spellings.LOSSES["optax, one-hot"](logits[:, :-1], labels[:, 1:])
+
+    def loss(x, weight, **options):
+        shardings.add((partitions(x)[:-1], partitions(weight)[0]))
+        return original(x, weight, **options)
+
+    shardings, original = set(), jaxnorm.linear_cross_entropy
+    monkeypatch.setattr(jaxnorm, "linear_cross_entropy", loss)
+    assert_is_one_loss(function, *jax.device_put(arguments((2, 4)), (x, table, P(), P())))
+    assert shardings == {(("data", None), "model")}
+
+
+def test_smoothing_takes_a_reduced_weight(explicit_mesh):
+    def function(x, table, bias, labels):
+        return spellings.smoothed(x @ jax.reshard(table, P(reduced={"data"})).T, labels)
+
+    assert_is_one_loss(function, *jax.device_put(arguments((2, 4)), (P("data"), P(), P(), P("data"))))
 
 
 @pytest.mark.parametrize("seed", range(4))

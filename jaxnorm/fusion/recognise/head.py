@@ -12,7 +12,7 @@ from jax.extend.core import Var
 from jaxnorm.fusion.recognise.axes import Operand, before_moves, is_placed, moved_dimensions, named
 from jaxnorm.fusion.recognise.body import FLOATS, Atom, Body, Equation, is_cast
 from jaxnorm.fusion.recognise.polynomial import tidy
-from jaxnorm.sharding import explicit_sharding, partitions
+from jaxnorm.sharding import explicit_sharding, partitions, with_partitions
 
 _MAX_STEPS = 32
 
@@ -23,6 +23,7 @@ class Head:
 
     Attributes:
         dot: The matrix product.
+        classes: The dimension of the product that holds the classes.
         features: The dimension of `x` that the product contracts.
         weight: As it was before any cast or transpose. Axis 0 is the features, and axis 1 the classes.
         row_steps: The slices, reshapes and transposes after the product, each with the dimension of its
@@ -30,6 +31,7 @@ class Head:
     """
 
     dot: Equation
+    classes: int
     x: Atom
     features: int
     weight: Operand
@@ -49,6 +51,9 @@ class Head:
         left, right = (factor.aval.dtype for factor in self.dot.invars)
         dtype = left if left == right else jnp.float32
         x = jnp.moveaxis(values[self.x].astype(dtype), self.features, -1)
+        weight, is_transposed = values[self.weight.atom], self.weight.axes == (1, 0)
+        if self.dot.params["out_sharding"] is not None:
+            x, weight = self._sharded_like_product(x, weight, is_transposed)
         for eqn, classes in self.row_steps:
             x = _on_rows(x, eqn, classes)
         bias = None if self.bias is None else values[self.bias].reshape(-1)
@@ -56,12 +61,28 @@ class Head:
             bias = bias.astype(jnp.float32) * self.bias_factor
         return dict(
             x=x,
-            weight=values[self.weight.atom],
-            transpose_weight=self.weight.axes == (1, 0),
+            weight=weight,
+            transpose_weight=is_transposed,
             bias=bias,
             logit_scale=self.scale,
             softcap=self.softcap,
         )
+
+    def _sharded_like_product(
+        self, x: jax.Array, weight: jax.Array, is_transposed: bool
+    ) -> tuple[jax.Array, jax.Array]:
+        """The op has no `out_sharding`. It shards the logits' rows as in `x`, and classes as in `weight`."""
+        product = self.dot.outvars[0].aval
+        rows = list(partitions(product))
+        columns = rows.pop(self.classes)
+
+        def unless_taken(features: Any, others: Any) -> Any:
+            return None if set(jax.tree.leaves(features)) & set(jax.tree.leaves(others)) else features
+
+        mesh, order = product.sharding.mesh, -1 if is_transposed else 1
+        of_weight = (unless_taken(partitions(weight)[::order][0], columns), columns)[::order]
+        of_x = (*rows, unless_taken(partitions(x)[-1], rows))
+        return with_partitions(x, of_x, mesh), with_partitions(weight, of_weight, mesh)
 
 
 def find_head(body: Body, logits: Atom, classes: int) -> Head | str:
@@ -77,7 +98,9 @@ def find_head(body: Body, logits: Atom, classes: int) -> Head | str:
             if isinstance(factors := _factors(body, eqn, classes), str):
                 return factors
             logit_scale, bias_factor = tidy(scale * (softcap or 1.0)), tidy(bias_scale / scale)
-            return Head(eqn, *factors, bias, bias_factor, logit_scale, softcap, tuple(row_steps[::-1]))
+            return Head(
+                eqn, classes, *factors, bias, bias_factor, logit_scale, softcap, tuple(row_steps[::-1])
+            )
         if is_cast(eqn):
             pass
         elif name in ("mul", "div") and (factor := constants[1]) and 0 < factor < math.inf:

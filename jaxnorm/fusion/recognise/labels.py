@@ -16,7 +16,7 @@ class Gathered(NamedTuple):
 
 def one_hot_labels(body: Body, mask: Operand, classes: int, count: int) -> Operand | None:
     """The labels, if `mask` is `labels == arange(count)` along the axis `classes`."""
-    while (eqn := body.producer(mask.atom)) and eqn.primitive.name == "convert_element_type":
+    while (eqn := body.producer(mask.atom)) and eqn.primitive.name in ("convert_element_type", "reshard"):
         mask = before_moves(body, eqn.invars[0], mask.axes)
     if eqn is None or eqn.primitive.name != "eq":
         return None

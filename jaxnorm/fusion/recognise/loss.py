@@ -12,6 +12,7 @@ from jax import lax
 from jax.extend.core import Var
 
 import jaxnorm
+from jaxnorm.core.calls import equations
 from jaxnorm.fusion.recognise.axes import Operand, can_restore, from_source, to_source
 from jaxnorm.fusion.recognise.body import FLOATS, Body, Equation, evaluate, variables
 from jaxnorm.fusion.recognise.head import Head, find_head
@@ -21,12 +22,15 @@ from jaxnorm.fusion.recognise.softmax import Result, SoftmaxWalk, library_call
 from jaxnorm.sharding import partitions, with_partitions
 
 _NAME = "linear_cross_entropy"
+_CUSTOM_DERIVATIVE = "it has a custom derivative, which is kept; call jaxnorm.linear_cross_entropy instead"
 
 
 def find_losses(body: Body) -> Iterator[Match | NearMiss]:
     """One result for each array of logits whose normaliser's logarithm is taken."""
     seen = set()
     for eqn in body.eqns:
+        if _is_custom_loss(body, eqn):
+            yield NearMiss(_NAME, eqn.source_info, _CUSTOM_DERIVATIVE)
         if (found := _logits(body, eqn)) is None or found in seen:
             continue
         seen.add(found)
@@ -35,6 +39,17 @@ def find_losses(body: Body) -> Iterator[Match | NearMiss]:
             continue  # With neither labels nor a head, it is some other use of logsumexp.
         match = head if isinstance(head, str) else _match(walk, head, eqn)
         yield NearMiss(_NAME, eqn.source_info, match) if isinstance(match, str) else match
+
+
+def _is_custom_loss(body: Body, call: Equation) -> bool:
+    """Whether a custom rule seems to hide a head's loss. This decides only what `explain` says."""
+    if call.primitive.name not in ("custom_vjp_call", "custom_jvp_call") or library_call(call):
+        return False
+    matrices = (atom for atom in call.invars if atom.aval.ndim > 1)
+    if all(isinstance(find_head(body, atom, atom.aval.ndim - 1), str) for atom in matrices):
+        return False
+    steps = {eqn.primitive.name for eqn, _ in equations(call.params["call_jaxpr"].jaxpr)}
+    return {"exp", "reduce_sum", "log"} <= steps and "dot_general" not in steps  # Attention has a product.
 
 
 def _logits(body: Body, log: Equation) -> tuple[Var, int] | None:
@@ -113,7 +128,7 @@ class _Call:
         labels = labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
         clipped = jnp.broadcast_to(jnp.clip(labels, 0, last).astype(jnp.int32), head["x"].shape[:-1])
 
-        rows = {name: self._per_row(o, values).astype(jnp.float32) for name, o in self.operands.items()}
+        rows: dict[str, jax.Array] = {}
         loss = functools.partial(jaxnorm.linear_cross_entropy, labels=clipped, ignore_index=None, **head)
         if self.symbols & {"lse", "stopped lse"}:
             rows["loss"], rows["lse"] = loss(return_lse=True)
@@ -121,18 +136,27 @@ class _Call:
             rows["loss"] = loss()
         if self.symbols & {"mean", "stopped mean"}:
             rows["mean"] = _mean_logit(**head)
+        rows |= {name: self._per_row(o, values).astype(jnp.float32) for name, o in self.operands.items()}
+        rows = {name: _like(row, rows["loss"]) for name, row in rows.items()}
+        is_valid = _like((labels >= 0) & (labels <= last), rows["loss"])
 
         outputs = []
         for var, result in self.results.items():
             value = _evaluate(result.if_valid, rows)
             if result.if_invalid != result.if_valid:
-                value = jnp.where((labels >= 0) & (labels <= last), value, _evaluate(result.if_invalid, rows))
+                value = jnp.where(is_valid, value, _evaluate(result.if_invalid, rows))
             value = jnp.expand_dims(value, self.classes).sum(result.summed, keepdims=True)
             outputs.append(from_source(value, result.axes, var.aval))
         return outputs
 
     def _per_row(self, operand: Operand, values: dict[Var, Any]) -> jax.Array:
         return to_source(values[operand.atom], operand.axes, len(self.shape)).squeeze(self.classes)
+
+
+def _like(row: jax.Array, losses: jax.Array) -> jax.Array:
+    """On an Explicit mesh, labels and masks may be sharded differently from the rows of the logits."""
+    row = jnp.broadcast_to(row, losses.shape)
+    return with_partitions(row, partitions(losses), jax.typeof(losses).sharding.mesh)
 
 
 def _evaluate(polynomial: Polynomial, rows: dict[str, jax.Array]) -> jax.Array:
@@ -151,6 +175,8 @@ def _mean_logit(
     x: jax.Array, weight: jax.Array, transpose_weight: bool, bias: Any, logit_scale: float, softcap: None
 ) -> jax.Array:
     """The product with the mean column. The op's own smoothing gives nothing for a label out of range."""
+    # JAX cannot differentiate the mean of an array whose type is `reduced`.
+    weight, bias = jax.tree.map(lambda array: with_partitions(array, partitions(array)), (weight, bias))
     column = weight.mean(0 if transpose_weight else 1, dtype=jnp.float32)
     column = with_partitions(column, partitions(x)[-1:], jax.typeof(x).sharding.mesh)
     mean = (x.astype(jnp.float32) * lax.expand_dims(column, range(x.ndim - 1))).sum(-1)
