@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,11 @@ from jaxnorm.compiler.lookup import as_reduction
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
 _IDENTITIES = {"copy", "stop_gradient", "name", "pvary", "reshard", "sharding_constraint"}
+# JAX 0.12 spells these parts of the derivatives of `erf` and `ndtr` for more accuracy than the kernels have.
+_PLAINER = {
+    "exp_neg_sq": lambda x: jax.lax.exp(-(x * x)),
+    "exp_neg_half_sq": lambda x: jax.lax.exp(-0.5 * (x * x)),
+}
 
 
 def trace(function: Callable[..., Any], *types: Any) -> tuple[Any, Any]:
@@ -183,8 +189,7 @@ class Graph:
             name, arguments = equation.primitive.name, [read(atom) for atom in equation.invars]
             if name in _CALLS:
                 self.read_by_custom_rules.update(arguments if name.startswith("custom_") else ())
-                body = equation.params["jaxpr" if "jaxpr" in equation.params else "call_jaxpr"]
-                results = self._inline(body, arguments, caller or equation)
+                results = self._inline(_body(equation), arguments, caller or equation)
             elif name == "gather" and self._reads_acc(arguments[0]) and (spelled := as_reduction(equation)):
                 types = (jax.ShapeDtypeStruct(value.shape, value.dtype) for value in arguments)
                 results = self._inline(jax.make_jaxpr(spelled)(*types), arguments, caller or equation)
@@ -199,3 +204,12 @@ class Graph:
                     results = self._add(equation, arguments, equation.outvars, caller)
             values.update(zip(equation.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
+
+
+def _body(call: Any) -> Any:
+    body = call.params["jaxpr" if "jaxpr" in call.params else "call_jaxpr"]
+    origin = getattr(body, "jaxpr", body).debug_info
+    if origin.func_name in _PLAINER and (origin.func_filename or "").startswith(jax.__path__[0] + os.sep):
+        (x,) = body.in_avals
+        return jax.make_jaxpr(_PLAINER[origin.func_name])(jax.ShapeDtypeStruct(x.shape, x.dtype))
+    return body

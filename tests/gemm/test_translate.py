@@ -89,6 +89,28 @@ def test_random_epilogue(emulated, seed):
     assert len(emulated) == 1
 
 
+@jax.custom_jvp
+def exp_neg_sq(x):
+    """A user's function, which only shares its name with one that JAX uses for the derivative of `erf`."""
+    return x * x
+
+
+exp_neg_sq.defjvps(lambda dx, square, x: dx * exp_neg_sq(x))
+
+
+@pytest.mark.parametrize(
+    "function", [lax.erf, lax.erfc, jax.scipy.special.ndtr, lambda x: jax.nn.gelu(x, False), exp_neg_sq]
+)
+def test_derivatives_of_the_error_function(emulated, function):
+    def derivative(acc):
+        return jax.vjp(function, acc)[1](jnp.ones_like(acc))[0]
+
+    a, b = jnp.linspace(-4, 4, 128, dtype=BF16).reshape(8, 16), jnp.eye(16, dtype=BF16)
+    actual = jaxnorm.flex_gemm(a, b, derivative, backend="cuda")
+    np.testing.assert_allclose(actual, derivative(a.astype(F32)), rtol=1e-5, atol=1e-7)
+    assert len(emulated) == 1
+
+
 def test_a_broadcast_that_transposes(emulated):
     def transposed(x):
         return lax.broadcast_in_dim(x, x.shape[::-1], (1, 0))
