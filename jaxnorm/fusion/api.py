@@ -9,7 +9,7 @@ import jax
 
 from jaxnorm.backends.choice import KERNEL_BACKENDS, explaining, requested_backend, use_backend
 from jaxnorm.core import planning
-from jaxnorm.fusion import absorb  # noqa: F401  It gives regions their lowering.
+from jaxnorm.fusion import absorb, transforms  # noqa: F401  They give regions their rules.
 from jaxnorm.fusion.body import Body, is_plain_call, replacement
 from jaxnorm.fusion.offers import Offers, Remark
 from jaxnorm.fusion.recognise import recognise
@@ -67,16 +67,17 @@ def _call(function: Callable[[], Any], backend: str, jitted: MutableMapping[Any,
     """The arguments are closed over, so they may be of any type. The trace finds the arrays among them."""
     if backend == "reference" or not (explaining.value or _has_kernels(backend)):
         return function()
-    returned: list[Any] = []
+    returned: list[Any] = []  # the leaves of the result, with None for those that are traced, and its tree
 
     def of_arrays() -> list[jax.Array]:
-        returned.extend(jax.tree.flatten(function()))
-        return [leaf for leaf in returned[0] if isinstance(leaf, jax.core.Tracer)]
+        leaves, tree = jax.tree.flatten(function())
+        returned.extend(([None if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves], tree))
+        return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
 
     closed = jax.make_jaxpr(of_arrays)()
     jaxpr = _rewritten(closed.jaxpr, backend, jitted)
     results, (leaves, tree) = iter(jax.core.eval_jaxpr(jaxpr, closed.consts)), returned
-    return tree.unflatten([next(results) if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves])
+    return tree.unflatten([next(results) if leaf is None else leaf for leaf in leaves])
 
 
 def _rewritten(jaxpr: Any, backend: str, jitted: MutableMapping[Any, dict[str, Any]]) -> Any:

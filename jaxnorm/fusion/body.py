@@ -152,15 +152,23 @@ def traced(function: Callable[..., Any], atoms: Sequence[Atom], like: JaxprEqn) 
         return jax.make_jaxpr(function)(*(atom.aval for atom in atoms))
 
 
+def of_some(closed: Any, operands: Sequence[Any]) -> Callable[[Mapping[int, Any]], Any]:
+    """A jaxpr as a function of some of its operands, which are given by position. The others stay fixed."""
+    return lambda given: core.jaxpr_as_fun(closed)(*(given.get(i, x) for i, x in enumerate(operands)))
+
+
 def replacement(closed: Any, invars: Sequence[Atom], outvars: Sequence[Var], like: JaxprEqn) -> JaxprEqn:
     """An equation that computes `outvars` with the jaxpr `closed`, and shows the source line of `like`."""
     return like.replace(list(invars), list(outvars), _replacement_p, {"jaxpr": closed}, closed.effects)
 
 
-def has_types(closed: Any, outvars: Sequence[Var]) -> bool:
-    """Whether a jaxpr's results could stand in for these variables, shardings included."""
-    pairs = zip(closed.out_avals, map(type_of, outvars), strict=True)
-    return all((a.shape, a.dtype, partitions(a)) == (b.shape, b.dtype, partitions(b)) for a, b in pairs)
+def has_types(types: Iterable[Any], outvars: Iterable[Var]) -> bool:
+    """Whether values of these types could stand in for these variables, shardings included."""
+
+    def described(aval: Any) -> tuple[Any, ...]:
+        return aval.shape, aval.dtype, partitions(aval), aval.sharding.spec.unreduced
+
+    return list(map(described, types)) == [described(var.aval) for var in outvars]
 
 
 def with_bodies(eqn: JaxprEqn, change: Callable[[Any], Any]) -> JaxprEqn:
@@ -185,6 +193,16 @@ def is_plain_call(eqn: JaxprEqn) -> bool:
     placements = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
     layouts = (*eqn.params["in_layouts"], *eqn.params["out_layouts"])
     return not any(isinstance(p, jax.sharding.Sharding) for p in placements) and not any(layouts)
+
+
+def is_pure(eqn: JaxprEqn) -> bool:
+    """Whether an equation may move: it works on arrays, and its only effect is to name a mapped axis."""
+    types = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+    return (
+        all(type(aval) is jax.core.ShapedArray for aval in types)
+        and all(type(effect).__name__ == "NamedAxisEffect" for effect in eqn.effects)
+        and not eqn.primitive.is_high(*types[: len(eqn.invars)], **eqn.params)
+    )
 
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:

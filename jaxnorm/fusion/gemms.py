@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.fusion import norms, storage
-from jaxnorm.fusion.body import Body, evaluate, type_of
+from jaxnorm.fusion.body import Body, evaluate, has_types, type_of
 from jaxnorm.fusion.constraints import is_constraint
 from jaxnorm.fusion.factors import Factors, without_transposes
 from jaxnorm.fusion.groups import Grouping, Reach, is_long_reduction
@@ -122,6 +123,8 @@ def _fused(group: Body, factors: Factors, backend: str, *arrays: jax.Array) -> l
         parts = jnp.split(acc, len(dots), -1) if len(dots) > 1 else [acc]
         pairs = zip((dot.outvars[0] for dot in dots), parts, strict=True)
         products = {var: factors.product(part, var.aval) for var, part in pairs}
+        if not has_types(map(jax.typeof, products.values()), products):
+            raise Unsupported("its out_sharding is not the sharding that the kernel gives a product")
         return evaluate(rest, values | products, norms.bind_reference)
 
     (a, *_), weights = zip(

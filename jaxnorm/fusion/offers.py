@@ -9,6 +9,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxnorm.backends.base import BackendError
 from jaxnorm.backends.choice import explaining
+from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.core.calls import plan_all
 from jaxnorm.core.planning import Target
 from jaxnorm.fusion import constraints
@@ -57,11 +58,11 @@ class Offers:
             closed = traced(function, invars, like)
             with like.ctx.manager:
                 calls = list(plan_all(closed.jaxpr, self.target, jax.sharding.get_abstract_mesh()))
-        except BackendError as error:
+        except (BackendError, Unsupported) as error:
             return str(error).removeprefix(f"backend={self.backend!r} cannot serve this call: ").rstrip(".")
         if all(call.plan.choice.name == "reference" for call in calls):
             return calls[0].plan.choice.reason if calls else "no kernel serves it"
-        if not has_types(closed, outvars):
+        if not has_types(closed.out_avals, outvars):
             return "a kernel would shard its results differently"
         return closed
 

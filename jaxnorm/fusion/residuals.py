@@ -5,10 +5,20 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
+from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.fusion import storage
-from jaxnorm.fusion.body import Body, bind, is_plain_call, replacement, size, traced, variables
+from jaxnorm.fusion.body import (
+    Body,
+    bind,
+    is_plain_call,
+    is_pure,
+    of_some,
+    replacement,
+    size,
+    traced,
+    variables,
+)
 from jaxnorm.fusion.norms import is_forward_norm
 
 # A checkpoint name and a sharding constraint are absent, so a value that has passed one is kept as it is.
@@ -23,17 +33,23 @@ class Linearized(NamedTuple):
     has_tangent: list[bool]
 
 
-def linearized(closed: Any, tangent_types: dict[int, Any], is_looped: bool) -> Linearized:
-    """`tangent_types` has an entry for the position of each input that is differentiated."""
+def linearized(closed: Any, tangent_types: dict[int, Any], is_looped: bool) -> Linearized | None:
+    """`tangent_types` has an entry for the position of each input that is differentiated.
+
+    The result is None if a custom rule has side effects, or computes its result together with its tangent.
+    """
 
     def both(primals: Sequence[Any], tangents: dict[int, Any]) -> Any:
-        def of_varied(varied: dict[int, Any]) -> Any:
-            return jaxpr_as_fun(closed)(*(varied.get(i, primal) for i, primal in enumerate(primals)))
-
-        results, derivative = jax.linearize(of_varied, {i: primals[i] for i in tangents})
+        results, derivative = jax.linearize(of_some(closed, primals), {i: primals[i] for i in tangents})
         return results, derivative(tangents)
 
-    joint = Body.of(jax.make_jaxpr(both)(closed.in_avals, tangent_types)).inlined(is_plain_call).pruned()
+    try:
+        joint = Body.of(jax.make_jaxpr(both)(closed.in_avals, tangent_types))
+    except ValueError:  # Forward mode may still work. If it does not, it raises its own error.
+        return None
+    if not all(map(is_pure, joint.eqns)):
+        return None
+    joint = joint.inlined(is_plain_call).pruned()
     primals, tangents = joint.invars[: len(closed.in_avals)], joint.invars[len(closed.in_avals) :]
     results, result_tangents = joint.outvars[: len(closed.out_avals)], joint.outvars[len(closed.out_avals) :]
 

@@ -9,7 +9,7 @@ import jax
 from jax.extend.core import JaxprEqn, Var
 from jax.extend.source_info_util import new_name_stack
 
-from jaxnorm.fusion.body import Body, is_plain_call, variables, with_bodies
+from jaxnorm.fusion.body import Body, is_plain_call, is_pure, variables, with_bodies
 from jaxnorm.fusion.offers import Remark
 from jaxnorm.fusion.region import Settings, as_region
 from jaxnorm.fusion.residuals import is_repeatable
@@ -56,10 +56,10 @@ class Walk:
         last_read = {var: i for i, eqn in enumerate(jaxpr.eqns) for var in variables(eqn.invars)}
         last_read |= dict.fromkeys(variables(jaxpr.outvars), len(jaxpr.eqns))
         end = 0
-        for is_pure, group in itertools.groupby(jaxpr.eqns, _is_pure):
+        for are_pure, group in itertools.groupby(jaxpr.eqns, is_pure):
             eqns = list(group)
             end += len(eqns)
-            if not is_pure:
+            if not are_pure:
                 yield from (self.equation(eqn, is_looped) for eqn in eqns)
                 continue
             made = dict.fromkeys(var for eqn in eqns for var in eqn.outvars)
@@ -117,13 +117,3 @@ def _invariant_part(body: Body, constants: set[Var]) -> Body:
 def _scan_constants(scan: JaxprEqn) -> int:
     params = scan.params  # JAX 0.11 replaced the count with a tree of the inputs.
     return params["num_consts"] if "num_consts" in params else len(params["ft_in"].unpack()[0])
-
-
-def _is_pure(eqn: JaxprEqn) -> bool:
-    """Whether an equation may move: it works on arrays, and its only effect is to name a mapped axis."""
-    types = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
-    return (
-        all(type(aval) is jax.core.ShapedArray for aval in types)
-        and all(type(effect).__name__ == "NamedAxisEffect" for effect in eqn.effects)
-        and not eqn.primitive.is_high(*types[: len(eqn.invars)], **eqn.params)
-    )

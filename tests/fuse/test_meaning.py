@@ -9,7 +9,17 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxnorm
-from tests.fuse.blocks import arguments, assert_close, assert_same, block, fuse, gradient, kernels, normal
+from tests.fuse.blocks import (
+    arguments,
+    assert_close,
+    assert_same,
+    block,
+    fuse,
+    gradient,
+    kernels,
+    norm,
+    normal,
+)
 
 NORMS_ALONE = ["rms_norm", "fused_rms_norm_backward"]
 X, W, BIAS = normal(0, 16, 32), normal(1, 32, 64, scale=0.2), normal(2, 64)
@@ -96,6 +106,59 @@ def test_effects_run_once_and_in_order(emulated):
     jax.effects_barrier()
     assert seen == [0, 1] and emulated
     assert_close(actual, jax.jit(gradient(layer))(X, W))
+
+
+@pytest.mark.parametrize("rule", ["forward", "backward"])
+def test_the_effects_of_a_custom_vjp_run(emulated, rule):
+    seen = []
+
+    def tap(name, x):
+        def report(where, value):
+            if where == rule:
+                jax.debug.callback(lambda _: seen.append(name), value, ordered=True)
+            return value
+
+        identity = jax.custom_vjp(lambda x: x)
+        identity.defvjp(lambda x: (report("forward", x), None), lambda _, g: (report("backward", g),))
+        return identity(x)
+
+    def layer(x, w, gain):
+        return tap("last", jnp.tanh(norm(tap("first", x @ w), gain)))
+
+    actual = jax.jit(gradient(fuse(layer)))(X, W, BIAS)
+    jax.effects_barrier()
+    assert seen == (["first", "last"] if rule == "forward" else ["last", "first"])
+    assert_close(actual, jax.jit(gradient(layer))(X, W, BIAS))
+    assert any("rms_norm_backward" in name for name in kernels(gradient(fuse(layer)), X, W, BIAS))
+
+
+def test_a_custom_vjp_may_close_over_an_argument(emulated):
+    def layer(x, scale):
+        scaled = jax.custom_vjp(lambda x: x * scale)
+        scaled.defvjp(lambda x: (x * scale, None), lambda _, g: (g * scale,))
+        return scaled(jnp.tanh(x @ W))
+
+    assert_same(lambda fn: lambda x, scale: gradient(lambda x: fn(x, scale))(x), layer, X, BIAS)
+
+
+def test_a_custom_jvp_that_has_only_a_forward_mode(emulated):
+    doubled = jax.custom_jvp(lambda x: 2 * x)
+    doubled.defjvp(lambda x, dx: tuple(2 * jnp.stack([*x, *dx])))
+
+    def layer(x):
+        return doubled(norm(x @ W, BIAS))
+
+    assert_same(lambda fn: lambda x: jax.jvp(fn, [x], [jnp.cos(x)]), layer, X)
+
+
+def test_the_debugging_modes_of_jax(emulated):
+    def layer(x):
+        return jnp.tanh(x @ W)
+
+    with jax.checking_leaks():
+        assert jax.eval_shape(fuse(layer), X).shape == (16, 64)
+    with jax.disable_jit():
+        assert jax.eval_shape(jax.vmap(fuse(layer)), X).shape == (16, 64)
 
 
 def test_a_sharding_constraint_moves_to_the_results_of_the_kernel(emulated):

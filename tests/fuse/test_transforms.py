@@ -186,3 +186,21 @@ def test_meshes(emulated, axis_type):
         args = jax.device_put((p, x), (NamedSharding(mesh, P()), NamedSharding(mesh, P("data"))))
         assert_same(forward_and_dx, constrained, *args)
         assert {call.batch * call.rows for call in emulated} >= {TOKENS[1]}
+
+
+@pytest.mark.parametrize(
+    ("x_spec", "w_spec", "out_spec"),
+    [(P("model"), P(), P(None, "model")), (P(None, "model"), P("model"), P(unreduced={"model"}))],
+    ids=["from rows to columns", "unreduced"],
+)
+def test_a_gemm_whose_out_sharding_the_kernel_lacks_stays_with_xla(emulated, x_spec, w_spec, out_spec):
+    def layer(x, gate, up):
+        return jax.reshard(
+            jnp.dot(x, gate, out_sharding=out_spec) + jnp.dot(x, up, out_sharding=out_spec), P()
+        )
+
+    p, x = jax.device_get(arguments())
+    with jax.set_mesh(jax.make_mesh((2,), ("model",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])):
+        args = jax.device_put((x[0], p["gate"], p["up"]), (x_spec, w_spec, w_spec))
+        assert "out_sharding" in str(jaxnorm.explain(fuse(layer), *args))
+        assert_same(lambda fn: fn, layer, *args)
