@@ -20,6 +20,7 @@ class Settings:
     backend: str
     is_looped: bool = False  # whether a `scan` stacks what the region keeps for its backward pass
     remarks: tuple[Remark, ...] = ()
+    is_linear: bool = False  # whether it is a derivative, which computes some values again on purpose
 
     def __repr__(self) -> str:
         return self.backend

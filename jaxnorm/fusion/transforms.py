@@ -5,14 +5,14 @@ from itertools import compress
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, jaxpr_as_fun, primitives
+from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun, primitives
 from jax.interpreters import ad, batching, partial_eval
 
 from jaxnorm.core.op import op_p
 from jaxnorm.fusion.body import Atom, Body, is_plain_call, is_pure, of_some, variables
 from jaxnorm.fusion.region import Settings, as_region, region_p
 from jaxnorm.fusion.residuals import linearized, with_forward_mode
-from jaxnorm.fusion.walk import Walk
+from jaxnorm.fusion.walk import Walk, invariant_part
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call_jaxpr: Any, settings: Settings) -> Any:
@@ -31,7 +31,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call_jaxpr: Any, se
     pairs += zip(forward.invars, primals, strict=True)
     values = {var: value for atom, value in pairs for var in variables([atom])}
     residuals = [values[var] for var in linear.invars[: len(linear.invars) - len(live)]]
-    found = iter(_call(linear, Settings(settings.backend), [*residuals, *live.values()]))
+    found = iter(_call(linear, Settings(settings.backend, is_linear=True), [*residuals, *live.values()]))
     return results, [
         next(found) if has else ad.Zero(jax.typeof(result).to_tangent_aval())
         for result, has in zip(results, has_tangent, strict=True)
@@ -88,6 +88,29 @@ def _batch(axis: Any, operands: Sequence[Any], dims: Any, *, call_jaxpr: Any, se
     return _traced_call(batched, settings, *operands), result_dims
 
 
+def _partial_eval(trace: Any, *tracers: Any, call_jaxpr: Any, settings: Settings) -> list[Any]:
+    """Gives the values that the known operands decide. This is how a `scan` finds what no step changes."""
+    body, values = Body.of(call_jaxpr), dict[Any, Any]()
+    known = {var: t.pval.get_known() for var, t in zip(body.invars, tracers, strict=True) if t.is_known()}
+    if (
+        not settings.is_linear
+        and len(known) < len(tracers)
+        and (early := invariant_part(body, known)).outvars
+    ):
+        results = _call(early, Settings(settings.backend), list(known.values()))
+        values = dict(zip(early.outvars, results, strict=True))
+    is_early = [isinstance(atom, Var) and atom in values for atom in body.outvars]
+    if values:
+        outvars = [atom for atom, is_given in zip(body.outvars, is_early, strict=True) if not is_given]
+        call_jaxpr = Body([*body.invars, *values], outvars, body.eqns, body.consts).pruned().closed()
+    params = {"call_jaxpr": call_jaxpr, "settings": settings}
+    rest = iter(trace.default_process_primitive(region_p, [*tracers, *values.values()], params))
+    return [
+        values[atom] if is_given else next(rest)
+        for atom, is_given in zip(body.outvars, is_early, strict=True)
+    ]
+
+
 def _traced_call(function: Callable[..., Any], settings: Settings, *arguments: Any) -> list[Any]:
     closed, operands = jax.make_jaxpr(function)(*arguments), jax.tree.leaves(arguments)
     if all(map(is_pure, closed.eqns)):
@@ -107,6 +130,7 @@ def _call(body: Body, settings: Settings, arguments: Sequence[Any]) -> list[Any]
 ad.primitive_jvps[region_p] = _jvp
 ad.primitive_transposes[region_p] = _transpose
 batching.fancy_primitive_batchers[region_p] = _batch
+partial_eval.custom_partial_eval_rules[region_p] = _partial_eval
 # JAX's rules for a call remove its dead code, and let a checkpoint's policy look inside it.
 partial_eval.dce_rules[region_p] = partial_eval.dce_rules[primitives.closed_call_p]
 _policy_rules = partial_eval.partial_eval_jaxpr_custom_rules

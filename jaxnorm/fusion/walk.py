@@ -2,13 +2,14 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, Var
 from jax.extend.source_info_util import new_name_stack
 
+from jaxnorm.fusion import storage
 from jaxnorm.fusion.body import Body, is_plain_call, is_pure, variables, with_bodies
 from jaxnorm.fusion.offers import Remark
 from jaxnorm.fusion.region import Settings, as_region
@@ -75,7 +76,7 @@ class Walk:
         body = stretch.inlined(is_plain_call).pruned()
         body, remarks = self._rewrite(body) if self._rewrite else (body, [])
         body.eqns = [self.equation(eqn, is_looped) for eqn in body.eqns]
-        if constants and (invariant := _invariant_part(body, set(constants))).outvars:
+        if constants and (invariant := invariant_part(body, set(constants))).outvars:
             outvars = [Var(var.aval) for var in invariant.outvars]
             yield as_region(invariant, invariant.invars, outvars, Settings(self._backend), like)
             stretch.invars = [*stretch.invars, *outvars]
@@ -101,16 +102,18 @@ def inside_shard_map(function: Callable[[], Any], mesh: Any, axes: Any, check_vm
     return results[0]
 
 
-def _invariant_part(body: Body, constants: set[Var]) -> Body:
-    """The values that are the same in every step of a loop, and that its backward pass would have to keep.
+def invariant_part(body: Body, constants: Collection[Var]) -> Body:
+    """The values that depend only on the inputs `constants`, and that are not cheap to compute in passing.
 
-    In a region of their own JAX moves them out of the loop. Otherwise it would stack a copy for each step.
+    In a region of their own JAX moves them out of a loop. Otherwise it would stack a copy for each step.
     """
     invariant, wanted = {*constants, *body.consts}, list[Var]()
+    results, in_memory = set(variables(body.outvars)), storage.read_from_memory(body)
     for eqn in body.eqns:
         if invariant.issuperset(variables(eqn.invars)):
             invariant.update(eqn.outvars)
-            wanted += () if is_repeatable(eqn) else eqn.outvars
+            stored = results if storage.is_view(eqn) else in_memory
+            wanted += (var for var in eqn.outvars if var in stored or not is_repeatable(eqn))
     return Body([var for var in body.invars if var in constants], wanted, body.eqns, body.consts).pruned()
 
 

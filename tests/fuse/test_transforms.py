@@ -49,15 +49,34 @@ def test_a_scan_keeps_only_gemm_results_and_statistics(emulated):
     assert kept_shapes(fuse(scanned(block)), *arguments(3)) == expected
 
 
-def test_a_scan_does_not_stack_what_is_the_same_in_every_step(emulated):
-    def repeated(p, x):
-        def step(x, _):
-            return jnp.tanh(x @ (p["up"] @ p["down"])), None
+def repeated(step, length=3):
+    return lambda p, x: jax.lax.scan(lambda x, _: (step(p, x), None), x, length=length)[0]
 
-        return jax.lax.scan(step, x, length=3)[0]
 
-    assert_same(gradient, repeated, *arguments())
-    assert (3, WIDTH, WIDTH) not in kept_shapes(fuse(repeated), *arguments())
+@pytest.mark.parametrize(
+    "loop",
+    [
+        lambda f, step: f(repeated(step)),
+        lambda f, step: repeated(f(step)),
+        lambda f, step: f(repeated(repeated(step), 2)),
+    ],
+    ids=["around", "inside", "around two"],
+)
+def test_a_scan_does_not_stack_what_is_the_same_in_every_step(emulated, loop):
+    def step(p, x):
+        product, part = p["up"] @ p["down"], jnp.tile(p["gate"], 8)[:, :WIDTH]
+        return jnp.tanh(x @ product) @ part / 2 + x @ (p["down"][:WIDTH] / 4).T
+
+    args = arguments()
+    assert_close(*(jax.jit(gradient(loop(f, step)))(*args) for f in (fuse, lambda fn: fn)))
+    assert {shape for shape in kept_shapes(loop(fuse, step), *args) if shape[-2] == WIDTH} == {(WIDTH, WIDTH)}
+
+
+def test_a_linear_loop_with_a_counter_can_be_transposed(emulated):
+    def powers(x):
+        return jax.lax.scan(lambda c, _: ((c[0] + 1, c[1] * c[0]), None), (1.0, x), length=3)[0][1]
+
+    assert jax.linear_transpose(fuse(powers), 1.0)(1.0) == (6.0,)
 
 
 def test_a_scan_does_not_stack_a_carry_for_a_small_part_of_it(emulated):
@@ -102,10 +121,10 @@ def test_saved_products_are_not_multiplied_again(emulated):
 
 
 def test_a_while_loop(emulated):
-    def repeated(p, x):
+    def twice(p, x):
         return jax.lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, block(p, s[1])), (0, x))[1]
 
-    assert_same(lambda fn: fn, repeated, *arguments())
+    assert_same(lambda fn: fn, twice, *arguments())
     assert emulated
 
 
