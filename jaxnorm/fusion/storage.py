@@ -82,15 +82,36 @@ def recomputed_values(
     """
     sources: dict[Var, frozenset[Var]] = {}
     stored: set[Var] = set()
+    shifts = _shifts_by_a_maximum(body)
     for eqn in body.eqns:
         for var in eqn.outvars:
-            if is_recomputable(eqn, var):
+            if eqn not in shifts and is_recomputable(eqn, var):
                 found = frozenset().union(*(sources.get(v, {v}) for v in variables(eqn.invars)))
                 if len(found) <= _MAX_SOURCES and sum(map(price, found - stored)) <= _SLACK * price(var):
                     sources[var] = found
             if var in needed:
                 stored.update(sources.get(var, {var}))
     return set(sources)
+
+
+def _shifts_by_a_maximum(body: Body) -> set[JaxprEqn]:
+    """The equations that combine an array with a maximum, as `z - z.max(-1)` does in a softmax.
+
+    They must run only once. A second `z` may round differently, by much more than is left of it after the
+    shift, and its exponentials would no longer agree with the sum of the first.
+    """
+    counts: dict[Var, int] = {}  # for each value that is made of maxima, how many
+    shifts = set()
+    for eqn in body.eqns:
+        operands = variables(eqn.invars)
+        if eqn.primitive.name in ("reduce_max", "reduce_min"):
+            counts[eqn.outvars[0]] = size(eqn.outvars[0])
+        elif count := max((counts.get(var, 0) for var in operands), default=0):
+            if any(size(var) > count for var in operands if var not in counts):
+                shifts.add(eqn)
+            else:
+                counts.update(dict.fromkeys(eqn.outvars, count))
+    return shifts
 
 
 def byte_size(var: Var) -> int:

@@ -58,6 +58,18 @@ def test_a_maximum_is_found_again_by_comparison(emulated):
     assert jax.jit(fuse(layer))(X, W, BIAS)[1].any(-1).all() and emulated
 
 
+def test_the_gradient_of_a_saturated_softmax_is_small(emulated):
+    """Each row's largest logit leads by 40, and is so large that bfloat16 rounds it by up to 1."""
+
+    def layer(x, w, v):
+        logits = x @ w * 0.7 + 40 * jnp.eye(16, 512, dtype=x.dtype)
+        return jax.nn.softmax(logits.astype(jnp.float32)).astype(x.dtype) @ v
+
+    x, w = 1 + normal(0, 16, 32, scale=0.1), jnp.full((32, 512), 15, jnp.bfloat16)
+    _, (_, dw, _) = jax.jit(gradient(fuse(layer)))(x, w, normal(1, 512, 32))
+    assert np.abs(dw).max() < 1e-4 and emulated
+
+
 def test_an_overflow_of_float16_is_seen(emulated):
     def layer(x, w):
         z = x @ w * 2
