@@ -1,7 +1,7 @@
 """What JAX's derivatives, `vmap` and checkpoint policies make of a region."""
 
 from collections.abc import Callable, Sequence
-from itertools import compress
+from itertools import compress, filterfalse
 from typing import Any
 
 import jax
@@ -90,25 +90,24 @@ def _batch(axis: Any, operands: Sequence[Any], dims: Any, *, call_jaxpr: Any, se
 
 def _partial_eval(trace: Any, *tracers: Any, call_jaxpr: Any, settings: Settings) -> list[Any]:
     """Gives the values that the known operands decide. This is how a `scan` finds what no step changes."""
-    body, values = Body.of(call_jaxpr), dict[Any, Any]()
+
+    def staged(closed: Any, operands: Sequence[Any]) -> list[Any]:
+        params = {"call_jaxpr": closed, "settings": settings}
+        return trace.default_process_primitive(region_p, operands, params)
+
+    body = Body.of(call_jaxpr)
     known = {var: t.pval.get_known() for var, t in zip(body.invars, tracers, strict=True) if t.is_known()}
-    if (
-        not settings.is_linear
-        and len(known) < len(tracers)
-        and (early := invariant_part(body, known)).outvars
-    ):
-        results = _call(early, Settings(settings.backend), list(known.values()))
-        values = dict(zip(early.outvars, results, strict=True))
-    is_early = [isinstance(atom, Var) and atom in values for atom in body.outvars]
-    if values:
-        outvars = [atom for atom, is_given in zip(body.outvars, is_early, strict=True) if not is_given]
-        call_jaxpr = Body([*body.invars, *values], outvars, body.eqns, body.consts).pruned().closed()
-    params = {"call_jaxpr": call_jaxpr, "settings": settings}
-    rest = iter(trace.default_process_primitive(region_p, [*tracers, *values.values()], params))
-    return [
-        values[atom] if is_given else next(rest)
-        for atom, is_given in zip(body.outvars, is_early, strict=True)
-    ]
+    if settings.is_linear or len(known) == len(tracers) or not (early := invariant_part(body, known)).outvars:
+        return staged(call_jaxpr, tracers)
+    given = _call(early, Settings(settings.backend), list(known.values()))
+    values = dict(zip(early.outvars, given, strict=True))
+
+    def is_given(atom: Atom) -> bool:
+        return isinstance(atom, Var) and atom in values
+
+    late = Body([*body.invars, *values], list(filterfalse(is_given, body.outvars)), body.eqns, body.consts)
+    results = iter(staged(late.pruned().closed(), [*tracers, *given]))
+    return [values[atom] if is_given(atom) else next(results) for atom in body.outvars]
 
 
 def _traced_call(function: Callable[..., Any], settings: Settings, *arguments: Any) -> list[Any]:

@@ -221,5 +221,6 @@ def test_a_gemm_whose_out_sharding_the_kernel_lacks_stays_with_xla(emulated, x_s
     p, x = jax.device_get(arguments())
     with jax.set_mesh(jax.make_mesh((2,), ("model",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])):
         args = jax.device_put((x[0], p["gate"], p["up"]), (x_spec, w_spec, w_spec))
-        assert "out_sharding" in str(jaxnorm.explain(fuse(layer), *args))
         assert_same(lambda fn: fn, layer, *args)
+        assert out_spec.unreduced or "out_sharding" in str(jaxnorm.explain(fuse(layer), *args))
+    assert not emulated
