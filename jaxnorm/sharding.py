@@ -17,8 +17,9 @@ def partitions(array: Any) -> tuple[Any, ...]:
 
 
 def mesh_axes(array: Any) -> list[tuple[Any, ...]]:
-    """The Explicit mesh axes that shard each axis of an array or of its type."""
-    return [tuple(jax.tree.leaves(entry)) for entry in partitions(array)]
+    """The Explicit mesh axes that shard each axis of an array or its type. One of size 1 does not count."""
+    sizes = _type_of(array).sharding.mesh.shape
+    return [tuple(name for name in jax.tree.leaves(entry) if sizes[name] > 1) for entry in partitions(array)]
 
 
 def shard_counts(array: Any) -> list[int]:
