@@ -27,6 +27,7 @@ from jaxnorm.backends import cache, choice
 from jaxnorm.backends.choice import Choice
 from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.core.kernel_call import NO_MESH, Buffer, KernelCall, Launch, Split, per_shard
+from jaxnorm.core.reshaped import Reshaped
 
 if TYPE_CHECKING:
     from jaxnorm.core.op import Op
@@ -81,6 +82,8 @@ class Decision:
         self._backend = None if planned.name == "reference" else choice.load(planned.name)
         self._automatic, self._portable = op.backend == "auto", op.portable
         self._site, self._inquiry = site, choice.explaining.value
+        self._operands = list(map(Reshaped, call.operands))
+        self._outer = [operand.outer for operand in self._operands]
         # The results' types are fixed before the split is known, so each is wide enough for any.
         every_split = dict.fromkeys(_cuttable(call), ("any",))
         self._results = [result.widened(every_split) for result in call.results]
@@ -109,11 +112,12 @@ class Decision:
         """The op's results: those that `with_kernel` makes with a launch, or else the reference's."""
         results, flags = [*self._results, _FLAG], []
         partitioned = custom_partitioning(lambda *_: [jnp.zeros(r.shape, r.dtype) for r in results])
-        rule = _sharding_rule([*self._call.operands, _FINGERPRINT], results)
+        rule = _sharding_rule([*self._outer, _FINGERPRINT], results)
         partitioned.def_partition(self._partition, decode_shardings=False, sharding_rule=rule)
 
         def launch(*operands: jax.Array) -> Sequence[jax.Array]:
-            *arrays, uses_kernel = partitioned(*operands, self._fingerprint())
+            outer = (array.reshape(like.shape) for array, like in zip(operands, self._outer, strict=True))
+            *arrays, uses_kernel = partitioned(*outer, self._fingerprint())
             flags.append(uses_kernel)
             return arrays
 
@@ -137,15 +141,15 @@ class Decision:
         call, mesh = self._call, self._mesh
         try:
             with jax.sharding.use_abstract_mesh(NO_MESH):
-                chosen, split, launch = self._kernel(
-                    [_axes(a, mesh) for a in (*operands[:-1], *results[:-1])]
-                )
+                pairs = zip(self._operands, operands[:-1], strict=True)
+                found = [operand.inner_axes(_axes(array, mesh)) for operand, array in pairs]
+                chosen, split, launch = self._kernel([*found, *(_axes(a, mesh) for a in results[:-1])])
         except Unsupported as error:
             chosen, launch = Choice("reference", str(error)), None
             wanted = [[array.sharding for array in side[:-1]] for side in (operands, results)]
         else:
             wanted = [
-                [NamedSharding(mesh, b.spec(split)) for b in side] for side in (call.operands, call.results)
+                [NamedSharding(mesh, b.spec(split)) for b in side] for side in (self._outer, call.results)
             ]
         logger.info("a call on %s takes %s: %s", [array.shape for array in operands[:-1]], *chosen)
         if self._inquiry:
@@ -154,7 +158,8 @@ class Decision:
         def on_one_device(*shards: jax.Array) -> list[jax.Array]:
             runs = launch is not None and not self._inquiry
             with jax.sharding.use_abstract_mesh(NO_MESH):  # JAX would trace this under the user's mesh
-                arrays = launch(*shards[:-1]) if launch and runs else map(_zeros, self._results, wanted[1])
+                inner = map(Reshaped.inner_shard, self._operands, shards[:-1])
+                arrays = launch(*inner) if launch and runs else map(_zeros, self._results, wanted[1])
                 pairs = zip(arrays, self._results, strict=True)
                 return [*(array.astype(result.dtype) for array, result in pairs), jnp.bool_(runs)]
 
@@ -193,12 +198,13 @@ def _split(call: KernelCall, found: Sequence[Axes | None], sizes: Any, strict: b
         return cuttable <= set(array[0].factors), math.prod(array[0].shape)
 
     split: dict[str, tuple[str, ...]] = {}
+    even = {factor for operand in call.operands for factor in Reshaped(operand).even_factors}
     for side in (leaders, operands):
         for buffer, sharded in sorted(side, key=rank, reverse=True):
             for factor, extent, axes in zip(buffer.factors, buffer.shape, sharded, strict=True):
                 # The padding of uneven shards holds garbage, which must stay out of sums.
                 is_summed = any(factor not in result.factors for result in call.results)
-                is_uneven = is_summed and extent % math.prod(sizes[axis] for axis in axes)
+                is_uneven = (is_summed or factor in even) and extent % math.prod(sizes[axis] for axis in axes)
                 if factor in cuttable and not is_uneven:
                     split.setdefault(factor, () if set(axes) & set(sum(split.values(), ())) else axes)
                 elif axes and strict and (side is leaders or factor in cuttable):

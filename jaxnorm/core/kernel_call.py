@@ -23,13 +23,15 @@ class Buffer(NamedTuple):
     """An operand or a result. As in `einsum`, axes with the same factor are sharded alike.
 
     An axis that is broadcast has no factor. A result that lacks a factor is a sum over it, and the shards'
-    parts are added up after the kernel, unless it is `complete` already.
+    parts are added up after the kernel, unless it is `complete` already. Where an operand only splits the
+    axes of the op's own array, `runs` tells into how many it splits each.
     """
 
     shape: tuple[Any, ...]
     dtype: np.dtype
     factors: tuple[str | None, ...]
     complete: bool = False
+    runs: tuple[int, ...] | None = None
 
     def spec(self, split: Split) -> PartitionSpec:
         return PartitionSpec(*((factor and split.get(factor)) or None for factor in self.factors))

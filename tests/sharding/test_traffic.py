@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxnorm
+from jaxnorm import epilogues
 from tests.support import layers
 from tests.support.meshes import MESH_KINDS, Run, make_mesh, normal, placed, with_gradients
 
@@ -69,6 +70,43 @@ def test_a_block(emulated, kind, name):
 @pytest.mark.parametrize("name", ["sequence", "fsdp and tensor", "hidden axis"])
 def test_a_scan_of_checkpoints_on_a_mesh_that_only_in_shardings_names(emulated, name):
     assert_runs(name, emulated, compare("auto", name, scan=True, by_in_shardings=True))
+
+
+COLUMNS, ROWS = P("data", None, "model"), P(("data", "model"))
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "a_spec", "b_spec", "result_spec", "gathered"),
+    [
+        (jax.nn.silu, P("data"), P("data", "model"), COLUMNS, WIDTH * HIDDEN // 2),
+        (jax.nn.silu, P("data", "model"), P(None, "model"), COLUMNS, BATCH // 4 * LENGTH * WIDTH),
+        (lambda z: epilogues.softmax(z, 16), P("data"), P("data", "model"), COLUMNS, WIDTH * HIDDEN // 2),
+        (epilogues.swiglu, ROWS, ROWS, ROWS, WIDTH * HIDDEN),
+    ],
+    ids=["fsdp", "sequence", "groups", "halves"],
+)
+def test_both_passes_share_one_gather(emulated, epilogue, a_spec, b_spec, result_spec, gathered):
+    """So does `a @ b` on a GPU. On the CPU it gathers twice, so a comparison with it would not show this."""
+    mesh = Mesh(np.array(jax.devices("cpu")).reshape(4, 2), ("data", "model"), axis_types=MESH_KINDS["auto"])
+    shardings = [NamedSharding(mesh, spec) for spec in (a_spec, b_spec)]
+    arrays = jax.device_put(normal((BATCH, LENGTH, WIDTH), (WIDTH, HIDDEN)), shardings)
+
+    def loss(a, b):
+        y = jaxnorm.flex_gemm(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), epilogue)
+        return jnp.sin(jax.lax.with_sharding_constraint(y, NamedSharding(mesh, result_spec))).sum()
+
+    run = Run(jax.grad(loss, (0, 1)), *arrays, out_shardings=tuple(shardings))
+    assert len(emulated) == 1 and run.traffic["all-gather"] == gathered
+
+
+@pytest.mark.parametrize("kind", MESH_KINDS)
+def test_a_mesh_axis_of_size_one_shards_nothing(emulated, kind):
+    mesh = Mesh(np.array(jax.devices("cpu")).reshape(8, 1), ("data", "model"), axis_types=MESH_KINDS[kind])
+    a, b = (array.astype(jnp.bfloat16) for array in normal((BATCH, WIDTH), (WIDTH, HIDDEN)))
+    sharded = jax.device_put([a, b], [NamedSharding(mesh, s) for s in (P("data", "model"), P("model"))])
+    y = jax.jit(lambda a, b: jaxnorm.flex_gemm(a, b, jnp.tanh))(*sharded)
+    np.testing.assert_allclose(y, np.tanh(np.float32(a) @ np.float32(b)), atol=1e-5)
+    assert [(launch.rows, launch.k) for launch in emulated] == [(1, WIDTH)]
 
 
 def test_uneven_shards(emulated):

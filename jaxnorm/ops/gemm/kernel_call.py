@@ -71,6 +71,8 @@ class GemmKernelCall(KernelCall):
             "row_group": f"a group of {row_group} rows would cross devices",
             "col_group": f"a group of {col_group} columns would cross devices",
         }
+        if frame.halves > 1:
+            self.whole = {**self.whole, "cols": _HALVES_ARE_SHARDED}
         self.explicit = self._explicit_split(acc, len(lead))
 
         def buffer(shape: Sequence[Any], dtype: Any, factors: Sequence[str]) -> Buffer:
@@ -83,9 +85,11 @@ class GemmKernelCall(KernelCall):
             (*axes[examples], *axes[cols], last) if transpose_b else (*axes[examples], last, *axes[cols])
             for axes, last in ((self._shape, k), (self._factors, "k"))
         )
+        a_runs = (*[1] * (len(lead) - 1), 2, 1)
+        b_runs = (*[1] * self._examples, *((3, 1) if transpose_b else (1, 3)))
         self.operands = [
-            buffer((*self._shape[:-3], k), a.dtype, (*self._factors[:-3], "k")),
-            buffer(b_shape, b.dtype, b_factors),
+            buffer((*self._shape[:-3], k), a.dtype, (*self._factors[:-3], "k"))._replace(runs=a_runs),
+            buffer(b_shape, b.dtype, b_factors)._replace(runs=b_runs),
             *map(self._buffer, program.operands),
         ]
         self.results = list(map(self._buffer, program.results))
