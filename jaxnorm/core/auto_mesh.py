@@ -198,17 +198,20 @@ def _split(call: KernelCall, found: Sequence[Axes | None], sizes: Any, strict: b
         return cuttable <= set(array[0].factors), math.prod(array[0].shape)
 
     split: dict[str, tuple[str, ...]] = {}
-    even = {factor for operand in call.operands for factor in Reshaped(operand).even_factors}
+    groups = {outer: inner for buffer in call.operands for outer, inner in Reshaped(buffer).groups.items()}
     for side in (leaders, operands):
         for buffer, sharded in sorted(side, key=rank, reverse=True):
             for factor, extent, axes in zip(buffer.factors, buffer.shape, sharded, strict=True):
                 # The padding of uneven shards holds garbage, which must stay out of sums.
                 is_summed = any(factor not in result.factors for result in call.results)
-                is_uneven = (is_summed or factor in even) and extent % math.prod(sizes[axis] for axis in axes)
+                is_uneven = (is_summed or factor in groups) and extent % math.prod(
+                    sizes[axis] for axis in axes
+                )
                 if factor in cuttable and not is_uneven:
                     split.setdefault(factor, () if set(axes) & set(sum(split.values(), ())) else axes)
                 elif axes and strict and (side is leaders or factor in cuttable):
-                    raise Unsupported(call.whole.get(factor or "", "it is sharded unevenly"))
+                    cut = groups.get(factor, factor) if factor in cuttable else factor
+                    raise Unsupported(call.whole.get(cut or "", "it is sharded unevenly"))
 
     if strict:
         _check_operands(call, operands, split)

@@ -27,8 +27,13 @@ class Reshaped:
         self._leaders = [next((i for i in run if buffer.shape[i] != 1), run[0]) for run in self._runs]
         shape = tuple(math.prod(buffer.shape[i] for i in run) for run in self._runs)
         self.outer = Buffer(shape, buffer.dtype, tuple(buffer.factors[i] for i in self._leaders))
-        pairs = zip(self._leaders, shape, strict=True)
-        self.even_factors = {buffer.factors[i] for i, extent in pairs if buffer.shape[i] != extent}
+        # For a factor that counts groups, the factor within a group. An uneven split would cut that one.
+        self.groups = {
+            buffer.factors[leader]: buffer.factors[i]
+            for leader, run in zip(self._leaders, self._runs, strict=True)
+            for i in run
+            if i > leader and buffer.shape[i] != 1
+        }
 
     def inner_axes(self, sharded: Sequence[Any] | None) -> tuple[Any, ...] | None:
         """The mesh axes that shard each axis of the buffer, from those of `outer`."""
