@@ -20,7 +20,7 @@ demo: .venv-demo/installed
 	.venv-demo/bin/python examples/train_lm.py $(DEMO_SIZE) $(ARGS)
 
 test: $(TEST_VENV)/installed
-	$(TEST_VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+	$(TEST_VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(TEST_VENV)/installed
 	$(TEST_VENV)/bin/ruff check
