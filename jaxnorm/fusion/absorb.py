@@ -13,15 +13,16 @@ from jaxnorm.backends import choice
 from jaxnorm.core import calls, lowering, planning
 from jaxnorm.core.notes import note
 from jaxnorm.core.planning import Target
-from jaxnorm.fusion import gemms, norms
+from jaxnorm.fusion import gemms, norms, sums, unmerged
 from jaxnorm.fusion.body import Body, is_plain_call, replacement, traced, type_of, variables
+from jaxnorm.fusion.factors import without_transposes
 from jaxnorm.fusion.offers import Offers, Remark
 from jaxnorm.fusion.region import Settings, region_p
 from jaxnorm.fusion.residuals import with_forward_mode
 from jaxnorm.fusion.walk import Walk, inside_shard_map
 
 # The GEMMs go first, since a kernel that is busy multiplying has memory bandwidth to spare.
-PASSES = (gemms.absorb, norms.absorb)
+PASSES = (sums.absorb, gemms.absorb, norms.absorb)
 
 
 def absorbed(closed: Any, settings: Settings, target: Target) -> tuple[Body, list[Remark]]:
@@ -38,12 +39,19 @@ def absorbed(closed: Any, settings: Settings, target: Target) -> tuple[Body, lis
         return is_plain_call(eqn) or eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
 
     body = with_forward_mode(Body.of(closed).inlined(is_inlined).pruned())
+    body = without_transposes(body.without_repeats(_is_promotion))
     for absorb in PASSES:
         body = absorb(body, offers).inlined(lambda _: False)
+    body = unmerged.kept_apart(body, target.devices)
     # A checkpoint's recomputation and its backward pass are two regions by now. As one, they fuse better.
     walk = Walk(settings.backend)
     body.eqns = [walk.equation(eqn) for eqn in body.eqns]
     return body, offers.remarks
+
+
+def _is_promotion(eqn: JaxprEqn) -> bool:
+    """JAX casts and broadcasts an operand anew for each use. A kernel would load a RoPE table twice."""
+    return eqn.primitive.name in ("convert_element_type", "broadcast_in_dim")
 
 
 def _run(*arrays: jax.Array, call_jaxpr: Any, settings: Settings) -> list[jax.Array]:

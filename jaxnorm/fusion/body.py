@@ -60,13 +60,11 @@ class Body:
         eqns, consts = list[JaxprEqn](), dict(self.consts)
 
         def copy(body: Body, names: dict[Var, Atom], caller: JaxprEqn | None, is_ours: bool) -> list[Atom]:
-            def read(atoms: Iterable[Atom]) -> list[Atom]:
-                return [names.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
-
             for eqn in body.eqns:
                 # One jaxpr may be called many times, so each copy gets variables of its own.
                 outvars: Any = eqn.outvars if caller is None else [Var(var.aval) for var in eqn.outvars]
-                moved = eqn.replace(read(eqn.invars), outvars, source_info=_source(eqn, caller, is_ours))
+                invars = _renamed(eqn.invars, names)
+                moved = eqn.replace(invars, outvars, source_info=_source(eqn, caller, is_ours))
                 if eqn.primitive is _replacement_p or is_inlined(eqn):
                     inner = Body.of(eqn.params.get("call_jaxpr") or eqn.params["jaxpr"])
                     inner_names = dict(zip(inner.invars, moved.invars, strict=True))
@@ -77,7 +75,7 @@ class Body:
                 else:
                     eqns.append(moved)
                 names.update(zip(eqn.outvars, outvars, strict=True))
-            return read(body.outvars)
+            return _renamed(body.outvars, names)
 
         return Body(self.invars, copy(self, {}, None, False), eqns, consts)
 
@@ -99,6 +97,20 @@ class Body:
         read = {*variables(self.outvars), *(var for eqn in eqns for var in variables(eqn.invars))}
         consts = {var: value for var, value in self.consts.items() if var in read}
         return Body(self.invars, self.outvars, eqns, consts)
+
+    def without_repeats(self, is_merged: Callable[[JaxprEqn], bool]) -> Body:
+        """The body in which equal equations that `is_merged` accepts run once."""
+        eqns, first, names = list[JaxprEqn](), dict[Any, JaxprEqn](), dict[Var, Atom]()
+        for eqn in self.eqns:
+            if any(var in names for var in variables(eqn.invars)):
+                eqn = eqn.replace(_renamed(eqn.invars, names))
+            if is_merged(eqn) and eqn.invars == variables(eqn.invars):
+                key = eqn.primitive, tuple(eqn.params.items()), eqn.ctx, *eqn.invars
+                if (earlier := first.setdefault(key, eqn)) is not eqn:
+                    names.update(zip(eqn.outvars, earlier.outvars, strict=True))
+                    continue
+            eqns.append(eqn)
+        return Body(self.invars, _renamed(self.outvars, names), eqns, self.consts)
 
     def structure(self) -> tuple[Any, ...]:
         """A key that is equal for bodies that compute the same, such as those of two layers."""
@@ -195,6 +207,12 @@ def is_plain_call(eqn: JaxprEqn) -> bool:
     return not any(isinstance(p, jax.sharding.Sharding) for p in placements) and not any(layouts)
 
 
+def is_sum(eqn: JaxprEqn) -> bool:
+    """Whether an equation adds two arrays of one shape."""
+    types = {(type_of(operand).shape, type_of(operand).dtype) for operand in (*eqn.invars, *eqn.outvars)}
+    return eqn.primitive.name in ("add", "add_any") and len(types) == 1
+
+
 def is_pure(eqn: JaxprEqn) -> bool:
     """Whether an equation may move: it works on arrays, and its only effect is to name a mapped axis."""
     types = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
@@ -219,6 +237,10 @@ def size(atom: Atom, axes: Sequence[int] | None = None) -> int:
     shape = getattr(atom.aval, "shape", ())
     shape = shape if axes is None else [shape[axis] for axis in axes]
     return math.prod(extent if isinstance(extent, int) else _SYMBOLIC_EXTENT for extent in shape)
+
+
+def _renamed(atoms: Iterable[Atom], names: Mapping[Var, Atom]) -> list[Atom]:
+    return [names.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
 
 
 def _source(eqn: JaxprEqn, caller: JaxprEqn | None, is_ours: bool) -> Any:

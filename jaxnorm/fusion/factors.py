@@ -1,15 +1,19 @@
 """Sees a `dot_general` as the product of an `(..., K)` array and a matrix, which is what the kernel takes."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
-from jaxnorm.fusion.body import size, type_of
+from jaxnorm.fusion.body import Body, size, type_of
 from jaxnorm.sharding import partitions
+
+_HALF_TYPES = (jnp.bfloat16, jnp.float16)
 
 
 class Factors(NamedTuple):
@@ -86,8 +90,39 @@ class Factors(NamedTuple):
         return operands[::-1] if self.is_swapped else operands
 
 
-def without_transposes(dot: JaxprEqn, makers: Mapping[Any, JaxprEqn]) -> JaxprEqn:
+def why_not_kernel(dot: JaxprEqn) -> str | None:
+    (a, b), (_, (batch, _)) = map(type_of, dot.invars), dot.params["dimension_numbers"]
+    if tuple(batch) != tuple(range(len(batch))):
+        return "its batch axes are not the first ones, as in attention"
+    if a.dtype != b.dtype or a.dtype not in _HALF_TYPES:
+        return f"the GEMM kernel takes two bfloat16 or two float16 factors, not {a.dtype} and {b.dtype}"
+    if type_of(dot.outvars[0]).dtype not in (a.dtype, jnp.float32):
+        return f"its result is {type_of(dot.outvars[0]).dtype}"
+    # Every `lax.Precision` multiplies 16-bit factors exactly and sums in float32, as the kernel does.
+    if isinstance(dot.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        return "its precision names an algorithm"
+    if not all(isinstance(operand, Var) for operand in dot.invars):
+        return "a factor is a constant"
+    return None
+
+
+def fits_kernel(eqn: JaxprEqn) -> bool:
+    return is_gemm(eqn) and why_not_kernel(eqn) is None
+
+
+def is_gemm(eqn: JaxprEqn) -> bool:
+    """A `dot_general` that contracts no axis is only a product of elements."""
+    return eqn.primitive.name == "dot_general" and bool(eqn.params["dimension_numbers"][0][0])
+
+
+def without_transposes(body: Body) -> Body:
     """`x @ w.T` as a product that reads `w`. XLA does the same for its own GEMMs, to save a copy."""
+    makers = body.makers()
+    eqns = [_reading_in_place(eqn, makers) if fits_kernel(eqn) else eqn for eqn in body.eqns]
+    return dataclasses.replace(body, eqns=eqns).pruned()
+
+
+def _reading_in_place(dot: JaxprEqn, makers: Mapping[Any, JaxprEqn]) -> JaxprEqn:
     operands, (contracted, batch) = list(dot.invars), map(list, dot.params["dimension_numbers"])
     for i, operand in enumerate(operands):
         if (maker := makers.get(operand)) is not None and maker.primitive.name == "transpose":

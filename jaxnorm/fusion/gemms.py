@@ -1,25 +1,22 @@
 """Makes the cheap work that follows each `dot_general` into the epilogue of a GEMM kernel."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn
 
 from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.fusion import norms, storage
 from jaxnorm.fusion.body import Body, evaluate, has_types, type_of
 from jaxnorm.fusion.constraints import is_constraint
-from jaxnorm.fusion.factors import Factors, without_transposes
+from jaxnorm.fusion.factors import Factors, fits_kernel, is_gemm, why_not_kernel
 from jaxnorm.fusion.groups import Grouping, Reach, is_long_reduction
 from jaxnorm.fusion.offers import Offers, Remark
 from jaxnorm.ops.gemm.api import flex_gemm
 
-_HALF_TYPES = (jnp.bfloat16, jnp.float16)
 _DECODE_ROWS = 256
 # A head of 256 needs a tile whose epilogue cannot hide behind the main loop. In Gemma's layers that doubled
 # the GEMM's time, which is more than the norm and RoPE take as a kernel of their own.
@@ -48,15 +45,12 @@ REACHES = (
 
 
 def absorb(body: Body, offers: Offers) -> Body:
-    makers = body.makers()
-    eqns = [without_transposes(eqn, makers) if _is_candidate(eqn) else eqn for eqn in body.eqns]
-    body = dataclasses.replace(body, eqns=eqns).pruned()
-    grouping = Grouping(body, _is_candidate, storage.is_recomputable_in_kernel)
+    grouping = Grouping(body, fits_kernel, storage.is_recomputable_in_kernel)
     replacements, left = list[JaxprEqn](), dict[JaxprEqn, Remark]()
-    for dot in filter(_is_gemm, body.eqns):
+    for dot in filter(is_gemm, body.eqns):
         factors = Factors.of(dot, grouping.readers_of(dot.outvars[0]))
-        siblings = [eqn for eqn in grouping.readers_of(factors.a(dot)) if _is_gemm(eqn) and eqn is not dot]
-        reason = _why_not(dot) or factors.why_not(dot)
+        siblings = [eqn for eqn in grouping.readers_of(factors.a(dot)) if is_gemm(eqn) and eqn is not dot]
+        reason = why_not_kernel(dot) or factors.why_not(dot)
         if not reason and offers.backend == "auto" and siblings and factors.row_count(dot) <= _DECODE_ROWS:
             reason = "with so few rows XLA is faster, by merging the GEMMs that share an input"
         partners = [eqn for eqn in siblings if eqn in left and _can_pair(eqn, dot, factors, offers)]
@@ -116,7 +110,7 @@ def _can_pair(first: JaxprEqn, second: JaxprEqn, factors: Factors, offers: Offer
 
 def _fused(group: Body, factors: Factors, backend: str, *arrays: jax.Array) -> list[jax.Array]:
     values: dict[Any, jax.Array] = dict(zip(group.invars, arrays, strict=True))
-    dots = list(filter(_is_gemm, group.eqns))
+    dots = list(filter(is_gemm, group.eqns))
     rest = Body([], group.outvars, [eqn for eqn in group.eqns if eqn not in dots])
 
     def epilogue(acc: jax.Array) -> list[jax.Array]:
@@ -133,28 +127,3 @@ def _fused(group: Body, factors: Factors, backend: str, *arrays: jax.Array) -> l
     b = jnp.concatenate(weights, -2 if factors.transpose_b else -1)
     options: dict[str, Any] = {"transpose_b": factors.transpose_b, "batch_dims": len(factors.b_batch)}
     return flex_gemm(a, b, epilogue, **options, fast_math=True, backend=backend)
-
-
-def _why_not(dot: JaxprEqn) -> str | None:
-    (a, b), (_, (batch, _)) = map(type_of, dot.invars), dot.params["dimension_numbers"]
-    if tuple(batch) != tuple(range(len(batch))):
-        return "its batch axes are not the first ones, as in attention"
-    if a.dtype != b.dtype or a.dtype not in _HALF_TYPES:
-        return f"the GEMM kernel takes two bfloat16 or two float16 factors, not {a.dtype} and {b.dtype}"
-    if type_of(dot.outvars[0]).dtype not in (a.dtype, jnp.float32):
-        return f"its result is {type_of(dot.outvars[0]).dtype}"
-    # Every `lax.Precision` multiplies 16-bit factors exactly and sums in float32, as the kernel does.
-    if isinstance(dot.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset):
-        return "its precision names an algorithm"
-    if not all(isinstance(operand, Var) for operand in dot.invars):
-        return "a factor is a constant"
-    return None
-
-
-def _is_candidate(eqn: JaxprEqn) -> bool:
-    return _is_gemm(eqn) and _why_not(eqn) is None
-
-
-def _is_gemm(eqn: JaxprEqn) -> bool:
-    """A `dot_general` that contracts no axis is only a product of elements."""
-    return eqn.primitive.name == "dot_general" and bool(eqn.params["dimension_numbers"][0][0])

@@ -11,7 +11,17 @@ from jax.extend.core import JaxprEqn
 from jaxnorm.backends.choice import KERNEL_BACKENDS
 from jaxnorm.core.op import op_p
 from jaxnorm.fusion import storage
-from jaxnorm.fusion.body import Body, bind, evaluate, is_plain_call, replacement, size, traced, type_of
+from jaxnorm.fusion.body import (
+    Body,
+    bind,
+    evaluate,
+    is_plain_call,
+    is_sum,
+    replacement,
+    size,
+    traced,
+    type_of,
+)
 from jaxnorm.fusion.constraints import is_constraint
 from jaxnorm.fusion.groups import Grouping, Reach
 from jaxnorm.fusion.offers import Function, Offers, Remark
@@ -109,7 +119,7 @@ def _reaches(norm: JaxprEqn) -> list[Reach]:
     def is_prologue(eqn: JaxprEqn) -> bool:
         return not is_norm(eqn) and is_within_row(eqn)
 
-    sums = Reach(lambda _: False, _is_sum) if is_forward_norm(norm) else Reach(_is_sum)
+    sums = Reach(lambda _: False, is_sum) if is_forward_norm(norm) else Reach(is_sum)
     return [Reach(is_within_row, is_prologue), Reach(is_pointwise, is_pointwise), sums]
 
 
@@ -135,7 +145,7 @@ def _as_row_program(group: Body, norm: JaxprEqn, backend: str) -> Function | Non
 def _with_residual(group: Body, norm: JaxprEqn) -> Function | None:
     """`norm(x + residual)`, as the fused add that the norm's own kernel has."""
     add, op, inputs = group.eqns[0], norm.params["op"], _inputs(norm, norm.invars)
-    if group.eqns != [add, norm] or not _is_sum(add) or add.outvars != [inputs.x]:
+    if group.eqns != [add, norm] or not is_sum(add) or add.outvars != [inputs.x]:
         return None
     if inputs.x2 is not None or inputs.residual is not None or op.spec.x_scale != 1:
         return None
@@ -154,7 +164,7 @@ def _with_residual(group: Body, norm: JaxprEqn) -> Function | None:
 def _with_cotangent(group: Body, norm: JaxprEqn) -> Function | None:
     """`dx + cotangent`, where the cotangent is that of the residual stream."""
     add, op, inputs, dx = group.eqns[-1], norm.params["op"], _inputs(norm, norm.invars), norm.outvars[0]
-    if group.eqns != [norm, add] or not _is_sum(add) or add.invars.count(dx) != 1 or dx in group.outvars:
+    if group.eqns != [norm, add] or not is_sum(add) or add.invars.count(dx) != 1 or dx in group.outvars:
         return None
     dtypes = op.wanted.dtypes
     if (
@@ -177,11 +187,6 @@ def _with_cotangent(group: Body, norm: JaxprEqn) -> Function | None:
 
 def _is_recomputable(eqn: JaxprEqn) -> bool:
     return storage.is_recomputable_in_kernel(eqn) and eqn.primitive.name not in ("reshape", "squeeze")
-
-
-def _is_sum(eqn: JaxprEqn) -> bool:
-    types = {(type_of(operand).shape, type_of(operand).dtype) for operand in (*eqn.invars, *eqn.outvars)}
-    return eqn.primitive.name in ("add", "add_any") and len(types) == 1
 
 
 def _inputs(norm: JaxprEqn, leaves: Sequence[Any]) -> Any:

@@ -13,6 +13,7 @@ class GemmCall:
     """`batch` products of (rows, k) by (k, halves, cols), or (halves, cols, k) if transposed.
 
     With several `devices`, XLA may run any part of the batch on each. FP8 factors have `factor_specs`.
+    With several `terms`, each has factors of its own, their products are added, and `k` is their total.
     """
 
     program: Program
@@ -26,3 +27,4 @@ class GemmCall:
     operand_shapes: tuple[tuple[int, ...], ...]
     result_shapes: tuple[tuple[int, ...], ...]
     factor_specs: tuple[Fp8, Fp8] | None = None
+    terms: int = 1

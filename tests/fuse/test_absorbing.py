@@ -74,6 +74,11 @@ def test_a_head_norm_and_rope_join_any_projection(emulated, name):
     assert [any(step.op == "reduce" for step in call.program.steps) for call in emulated] == [True]
 
 
+def test_each_table_of_rope_is_loaded_once(emulated):
+    jax.jit(fuse(lambda x, w: rope((x @ w).reshape(B, T, N, H)))).lower(X, weight(D, N * H))
+    assert [len(call.program.operands) for call in emulated] == [2]
+
+
 def test_a_transposed_weight_is_not_copied(emulated):
     jax.jit(fuse(lambda x, w: jnp.tanh(x @ w.T))).lower(X, weight(64, D))
     assert [call.transpose_b for call in emulated] == [True]

@@ -26,6 +26,13 @@ def test_case_compiles(hopper, few_multiprocessors, case):
     assert "jaxnorm_cuda" in text and "dot_general" not in text
 
 
+def test_a_sum_of_products_compiles(hopper):
+    a = jax.ShapeDtypeStruct((64, 64), "bfloat16")
+    traced = jax.jit(jaxnorm.fuse(lambda a, b: a @ b + b @ a, backend="cuda")).trace(a, a)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "jaxnorm_cuda" in text and "dot_general" not in text
+
+
 def test_narrow_formats_compile(hopper):
     def case(acc, draw):
         few = cases.cols(acc, 8)[..., :2].reshape(8, -1)

@@ -14,6 +14,7 @@ from jaxnorm import epilogues
 from jaxnorm.backends.cuda import device
 from jaxnorm.backends.cuda.gemm import tuning
 from jaxnorm.backends.cuda.gemm.config import Tiling
+from jaxnorm.ops.gemm.summed import SummedGemm, Term
 from tests.gemm import cases, test_axes, test_pairs, test_transforms
 from tests.gemm.cases import BF16, F16, F32
 from tests.gemm.test_translate import RandomEpilogue
@@ -49,6 +50,17 @@ def test_several_tiles_a_block(monkeypatch, tiling, dtype, transpose_b):
     monkeypatch.setattr(tuning, "STEP_TIMES", {tiling: (1.0, 1.0)})
     case = mixed if tiling.tile_n % 128 == 0 else cases.tiles  # two halves need 64 columns each
     run(cases.Problem(case, (3, 1056, 3088), depth=328, dtype=dtype), transpose_b=transpose_b)
+
+
+@pytest.mark.parametrize("tiling", tuning.STEP_TIMES, ids=lambda t: f"{t.tile_m}x{t.tile_n}-{t.pingpong}")
+def test_a_ragged_sum_of_products(few_multiprocessors, monkeypatch, tiling):
+    """Small integers make every sum exact. Each K ends inside a step."""
+    monkeypatch.setattr(tuning, "STEP_TIMES", {tiling: (1.0, 1.0)})
+    draw, transpose_b = np.random.default_rng(0).integers, tiling.pingpong
+    pairs = [(draw(-4, 5, (370, k)), draw(-4, 5, (k, 744))) for k in (200, 8, 328)]
+    terms = [Term(a.astype(BF16), (b.T if transpose_b else b).astype(BF16)) for a, b in pairs]
+    (total,) = jax.jit(SummedGemm(transpose_b, "float32", "float32", "cuda").bare)(terms)
+    np.testing.assert_array_equal(total, sum(np.float32(a) @ np.float32(b) for a, b in pairs))
 
 
 @pytest.mark.parametrize("tile_n", [128, 256])

@@ -29,7 +29,8 @@ _INLINE_PTX = {
 
 def launch(call, arrays):
     """Takes and returns what `jaxnorm.backends.cuda.gemm.backend.launch` does."""
-    a, b, *operands = arrays
+    factors, operands = arrays[: 2 * call.terms], arrays[2 * call.terms :]
+    a, b = jnp.concatenate(factors[::2], -1), jnp.concatenate(factors[1::2], -1 if call.transpose_b else 1)
     assert tuple(operand.shape for operand in operands) == call.operand_shapes
     spec = "lmk,lhck->lmhc" if call.transpose_b else "lmk,lkhc->lmhc"
     acc = jnp.einsum(spec, a, b, preferred_element_type=jnp.float32)

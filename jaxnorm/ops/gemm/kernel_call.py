@@ -117,7 +117,8 @@ class GemmKernelCall(KernelCall):
         return self._epilogue.evaluate(self._epilogue.outputs, known)
 
     def local(self, backend: Backend, shard: Shard) -> Launch:
-        return self._launch(backend, self._gemm_call(shard), shard)
+        call = self._gemm_call(shard)
+        return self._launch(backend, call, shard, self._factor_shapes(call, call.k))
 
     def _gemm_call(self, shard: Shard) -> GemmCall:
         """The kernel's batch holds the examples, times the blocks of rows that XLA may still split off."""
@@ -151,17 +152,14 @@ class GemmKernelCall(KernelCall):
             result_shapes=tuple(map(matrix_shape, shard.results, program.results)),
         )
 
+    def _factor_shapes(self, call: GemmCall, k: int) -> list[tuple[int, ...]]:
+        cols = call.program.halves, call.cols
+        return [(call.batch, call.rows, k), (call.batch, *((*cols, k) if self._transpose_b else (k, *cols)))]
+
     def _launch(
-        self, backend: Backend, call: GemmCall, shard: Shard, scale_shapes: Sequence[tuple[int, ...]] = ()
+        self, backend: Backend, call: GemmCall, shard: Shard, factor_shapes: Sequence[tuple[int, ...]]
     ) -> Launch:
-        gemm, cols = backend.gemm(call, shard.automatic), (call.program.halves, call.cols)
-        b_matrix = (*cols, call.k) if self._transpose_b else (call.k, *cols)
-        shapes = [
-            (call.batch, call.rows, call.k),
-            (call.batch, *b_matrix),
-            *scale_shapes,
-            *call.operand_shapes,
-        ]
+        gemm, shapes = backend.gemm(call, shard.automatic), [*factor_shapes, *call.operand_shapes]
         examples = math.prod(shard.operands[0].shape[: self._examples])
 
         def for_each_block(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -123,7 +123,7 @@ class ScaledKernelCall(GemmKernelCall):
             a_shape = self._specs[0].scales_shape((call.batch, 1, call.rows, call.k))
         else:
             a_shape = (call.batch, math.prod(a_scales.shape[:-2]) // call.batch, *a_scales.shape[-2:])
-        launch = self._launch(backend, call, shard, [a_shape, b_shape])
+        launch = self._launch(backend, call, shard, [*self._factor_shapes(call, call.k), a_shape, b_shape])
         if not self._on_mesh:
             return launch
 

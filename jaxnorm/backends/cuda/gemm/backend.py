@@ -39,7 +39,9 @@ def launch(call: GemmCall, operands: Sequence[jax.Array]) -> list[jax.Array]:
     from jaxnorm.backends.cuda.gemm.kernel import GemmKernel
 
     gpu = device.target()
-    kernel = GemmKernel(_config(call), call.dtype, call.transpose_b, gpu.multiprocessors, gpu.uses_pdl)
+    kernel = GemmKernel(
+        _config(call), call.dtype, call.transpose_b, call.terms, gpu.multiprocessors, gpu.uses_pdl
+    )
     matrices = zip(call.result_shapes, call.program.results, strict=True)
     results = [jax.ShapeDtypeStruct(shape, matrix.dtype) for shape, matrix in matrices]
     return runtime.launch(kernel, gpu.arch, list(operands), results, batch_rank=int(call.devices > 1))

@@ -7,9 +7,10 @@ warpgroup's other three warps load the scales.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Int32, Int64, cute
@@ -30,40 +31,47 @@ _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
 _TURN_BARRIER = 1  # and the next, one for each warpgroup
 
 
+class _Term(NamedTuple):
+    a: tma.TensorMap
+    b: tma.TensorMap
+    steps: Int32  # along K
+
+
 @dataclass(frozen=True)
 class GemmKernel:
     """Operands: `a` (batch, M, K), `b` (batch, K, halves, N / halves), then the program's.
 
     With `transpose_b`, `b` is (batch, halves, N / halves, K). FP8 factors need that, and are followed
-    by their scales, each of shape (batch, sequences, *layout).
+    by their scales, each of shape (batch, sequences, *layout). With several `terms`, the operands
+    start with `a` and `b` of each, and the ring carries one term after another.
     """
 
     config: Config
     dtype: str
     transpose_b: bool
+    terms: int
     multiprocessors: int
     pdl: bool
 
     @cute.jit
     def __call__(self, stream: Any, operands: Sequence[cute.Tensor], results: Sequence[cute.Tensor]) -> None:
         config, tiling = self.config, self.config.tiling
-        a = cute.make_tensor(operands[0].iterator, cute.select(operands[0].layout, [1, 2, 0]))
-        b_modes = [2, 3, 1, 0] if cutlass.const_expr(self.transpose_b) else [3, 1, 2, 0]
-        b = cute.make_tensor(operands[1].iterator, cute.select(operands[1].layout, b_modes))
-        problem = Problem(batch=a.shape[2], rows=a.shape[0], cols=b.shape[0], k=a.shape[1])
+        terms, rest = self._terms(operands), operands[2 * self.terms :]
+        batch, rows, _ = operands[0].shape
+        cols = operands[1].shape[2 if cutlass.const_expr(self.transpose_b) else 3]
+        problem = Problem(batch, rows, cols, steps=sum(term.steps for term in terms))
         down, across = count_clusters(config, problem)
         clusters = cutlass.min(problem.batch * down * across, self.multiprocessors // tiling.cluster_size)
-        scales = operands[2:4] if cutlass.const_expr(config.factor_specs) else ()
+        scales = rest[:2] if cutlass.const_expr(config.factor_specs) else ()
         name = (
             f"jaxnorm_flex_gemm_{'fp8_' * (config.factor_specs is not None)}{tiling.tile_m}x{tiling.tile_n}"
         )
         _kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
         _kernel(
             self,
-            tma.load_map(a, self.factors.a_layout(tiling.tile_m), tiling.cluster_n),
-            tma.load_map(b, self.factors.b_layout(config.tile_cols), tiling.cluster_m),
+            tuple(map(tuple, terms)),
             tuple(scales),
-            tuple(describe_arrays(config, operands[2 + len(scales) :], results)),
+            tuple(describe_arrays(config, rest[len(scales) :], results)),
             tuple(problem),
         ).launch(
             grid=[clusters * tiling.cluster_size, 1, 1],
@@ -78,12 +86,21 @@ class GemmKernel:
     def factors(self) -> Factors:
         return Factors(self.config, self.dtype, self.transpose_b)
 
+    def _terms(self, operands: Sequence[cute.Tensor]) -> list[_Term]:
+        config, tiling, terms = self.config, self.config.tiling, []
+        b_modes = [2, 3, 1, 0] if self.transpose_b else [3, 1, 2, 0]
+        for a, b in zip(operands[: 2 * self.terms : 2], operands[1::2], strict=False):
+            a = cute.make_tensor(a.iterator, cute.select(a.layout, [1, 2, 0]))
+            b = cute.make_tensor(b.iterator, cute.select(b.layout, b_modes))
+            a_map = tma.load_map(a, self.factors.a_layout(tiling.tile_m), tiling.cluster_n)
+            b_map = tma.load_map(b, self.factors.b_layout(config.tile_cols), tiling.cluster_m)
+            terms.append(_Term(a_map, b_map, cute.ceil_div(a.shape[1], config.tile_k)))
+        return terms
+
 
 @cute.kernel
-def _kernel(
-    gemm: cutlass.Constexpr, a: tma.TensorMap, b: tma.TensorMap, scales: Any, arrays: Any, problem: Any
-) -> None:
-    _Block(gemm, a, b, scales, Arrays(*arrays), Problem(*problem)).run()
+def _kernel(gemm: cutlass.Constexpr, terms: Any, scales: Any, arrays: Any, problem: Any) -> None:
+    _Block(gemm, list(map(_Term._make, terms)), scales, Arrays(*arrays), Problem(*problem)).run()
 
 
 class _Block:
@@ -92,14 +109,13 @@ class _Block:
     def __init__(
         self,
         gemm: GemmKernel,
-        a: tma.TensorMap,
-        b: tma.TensorMap,
+        terms: Sequence[_Term],
         scales: Sequence[cute.Tensor],
         arrays: Arrays,
         problem: Problem,
     ) -> None:
         self.gemm, self.config, self.tiling = gemm, gemm.config, gemm.config.tiling
-        self.a, self.b, self.scales, self.arrays, self.problem = a, b, scales, arrays, problem
+        self.terms, self.scales, self.arrays, self.problem = terms, scales, arrays, problem
         self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         self.schedule = Schedule(self.config, problem)
         config, allocator = self.config, SmemAllocator()
@@ -115,8 +131,9 @@ class _Block:
         self.queue_barriers = barriers + 2 * config.stages
 
     def initialize(self) -> None:
-        for tensor_map in (self.a, self.b):
-            cpasync.prefetch_descriptor(tensor_map[0])
+        for term in self.terms:
+            cpasync.prefetch_descriptor(term.a[0])
+            cpasync.prefetch_descriptor(term.b[0])
         self.ring.initialize()
         for i in range(CONSUMER_WARPS * self.config.load_buffers):
             cute.arch.mbarrier_init(self.queue_barriers + i, 1)
@@ -155,17 +172,19 @@ class _Block:
         config, tiling, schedule, tile = self.config, self.tiling, self.schedule, self.schedule.tile(turn)
         factors, first = self.gemm.factors, turn * schedule.tile_steps
 
-        def load_step(k: Int32) -> None:
+        def load_step(term: _Term, first: Int32, k: Int32) -> None:
             stage, barrier = self.ring.acquire(first + k, tiling.stage_bytes)
             target = factors.a_rows(self.ring.address(stage), 0, tiling.tile_m)
-            tma.load(self.a, (tile.m, k, tile.batch), target, barrier, tiling.cluster_n, schedule.rank_n)
+            tma.load(term.a, (tile.m, k, tile.batch), target, barrier, tiling.cluster_n, schedule.rank_n)
             for half in range(config.program.halves):
                 target = factors.b_cols(self.ring.address(stage), half * config.tile_cols, config.tile_cols)
                 tma.load(
-                    self.b, (tile.n, k, half, tile.batch), target, barrier, tiling.cluster_m, schedule.rank_m
+                    term.b, (tile.n, k, half, tile.batch), target, barrier, tiling.cluster_m, schedule.rank_m
                 )
 
-        control.loop(0, schedule.tile_steps, 1, load_step)
+        for term in self.terms:
+            control.loop(0, term.steps, 1, functools.partial(load_step, term, first))
+            first += term.steps
 
     def consume(self) -> None:
         cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS)

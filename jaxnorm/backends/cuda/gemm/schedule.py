@@ -16,7 +16,7 @@ class Problem(NamedTuple):
     batch: Int32
     rows: Int32
     cols: Int32  # of one half
-    k: Int32
+    steps: Int32  # along K, for one tile
 
 
 class Tile(NamedTuple):
@@ -46,7 +46,7 @@ class Schedule:
         self._first, rank = assembly.divide(cute.arch.block_idx()[0], tiling.cluster_size)
         self._stride = cute.arch.grid_dim()[0] // tiling.cluster_size
         self.rank_n, self.rank_m = assembly.divide(rank, tiling.cluster_m)
-        self.tile_steps = cute.ceil_div(problem.k, config.tile_k)
+        self.tile_steps = problem.steps
         remaining = problem.batch * self._down * self._across - self._first
         self.tiles = assembly.divide(remaining + self._stride - 1, self._stride)[0]
 

@@ -94,6 +94,8 @@ def xla_time(call: GemmCall, config: Config, multiprocessors: int) -> float:
     if call.rows == 1 and call.k > _SHORT_K and elements * call.k < _VECTOR_ELEMENTS:
         multiplying = elements * call.k * _VECTOR_TIME
     gemm = _XLA_LAUNCH + _overlapped(multiplying, _factor_bytes(call) + product_bytes)
+    # Each further term of a sum is a GEMM of its own, which reads the sum so far and writes it again.
+    gemm += (call.terms - 1) * (_XLA_LAUNCH + _memory_time(2 * product_bytes))
     if _cublas_has(program):
         return gemm
     # XLA mostly reads the product once for a reduction, and again for the other results.

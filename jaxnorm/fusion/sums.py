@@ -1,0 +1,77 @@
+"""Makes a sum of matrix products into one GEMM, so that no partial sum goes through memory.
+
+The backward pass has such a sum wherever several layers read one input, as q, k and v do.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Var
+
+from jaxnorm.backends.reference.gemm import product_type
+from jaxnorm.compiler.layout import Unsupported
+from jaxnorm.fusion import storage
+from jaxnorm.fusion.body import Body, is_sum, type_of, variables
+from jaxnorm.fusion.factors import Factors, fits_kernel
+from jaxnorm.fusion.offers import Offers
+from jaxnorm.ops.gemm.summed import SummedGemm, Term
+
+# All the terms must be in memory at once. A sum over the layers of a model would hold each one's too long.
+_MOST_TERMS = 4
+
+
+def absorb(body: Body, offers: Offers) -> Body:
+    """A sum that cheap work follows is left for `gemms`, which gives that work to the last product."""
+    makers, readers, in_memory = body.makers(), body.readers(), storage.read_from_memory(body)
+    private = {var: eqn for var, eqn in makers.items() if len(readers[var]) == 1 and var not in in_memory}
+    replacements = []
+    for last in body.eqns:
+        if is_sum(last) and last.outvars[0] in in_memory and (eqns := _sum_of_products(last, private)):
+            dots = list(filter(fits_kernel, eqns))
+            if len(dots) <= _MOST_TERMS and len(set(map(_form, dots))) == 1 and not _factors(dots[0]).b_batch:
+                factors = dict.fromkeys(var for dot in dots for var in variables(dot.invars))
+                group = Body(list(factors), last.outvars, eqns)
+                answer = offers.group(group, dots[-1], functools.partial(_summed, group, offers.backend))
+                replacements += [] if isinstance(answer, str) else [answer]
+    return body.pruned(replacements) if replacements else body
+
+
+def _sum_of_products(last: JaxprEqn, private: Mapping[Any, JaxprEqn]) -> list[JaxprEqn] | None:
+    """The equations that lead to `last`, if they are all products, sums, and casts to float32."""
+    found, stack = [], [last]
+    while stack:
+        found.append(eqn := stack.pop())
+        if fits_kernel(eqn):
+            continue
+        is_widening = eqn.primitive.name == "convert_element_type" and eqn.params["new_dtype"] == "float32"
+        if not (is_sum(eqn) or is_widening) or not all(
+            isinstance(v, Var) and v in private for v in eqn.invars
+        ):
+            return None
+        stack += (private[var] for var in eqn.invars)
+    return found[::-1]
+
+
+def _factors(dot: JaxprEqn) -> Factors:
+    return Factors.of(dot, readers=())
+
+
+def _form(dot: JaxprEqn) -> tuple[Any, ...]:
+    """What the products of one GEMM must have in common."""
+    factors, dtypes = _factors(dot), (type_of(atom).dtype for atom in (*dot.invars, *dot.outvars))
+    return factors.transpose_b, len(factors.rows), len(factors.b_batch), *dtypes
+
+
+def _summed(group: Body, backend: str, *arrays: jax.Array) -> list[jax.Array]:
+    values: dict[Any, jax.Array] = dict(zip(group.invars, arrays, strict=True))
+    dots, result = list(filter(fits_kernel, group.eqns)), type_of(group.outvars[0])
+    if reason := next(filter(None, (_factors(dot).why_not(dot) for dot in dots)), None):
+        raise Unsupported(reason)
+    terms = [Term(*_factors(dot).matrices([values[var] for var in dot.invars])) for dot in dots]
+    transpose_b = _factors(dots[0]).transpose_b
+    if len({product_type(*term, transpose_b) for term in terms}) > 1:
+        raise Unsupported("its products are sharded differently")
+    op = SummedGemm(transpose_b, type_of(dots[0].outvars[0]).dtype.name, result.dtype.name, backend)
+    return [op.bare(terms)[0].reshape(result.shape)]
