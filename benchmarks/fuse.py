@@ -1,10 +1,11 @@
-"""The gradients of the models in `models.py`: on XLA alone, and through `jaxnorm.fuse`."""
+"""The models in `models.py`: on XLA alone, and through `jaxnorm.fuse`."""
 
 import functools
 import json
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -19,14 +20,16 @@ from benchmarks.models import MODELS
 GEMMS_AND_ATTENTION = "nvjet|gemm|cutlass|cublas|cudnn|fmha"
 WHOLE_MODELS = ("Qwen3-0.6B", "Llama-1B")
 FEW_LAYERS = {"Qwen3-0.6B": 4, "Gemma3-1B": 4, "Llama-1B": 4, "Llama-8B": 2}
+INFERENCE_TOKENS = [(8, 1), (256, 1), (1, 512), (8, 2048)]  # sequences, and the length of each
+
+
+def _fused(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Other suites ask for "cuda". Here the choice of what to leave to XLA is part of what is measured."""
+    return jaxnorm.fuse(function, backend="auto")
 
 
 def gradient(loss: Callable[..., jax.Array], argnums: Any, fused: bool) -> Callable[..., Any]:
-    def step(*inputs: Any) -> Any:
-        # Other suites ask for "cuda". Here the choice of what to leave to XLA is part of what is measured.
-        return jax.grad(jaxnorm.fuse(loss, backend="auto") if fused else loss, argnums)(*inputs)
-
-    return step
+    return jax.grad(_fused(loss) if fused else loss, argnums)
 
 
 def _cases(name: str, loss: Callable[..., jax.Array], argnums: Any, inputs: tuple[Any, ...]) -> list[Case]:
@@ -48,6 +51,25 @@ def _whole(name: str) -> list[Case]:
     return _cases(
         f"{name}, whole", functools.partial(models.whole_loss, model), 0, models.whole_inputs(model)
     )
+
+
+def _in_float32(name: str) -> list[Case]:
+    """cuDNN has no attention in float32, so the sequences are short."""
+    model = MODELS[name]._replace(layers=2, batch=32, sequence=256)
+    inputs = jax.tree.map(
+        lambda leaf: replace(leaf, dtype="float32"), models.layers_inputs(model, "unrolled")
+    )
+    return _cases(
+        f"{name}, float32", functools.partial(models.layers_loss, model, "unrolled"), (0, 1), inputs
+    )
+
+
+def _inference(name: str, batch: int, sequence: int) -> list[Case]:
+    model = MODELS[name]._replace(layers=FEW_LAYERS[name], batch=batch, sequence=sequence)
+    forward = functools.partial(models.run_layers, model, "unrolled")
+    contenders = [Contender("xla", forward), Contender("jaxnorm", _fused(forward))]
+    inputs = models.layers_inputs(model, "unrolled")
+    return by_both_clocks(Case(f"{name}, inference on {batch} x {sequence} tokens", inputs, contenders))
 
 
 def print_cold_compile_time(name: str, fused: bool) -> None:
@@ -106,6 +128,8 @@ def suite() -> list[Case | Probe]:
     return [
         *(case for name, stacking in stackings for case in _layers(name, stacking)),
         *(case for name in WHOLE_MODELS for case in _whole(name)),
+        *_in_float32("Qwen3-0.6B"),
+        *(case for tokens in INFERENCE_TOKENS for case in _inference("Qwen3-0.6B", *tokens)),
         *(
             Probe(f"cold compile of {name}", functools.partial(_cold_compile, name), alone=True)
             for name in WHOLE_MODELS

@@ -61,7 +61,8 @@ def attention(model: Model, tables: tuple[jax.Array, jax.Array], x: jax.Array, w
     q, k, v = ((x @ weights[name]).reshape(*x.shape[:2], -1, model.head_width) for name in "qkv")
     if model.qk_norm:
         q, k = rms_norm(model, q, weights["q_norm"]), rms_norm(model, k, weights["k_norm"])
-    implementation = "cudnn" if jax.default_backend() == "gpu" else "xla"
+    suits_cudnn = jax.default_backend() == "gpu" and x.dtype != jnp.float32 and model.sequence > 1
+    implementation = "cudnn" if suits_cudnn else "xla"
     attended = jax.nn.dot_product_attention(
         rotate(q, *tables), rotate(k, *tables), v, is_causal=True, implementation=implementation
     )
