@@ -16,12 +16,12 @@ from jaxnorm.fusion.factors import Factors, fits_kernel, is_gemm, why_not_kernel
 from jaxnorm.fusion.groups import Grouping, Reach, is_long_reduction
 from jaxnorm.fusion.offers import Offers, Remark
 from jaxnorm.ops.gemm.api import flex_gemm
+from jaxnorm.ops.gemm.paired import paired_gemm
 
 _DECODE_ROWS = 256
 # A head of 256 needs a tile whose epilogue cannot hide behind the main loop. In Gemma's layers that doubled
 # the GEMM's time, which is more than the norm and RoPE take as a kernel of their own.
 _WIDEST_HEAD = 128
-_ROWS_PER_K = 8  # With fewer rows, copying two weights side by side takes longer than a pair saves.
 
 
 def _is_pointwise(eqn: JaxprEqn) -> bool:
@@ -100,12 +100,8 @@ def _can_pair(first: JaxprEqn, second: JaxprEqn, factors: Factors, offers: Offer
     is_alike = (
         first.params == second.params and types[0] == types[1] and factors.a(first) is factors.a(second)
     )
-    # On a mesh, weights that are sharded along their columns would have to be gathered to be joined.
-    return (
-        is_alike
-        and offers.target.devices == 1
-        and factors.row_count(second) >= _ROWS_PER_K * factors.k(second)
-    )
+    # A mesh may shard the columns, and a kernel needs both halves of its columns on one device.
+    return is_alike and offers.target.devices == 1
 
 
 def _fused(group: Body, factors: Factors, backend: str, *arrays: jax.Array) -> list[jax.Array]:
@@ -124,6 +120,7 @@ def _fused(group: Body, factors: Factors, backend: str, *arrays: jax.Array) -> l
     (a, *_), weights = zip(
         *(factors.matrices([values[var] for var in dot.invars]) for dot in dots), strict=True
     )
-    b = jnp.concatenate(weights, -2 if factors.transpose_b else -1)
+    if len(weights) == 2:
+        return paired_gemm(a, weights, epilogue, factors.transpose_b, backend)
     options: dict[str, Any] = {"transpose_b": factors.transpose_b, "batch_dims": len(factors.b_batch)}
-    return flex_gemm(a, b, epilogue, **options, fast_math=True, backend=backend)
+    return flex_gemm(a, weights[0], epilogue, **options, fast_math=True, backend=backend)

@@ -28,3 +28,4 @@ class GemmCall:
     result_shapes: tuple[tuple[int, ...], ...]
     factor_specs: tuple[Fp8, Fp8] | None = None
     terms: int = 1
+    b_arrays: int = 1  # 2 if each half of `b` is an array of its own

@@ -131,10 +131,9 @@ def test_a_gated_mlp_stores_gate_up_and_their_product(emulated):
 
 
 @pytest.mark.parametrize("transform", [lambda fn: fn, gradient], ids=["inference", "training"])
-def test_with_many_rows_gate_and_up_are_one_gemm(emulated, transform):
-    layer, _, *weights = LAYERS["GeGLU"]
-    assert_same(transform, layer, normal(0, 8 * D, D), *weights)
-    (pair,) = (call for call in emulated if call.cols * call.program.halves == 2 * 64)
+def test_gate_and_up_are_one_gemm(emulated, transform):
+    assert_same(transform, gated_mlp, X, weight(D, 72), weight(72, D, seed=2), weight(D, 72, seed=3))
+    (pair,) = (call for call in emulated if call.b_arrays == 2)
     assert (len(pair.program.operands), len(pair.program.results)) == (0, 3 if transform is gradient else 1)
 
 

@@ -82,4 +82,5 @@ def test_a_model_reaches_the_kernels(emulated, model, has_mlp):
     operations = [call.operation for call in calls]
     assert {"linear_cross_entropy", "linear_cross_entropy_backward"} <= set(operations)
     assert sum("norm" in operation for operation in operations) >= 2  # forward and backward
-    assert sum(f"N = {HIDDEN}" in call.sizes for call in calls if call.backend == "cuda") >= 2 * has_mlp
+    widths = f"N = {HIDDEN},", f"N = {2 * HIDDEN},"  # Gate and up may be one GEMM.
+    assert sum(call.sizes.startswith(widths) for call in calls if call.backend == "cuda") >= 2 * has_mlp

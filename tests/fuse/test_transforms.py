@@ -115,7 +115,7 @@ def test_saved_products_are_not_multiplied_again(emulated):
         layer = jax.checkpoint(fuse(block), policy=policy)
         return sum(bool(call.sizes) for call in jaxnorm.explain(gradient(layer), *arguments()))
 
-    assert count(None) - count(policies.save_only_these_names("gate", "up")) == 2
+    assert count(None) - count(policies.save_only_these_names("gate", "up")) == 1  # The two are one GEMM.
     policy = policies.save_only_these_names("gate")
     assert_same(lambda fn: gradient(scanned(jax.checkpoint(fn, policy=policy))), block, *arguments(2))
 

@@ -14,6 +14,7 @@ from jaxnorm import epilogues
 from jaxnorm.backends.cuda import device
 from jaxnorm.backends.cuda.gemm import tuning
 from jaxnorm.backends.cuda.gemm.config import Tiling
+from jaxnorm.ops.gemm.paired import paired_gemm
 from jaxnorm.ops.gemm.summed import SummedGemm, Term
 from tests.gemm import cases, test_axes, test_pairs, test_transforms
 from tests.gemm.cases import BF16, F16, F32
@@ -61,6 +62,18 @@ def test_a_ragged_sum_of_products(few_multiprocessors, monkeypatch, tiling):
     terms = [Term(a.astype(BF16), (b.T if transpose_b else b).astype(BF16)) for a, b in pairs]
     (total,) = jax.jit(SummedGemm(transpose_b, "float32", "float32", "cuda").bare)(terms)
     np.testing.assert_array_equal(total, sum(np.float32(a) @ np.float32(b) for a, b in pairs))
+
+
+@pytest.mark.parametrize("transpose_b", [False, True])
+def test_a_ragged_pair_of_weights(few_multiprocessors, transpose_b):
+    draw = np.random.default_rng(0).integers
+    a, *pair = (draw(-4, 5, shape).astype(F32) for shape in ((370, 200), (200, 744), (200, 744)))
+    weights = [(b.T if transpose_b else b).astype(BF16) for b in pair]
+
+    def difference(a, weights):
+        return paired_gemm(a, weights, lambda acc: jnp.subtract(*jnp.split(acc, 2, -1)), transpose_b, "cuda")
+
+    np.testing.assert_array_equal(jax.jit(difference)(a.astype(BF16), weights)[0], a @ pair[0] - a @ pair[1])
 
 
 @pytest.mark.parametrize("tile_n", [128, 256])

@@ -29,6 +29,8 @@ _INLINE_PTX = {
 
 def launch(call, arrays):
     """Takes and returns what `jaxnorm.backends.cuda.gemm.backend.launch` does."""
+    if call.b_arrays == 2:
+        arrays = [arrays[0], jnp.concatenate(arrays[1:3], 1 if call.transpose_b else 2), *arrays[3:]]
     factors, operands = arrays[: 2 * call.terms], arrays[2 * call.terms :]
     a, b = jnp.concatenate(factors[::2], -1), jnp.concatenate(factors[1::2], -1 if call.transpose_b else 1)
     assert tuple(operand.shape for operand in operands) == call.operand_shapes

@@ -104,11 +104,8 @@ class GemmKernelCall(KernelCall):
         self.key = repr((program, transpose_b))
 
     def before(self, inputs: Any) -> list[jax.Array]:
-        values = self._epilogue.evaluate(
-            [placed.value for placed in self._translation.operands], self._known(inputs)
-        )
         a, b = inputs.a.reshape(self.operands[0].shape), inputs.b.reshape(self.operands[1].shape)
-        return [a, b, *(move(value) for move, value in zip(self._loads, values, strict=True))]
+        return [a, b, *self._loaded(inputs)]
 
     def after(self, inputs: Any, results: Sequence[jax.Array]) -> list[jax.Array]:
         known = self._known(inputs)
@@ -153,8 +150,9 @@ class GemmKernelCall(KernelCall):
         )
 
     def _factor_shapes(self, call: GemmCall, k: int) -> list[tuple[int, ...]]:
-        cols = call.program.halves, call.cols
-        return [(call.batch, call.rows, k), (call.batch, *((*cols, k) if self._transpose_b else (k, *cols)))]
+        cols = call.program.halves // call.b_arrays, call.cols
+        b_matrix = (*cols, k) if self._transpose_b else (k, *cols)
+        return [(call.batch, call.rows, k), *[(call.batch, *b_matrix)] * call.b_arrays]
 
     def _launch(
         self, backend: Backend, call: GemmCall, shard: Shard, factor_shapes: Sequence[tuple[int, ...]]
@@ -172,6 +170,13 @@ class GemmKernelCall(KernelCall):
             return [result.reshape(like.shape) for result, like in zip(results, shard.results, strict=True)]
 
         return launch
+
+    def _loaded(self, inputs: Any) -> list[jax.Array]:
+        """The program's operands."""
+        values = self._epilogue.evaluate(
+            [placed.value for placed in self._translation.operands], self._known(inputs)
+        )
+        return [move(value) for move, value in zip(self._loads, values, strict=True)]
 
     def _known(self, inputs: Any) -> dict[Any, Any]:
         return dict(zip(self._epilogue.inputs[1:], inputs.captured, strict=True))

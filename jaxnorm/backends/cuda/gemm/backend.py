@@ -40,7 +40,13 @@ def launch(call: GemmCall, operands: Sequence[jax.Array]) -> list[jax.Array]:
 
     gpu = device.target()
     kernel = GemmKernel(
-        _config(call), call.dtype, call.transpose_b, call.terms, gpu.multiprocessors, gpu.uses_pdl
+        _config(call),
+        call.dtype,
+        call.transpose_b,
+        call.terms,
+        call.b_arrays,
+        gpu.multiprocessors,
+        gpu.uses_pdl,
     )
     matrices = zip(call.result_shapes, call.program.results, strict=True)
     results = [jax.ShapeDtypeStruct(shape, matrix.dtype) for shape, matrix in matrices]

@@ -33,7 +33,7 @@ _TURN_BARRIER = 1  # and the next, one for each warpgroup
 
 class _Term(NamedTuple):
     a: tma.TensorMap
-    b: tma.TensorMap
+    b: Sequence[tma.TensorMap]  # one for both halves, or one for each
     steps: Int32  # along K
 
 
@@ -43,20 +43,22 @@ class GemmKernel:
 
     With `transpose_b`, `b` is (batch, halves, N / halves, K). FP8 factors need that, and are followed
     by their scales, each of shape (batch, sequences, *layout). With several `terms`, the operands
-    start with `a` and `b` of each, and the ring carries one term after another.
+    start with `a` and `b` of each, and the ring carries one term after another. With two
+    `b_arrays`, each holds one half.
     """
 
     config: Config
     dtype: str
     transpose_b: bool
     terms: int
+    b_arrays: int
     multiprocessors: int
     pdl: bool
 
     @cute.jit
     def __call__(self, stream: Any, operands: Sequence[cute.Tensor], results: Sequence[cute.Tensor]) -> None:
         config, tiling = self.config, self.config.tiling
-        terms, rest = self._terms(operands), operands[2 * self.terms :]
+        terms, rest = self._terms(operands), operands[(1 + self.b_arrays) * self.terms :]
         batch, rows, _ = operands[0].shape
         cols = operands[1].shape[2 if cutlass.const_expr(self.transpose_b) else 3]
         problem = Problem(batch, rows, cols, steps=sum(term.steps for term in terms))
@@ -87,15 +89,22 @@ class GemmKernel:
         return Factors(self.config, self.dtype, self.transpose_b)
 
     def _terms(self, operands: Sequence[cute.Tensor]) -> list[_Term]:
-        config, tiling, terms = self.config, self.config.tiling, []
-        b_modes = [2, 3, 1, 0] if self.transpose_b else [3, 1, 2, 0]
-        for a, b in zip(operands[: 2 * self.terms : 2], operands[1::2], strict=False):
-            a = cute.make_tensor(a.iterator, cute.select(a.layout, [1, 2, 0]))
-            b = cute.make_tensor(b.iterator, cute.select(b.layout, b_modes))
-            a_map = tma.load_map(a, self.factors.a_layout(tiling.tile_m), tiling.cluster_n)
-            b_map = tma.load_map(b, self.factors.b_layout(config.tile_cols), tiling.cluster_m)
-            terms.append(_Term(a_map, b_map, cute.ceil_div(a.shape[1], config.tile_k)))
-        return terms
+        config, tiling, count = self.config, self.config.tiling, 1 + self.b_arrays
+
+        def reordered(array: cute.Tensor, modes: list[int]) -> cute.Tensor:
+            return cute.make_tensor(array.iterator, cute.select(array.layout, modes))
+
+        def b_map(b: cute.Tensor) -> tma.TensorMap:
+            b = reordered(b, [2, 3, 1, 0] if self.transpose_b else [3, 1, 2, 0])
+            return tma.load_map(b, self.factors.b_layout(config.tile_cols), tiling.cluster_m)
+
+        def term(a: cute.Tensor, *b: cute.Tensor) -> _Term:
+            a_map = tma.load_map(
+                reordered(a, [1, 2, 0]), self.factors.a_layout(tiling.tile_m), tiling.cluster_n
+            )
+            return _Term(a_map, tuple(map(b_map, b)), cute.ceil_div(a.shape[2], config.tile_k))
+
+        return [term(*operands[i * count : (i + 1) * count]) for i in range(self.terms)]
 
 
 @cute.kernel
@@ -132,8 +141,8 @@ class _Block:
 
     def initialize(self) -> None:
         for term in self.terms:
-            cpasync.prefetch_descriptor(term.a[0])
-            cpasync.prefetch_descriptor(term.b[0])
+            for tensor_map in (term.a, *term.b):
+                cpasync.prefetch_descriptor(tensor_map[0])
         self.ring.initialize()
         for i in range(CONSUMER_WARPS * self.config.load_buffers):
             cute.arch.mbarrier_init(self.queue_barriers + i, 1)
@@ -178,9 +187,9 @@ class _Block:
             tma.load(term.a, (tile.m, k, tile.batch), target, barrier, tiling.cluster_n, schedule.rank_n)
             for half in range(config.program.halves):
                 target = factors.b_cols(self.ring.address(stage), half * config.tile_cols, config.tile_cols)
-                tma.load(
-                    term.b, (tile.n, k, half, tile.batch), target, barrier, tiling.cluster_m, schedule.rank_m
-                )
+                index, array = divmod(half, len(term.b))
+                box = tile.n, k, index, tile.batch
+                tma.load(term.b[array], box, target, barrier, tiling.cluster_m, schedule.rank_m)
 
         for term in self.terms:
             control.loop(0, term.steps, 1, functools.partial(load_step, term, first))
