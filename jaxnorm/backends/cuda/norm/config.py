@@ -127,9 +127,9 @@ def backward_tiling(width: int, sizes: Sizes, center: bool, gpu: Device, grouped
     cluster = max(_power_of_two_above(width / _BLOCK_WIDTH), min(2, gpu.max_cluster) if width > 8192 else 1)
     # More elements a thread spread a step's fixed work, which is most felt at width 128 and 8-byte accesses.
     half_accesses = vector * max(sizes.inputs) == ACCESS_BYTES // 2
-    # At width 192, 16 elements each would also leave a quarter of the lanes idle.
-    is_head = width == 128 or (width == 192 and vector == 8)
-    many_elements = width > 8192 * cluster or is_head or (half_accesses and width > 4096)
+    # At widths 192, 384 and 768, 16 elements each would also leave a quarter of the lanes idle.
+    is_narrow = width == 128 or (width in (192, 384, 768) and vector == 8)
+    many_elements = width > 8192 * cluster or is_narrow or (half_accesses and width > 4096)
     threads = _threads(width, vector, cluster, 32 if many_elements else 16)
     row_bytes = math.ceil(width / cluster) * sum(sizes.inputs[:2])
 
@@ -139,25 +139,43 @@ def backward_tiling(width: int, sizes: Sizes, center: bool, gpu: Device, grouped
     rows = max(1, min(most_threads // threads, _RING_BYTES // (2 * row_bytes)))
     if cluster > 1 or (threads >= 256 and not center):
         rows = 1
-    tiling, tile_bytes = Tiling(width, vector, threads, rows, cluster), rows * row_bytes
-    stages = max(2, min(_RING_BYTES // tile_bytes, 3))
+    stages = max(2, min(_RING_BYTES // (rows * row_bytes), 3))
+    tiling = Tiling(width, vector, threads, rows, cluster, stages)
 
-    # Copying LayerNorm's two statistics in every lane costs up to 14% on an H200. With a larger ring, though,
-    # that delay is what keeps the loads in flight from outgrowing the memory, and without it 8% is lost.
-    is_usual = not grouped and len(sizes.inputs) == 2 and vector == 8
-    is_light = cluster == 2 or (cluster == 1 and threads >= 128 and stages * tile_bytes <= 48 * 1024)
-    if center and is_usual and is_light and gpu.capability == 90:
-        tiling = replace(tiling, rows=1, blocks=rows, one_lane_copies=True)
+    # The usual 16-bit calls can ask for more than the memory carries, and then lose up to a quarter.
+    if gpu.bytes_in_flight and not grouped and len(sizes.inputs) == 2 and vector == 8 and cluster <= 2:
+        fitted = _layer_norm_fitted if center else _rms_norm_fitted
+        tiling = fitted(tiling, row_bytes, gpu.bytes_in_flight, gpu.multiprocessors)
+    return replace(tiling, stages=min(tiling.stages, _stages_that_fit(tiling, sizes, gpu)))
 
-    # Plain 16-bit RMSNorm can ask for more than the memory carries, and then loses up to a tenth. So it gets
-    # the fewest stages that nearly fill that, and no more workers than do. On average half a stage is idle.
-    is_plain = not center and is_usual and cluster == 1
-    if is_plain and gpu.bytes_in_flight:
-        tiles = gpu.bytes_in_flight / tile_bytes
-        if rows == 1:
-            stages = max(2, math.ceil(0.87 * tiles / gpu.multiprocessors + 0.5))
-        tiling = replace(tiling, most_workers=int(tiles / (stages - 0.5)))
-    return replace(tiling, stages=min(stages, _stages_that_fit(tiling, sizes, gpu)))
+
+def _rms_norm_fitted(tiling: Tiling, row_bytes: int, in_flight: int, multiprocessors: int) -> Tiling:
+    """The fewest stages that nearly fill the memory, and no more workers than do. Half a stage is idle."""
+    tiles = in_flight / (tiling.rows * row_bytes)
+    stages = max(2, math.ceil(0.87 * tiles / multiprocessors + 0.5)) if tiling.rows == 1 else tiling.stages
+    if tiling.cluster > 1:
+        return replace(tiling, stages=max(stages, tiling.stages))
+    return replace(tiling, stages=stages, most_workers=int(tiles / (stages - 0.5)))
+
+
+def _layer_norm_fitted(tiling: Tiling, row_bytes: int, in_flight: int, multiprocessors: int) -> Tiling:
+    """Small blocks, whose rings together hold what the memory carries.
+
+    One lane copies the two statistics, since copies in every lane cost up to 14% on an H200. The widest
+    rows keep that delay, because even two stages of them are too much.
+    """
+    if tiling.cluster > 1:
+        return replace(tiling, one_lane_copies=True)
+    if tiling.threads < WARP or tiling.elements > 16 or row_bytes > 24 * 1024:
+        return tiling
+    rows = max(1, 128 // tiling.threads)
+    tiles = in_flight / multiprocessors / (rows * row_bytes)  # for one multiprocessor
+    stages = 3 if 2.3 <= tiles < 3.5 else 2
+    blocks = max(1, min(round(0.87 * tiles / stages), 512 // (rows * tiling.threads)))
+    workers = int(multiprocessors * max(2 / 3, tiles / stages * (0.9 if stages == 2 else 1)))
+    return replace(
+        tiling, rows=rows, stages=stages, blocks=blocks, most_workers=workers, one_lane_copies=True
+    )
 
 
 def resident_workers(tiling: Tiling, gpu: Device) -> int:
