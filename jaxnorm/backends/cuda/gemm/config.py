@@ -28,6 +28,7 @@ REGISTER_BITS = ~(LANE_BITS | WARP_BITS)
 
 _SHARED_BYTES = 227 * 1024
 _BARRIER_BYTES = 512
+_L2_BYTES = 50 * 2**20
 # Of a consumer's 240 registers, the rest are for addresses and the epilogue's temporaries.
 _DATA_REGISTERS = 200
 
@@ -45,7 +46,6 @@ class Tiling:
     pingpong: bool
     cluster_m: int = 1
     cluster_n: int = 1
-    raster: int = 8  # cluster rows that are walked together, to reuse `b` from L2
 
     @property
     def cluster_size(self) -> int:
@@ -75,6 +75,13 @@ def itemsize(matrix: Matrix) -> int:
     return jnp.dtype(matrix.dtype).itemsize
 
 
+def _raster(call: GemmCall, tiling: Tiling) -> int:
+    """A `b` that outgrows L2 is read again for each band of rows. Taller bands gain the loss 2% to 3%."""
+    b_bytes = 2 * call.k * call.cols * call.program.halves
+    tall_band_bytes = 2 * call.k * 16 * tiling.tile_m * tiling.cluster_m
+    return 16 if b_bytes > 2 * _L2_BYTES and tall_band_bytes <= _L2_BYTES / 3 else 8
+
+
 @dataclass(frozen=True)
 class Config:
     """A program on a tiling: the way of each operand and result, and the memory that this takes.
@@ -88,6 +95,7 @@ class Config:
     aligned_operands: tuple[bool, ...]
     aligned_results: tuple[bool, ...]
     factor_specs: tuple[Fp8, Fp8] | None = None
+    raster: int = 8  # cluster rows that are walked together, to reuse `b` from L2
 
     @classmethod
     def of(cls, call: GemmCall, tiling: Tiling) -> Config:
@@ -96,7 +104,7 @@ class Config:
 
         operands = aligned(call.program.operands, call.operand_shapes)
         results = aligned(call.program.results, call.result_shapes)
-        return cls(call.program, tiling, operands, results, call.factor_specs)
+        return cls(call.program, tiling, operands, results, call.factor_specs, _raster(call, tiling))
 
     @property
     def tile_k(self) -> int:

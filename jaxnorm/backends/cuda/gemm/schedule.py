@@ -42,6 +42,7 @@ class Schedule:
 
     def __init__(self, config: Config, problem: Problem) -> None:
         self._tiling = tiling = config.tiling
+        self._raster = config.raster
         self._down, self._across = count_clusters(config, problem)
         self._first, rank = assembly.divide(cute.arch.block_idx()[0], tiling.cluster_size)
         self._stride = cute.arch.grid_dim()[0] // tiling.cluster_size
@@ -53,9 +54,9 @@ class Schedule:
     def tile(self, turn: Int32) -> Tile:
         tiling = self._tiling
         batch, index = assembly.divide(self._first + turn * self._stride, self._down * self._across)
-        band, index = assembly.divide(index, tiling.raster * self._across)
-        top = band * tiling.raster
-        n, m = assembly.divide(index, cutlass.min(self._down - top, tiling.raster))
+        band, index = assembly.divide(index, self._raster * self._across)
+        top = band * self._raster
+        n, m = assembly.divide(index, cutlass.min(self._down - top, self._raster))
         n = control.select((band & 1) == 0, n, self._across - 1 - n)  # turn round where `b` is still in L2
         m, n = (top + m) * tiling.cluster_m + self.rank_m, n * tiling.cluster_n + self.rank_n
         return Tile(*map(assembly.pinned, (batch, m, n)))

@@ -28,7 +28,10 @@ def choose(program: RowProgram, axes: Axes, gpu: Device) -> RowConfig:
     """Raises `Unsupported` if no tiling suits the program."""
     full = [row for row, varies in zip(program.operands, axes.varies, strict=True) if all(varies)]
     if not program.column_sums:
-        return RowConfig(_one_tile(partitioned(program, full, gpu, 16), program, full, gpu))
+        tiling = _one_tile(partitioned(program, full, gpu, 16), program, full, gpu)
+        # A kernel that also reads tables, such as RoPE's, is 1.5% slower with a prefetch.
+        has_tables = any(any(varies) and not all(varies) for varies in axes.varies)
+        return RowConfig(replace(tiling, prefetch=0) if has_tables else tiling)
     streamed = [row for index, row in enumerate(program.operands) if axes.is_streamed(index)]
     return _persistent(program, full, streamed, gpu)
 
