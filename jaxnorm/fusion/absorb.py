@@ -39,7 +39,7 @@ def absorbed(closed: Any, settings: Settings, target: Target) -> tuple[Body, lis
         return is_plain_call(eqn) or eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
 
     body = with_forward_mode(Body.of(closed).inlined(is_inlined).pruned())
-    body = without_transposes(body.without_repeats(_is_promotion))
+    body = without_transposes(body)
     for absorb in PASSES:
         body = absorb(body, offers).inlined(lambda _: False)
     body = unmerged.kept_apart(body, target.devices)
@@ -47,11 +47,6 @@ def absorbed(closed: Any, settings: Settings, target: Target) -> tuple[Body, lis
     walk = Walk(settings.backend)
     body.eqns = [walk.equation(eqn) for eqn in body.eqns]
     return body, offers.remarks
-
-
-def _is_promotion(eqn: JaxprEqn) -> bool:
-    """JAX casts and broadcasts an operand anew for each use. A kernel would load a RoPE table twice."""
-    return eqn.primitive.name in ("convert_element_type", "broadcast_in_dim")
 
 
 def _run(*arrays: jax.Array, call_jaxpr: Any, settings: Settings) -> list[jax.Array]:

@@ -63,19 +63,19 @@ class Body:
             for eqn in body.eqns:
                 # One jaxpr may be called many times, so each copy gets variables of its own.
                 outvars: Any = eqn.outvars if caller is None else [Var(var.aval) for var in eqn.outvars]
-                invars = _renamed(eqn.invars, names)
+                invars = renamed(eqn.invars, names)
                 moved = eqn.replace(invars, outvars, source_info=_source(eqn, caller, is_ours))
                 if eqn.primitive is _replacement_p or is_inlined(eqn):
                     inner = Body.of(eqn.params.get("call_jaxpr") or eqn.params["jaxpr"])
                     inner_names = dict(zip(inner.invars, moved.invars, strict=True))
                     for var, value in inner.consts.items():
-                        inner_names[var] = renamed = Var(var.aval)
-                        consts[renamed] = value
+                        inner_names[var] = own = Var(var.aval)
+                        consts[own] = value
                     outvars = copy(inner, inner_names, moved, is_ours or eqn.primitive is _replacement_p)
                 else:
                     eqns.append(moved)
                 names.update(zip(eqn.outvars, outvars, strict=True))
-            return _renamed(body.outvars, names)
+            return renamed(body.outvars, names)
 
         return Body(self.invars, copy(self, {}, None, False), eqns, consts)
 
@@ -97,20 +97,6 @@ class Body:
         read = {*variables(self.outvars), *(var for eqn in eqns for var in variables(eqn.invars))}
         consts = {var: value for var, value in self.consts.items() if var in read}
         return Body(self.invars, self.outvars, eqns, consts)
-
-    def without_repeats(self, is_merged: Callable[[JaxprEqn], bool]) -> Body:
-        """The body in which equal equations that `is_merged` accepts run once."""
-        eqns, first, names = list[JaxprEqn](), dict[Any, JaxprEqn](), dict[Var, Atom]()
-        for eqn in self.eqns:
-            if any(var in names for var in variables(eqn.invars)):
-                eqn = eqn.replace(_renamed(eqn.invars, names))
-            if is_merged(eqn) and eqn.invars == variables(eqn.invars):
-                key = eqn.primitive, tuple(eqn.params.items()), eqn.ctx, *eqn.invars
-                if (earlier := first.setdefault(key, eqn)) is not eqn:
-                    names.update(zip(eqn.outvars, earlier.outvars, strict=True))
-                    continue
-            eqns.append(eqn)
-        return Body(self.invars, _renamed(self.outvars, names), eqns, self.consts)
 
     def structure(self) -> tuple[Any, ...]:
         """A key that is equal for bodies that compute the same, such as those of two layers."""
@@ -239,7 +225,7 @@ def size(atom: Atom, axes: Sequence[int] | None = None) -> int:
     return math.prod(extent if isinstance(extent, int) else _SYMBOLIC_EXTENT for extent in shape)
 
 
-def _renamed(atoms: Iterable[Atom], names: Mapping[Var, Atom]) -> list[Atom]:
+def renamed(atoms: Iterable[Atom], names: Mapping[Var, Atom]) -> list[Atom]:
     return [names.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
 
 

@@ -14,6 +14,7 @@ from jaxnorm.fusion.body import Body, size, type_of
 from jaxnorm.sharding import partitions
 
 _HALF_TYPES = (jnp.bfloat16, jnp.float16)
+_PACKED_COUNTS = (2, 3)  # gate and up, k and v, or q, k and v
 
 
 class Factors(NamedTuple):
@@ -61,7 +62,7 @@ class Factors(NamedTuple):
         n, k = (math.prod(shape[axis] for axis in axes) for axes in (self.cols, self.b_contracted))
         return f"N = {n}, K = {k}"
 
-    def why_not(self, dot: JaxprEqn) -> str | None:
+    def why_not(self, dot: JaxprEqn, devices: int) -> str | None:
         a, b = (operand.aval for operand in self._ordered(dot.invars))
         if self.rows and max(self.a_contracted) < min(self.rows):
             return (
@@ -70,6 +71,10 @@ class Factors(NamedTuple):
         merged = ((a, self.a_contracted), (b, self.b_contracted), (b, self.cols))
         if any(partitions(aval)[axis] for aval, axes in merged for axis in axes[1:]):
             return "the inner one of two axes that the kernel would merge is sharded"
+        # Auto axes do not show in the types. A weight of shape (2, D, F) is sharded along F, if at all.
+        is_packed = len(self.cols) > 1 and b.shape[self.cols[0]] in _PACKED_COUNTS
+        if is_packed and devices > math.prod(b.sharding.mesh.shape[x] for x in b.sharding.mesh.explicit_axes):
+            return "its weight packs several matrices, which an Auto mesh would have to gather for the kernel"
         return None
 
     def matrices(self, operands: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.fusion import norms, storage
-from jaxnorm.fusion.body import Body, evaluate, has_types, type_of
+from jaxnorm.fusion.body import Body, evaluate, has_types, type_of, variables
 from jaxnorm.fusion.constraints import is_constraint
 from jaxnorm.fusion.factors import Factors, fits_kernel, is_gemm, why_not_kernel
 from jaxnorm.fusion.groups import Grouping, Reach, is_long_reduction
@@ -50,7 +50,7 @@ def absorb(body: Body, offers: Offers) -> Body:
     for dot in filter(is_gemm, body.eqns):
         factors = Factors.of(dot, grouping.readers_of(dot.outvars[0]))
         siblings = [eqn for eqn in grouping.readers_of(factors.a(dot)) if is_gemm(eqn) and eqn is not dot]
-        reason = why_not_kernel(dot) or factors.why_not(dot)
+        reason = why_not_kernel(dot) or factors.why_not(dot, offers.target.devices)
         if not reason and offers.backend == "auto" and siblings and factors.row_count(dot) <= _DECODE_ROWS:
             reason = "with so few rows XLA is faster, by merging the GEMMs that share an input"
         partners = [eqn for eqn in siblings if eqn in left and _can_pair(eqn, dot, factors, offers)]
@@ -89,8 +89,10 @@ def _groups(dot: JaxprEqn, partners: list[JaxprEqn], grouping: Grouping) -> Iter
         for partner in partners:
             # A pair saves something only if the epilogue would otherwise read the partner's product.
             is_read = not grouping.precedes(group.invars, partner)
-            if is_read and grouping.precedes((pair := grouping.group(dot, reach, partner)).invars, partner):
-                yield pair
+            if is_read and grouping.precedes(variables(dot.invars), partner):
+                pair = grouping.group(dot, reach, partner)
+                if grouping.precedes(pair.invars, partner):
+                    yield pair
         yield group
 
 

@@ -6,16 +6,18 @@ that in `silu(gate) * up` the product joins whichever GEMM comes second.
 
 import heapq
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.compiler.translate import MAX_GROUP_COLS
 from jaxnorm.fusion import storage
-from jaxnorm.fusion.body import Atom, Body, size, type_of, variables
+from jaxnorm.fusion.body import Atom, Body, renamed, size, type_of, variables
 from jaxnorm.fusion.constraints import is_constraint
 
 Test = Callable[[JaxprEqn], bool]
+
+_PROMOTIONS = ("convert_element_type", "broadcast_in_dim")
 
 
 class Reach(NamedTuple):
@@ -65,10 +67,8 @@ class Grouping:
         results = self._stored(members)
         members |= self._recomputed_operands(members, max(map(size, anchor.outvars)))
         group = Body([], results, self._in_order(members)).pruned()
-        made = group.makers()
-        group.invars = list(
-            {var: None for eqn in group.eqns for var in variables(eqn.invars) if var not in made}
-        )
+        group.eqns = self._with_shared_operands(group)
+        group.invars = _operands(group)
         return group
 
     def take(self, group: Body) -> None:
@@ -154,6 +154,25 @@ class Grouping:
                 stored.add(var)
         return [var for eqn in self._in_order(members) for var in eqn.outvars if var in stored]
 
+    def _with_shared_operands(self, group: Body) -> list[JaxprEqn]:
+        """JAX casts and broadcasts a value anew for each use. A kernel should load a RoPE table only once."""
+
+        def recipe(var: Var) -> Any:
+            eqn = self._makers.get(var)
+            if eqn is None or eqn.primitive.name not in _PROMOTIONS or not isinstance(eqn.invars[0], Var):
+                return var
+            return eqn.primitive, tuple(eqn.params.items()), recipe(eqn.invars[0])
+
+        firsts: dict[Any, Var] = {}
+        names = {var: firsts.setdefault(recipe(var), var) for var in _operands(group)}
+        repeats = {var for var, first in names.items() if var is not first}
+        return [
+            eqn
+            if self._is_anchor(eqn) or repeats.isdisjoint(variables(eqn.invars))
+            else eqn.replace(renamed(eqn.invars, names))
+            for eqn in group.eqns
+        ]
+
     def _in_order(self, eqns: set[JaxprEqn]) -> list[JaxprEqn]:
         return sorted(eqns, key=self._positions.__getitem__)
 
@@ -167,6 +186,11 @@ class Grouping:
                     found.add(eqn)
                     stack.append(eqn)
         return found
+
+
+def _operands(group: Body) -> list[Var]:
+    made = group.makers()
+    return list({var: None for eqn in group.eqns for var in variables(eqn.invars) if var not in made})
 
 
 def _is_free(eqn: JaxprEqn) -> bool:

@@ -10,21 +10,25 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, Var
 
-from jaxnorm.backends.reference.gemm import product_type
 from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.fusion import storage
 from jaxnorm.fusion.body import Body, is_sum, type_of, variables
 from jaxnorm.fusion.factors import Factors, fits_kernel
 from jaxnorm.fusion.offers import Offers
 from jaxnorm.ops.gemm.summed import SummedGemm, Term
+from jaxnorm.sharding import partitions
 
 # All the terms must be in memory at once. A sum over the layers of a model would hold each one's too long.
 _MOST_TERMS = 4
 
 
 def absorb(body: Body, offers: Offers) -> Body:
-    """A sum that cheap work follows is left for `gemms`, which gives that work to the last product."""
+    """Takes each sum whose result must be in memory anyway.
+
+    One that cheap work follows is left for `gemms`, which gives that work to the last product.
+    """
     makers, readers, in_memory = body.makers(), body.readers(), storage.read_from_memory(body)
+    # A value that something else reads must be stored, so it cannot stay in the accumulator.
     private = {var: eqn for var, eqn in makers.items() if len(readers[var]) == 1 and var not in in_memory}
     replacements = []
     for last in body.eqns:
@@ -33,7 +37,7 @@ def absorb(body: Body, offers: Offers) -> Body:
             if len(dots) <= _MOST_TERMS and len(set(map(_form, dots))) == 1 and not _factors(dots[0]).b_batch:
                 factors = dict.fromkeys(var for dot in dots for var in variables(dot.invars))
                 group = Body(list(factors), last.outvars, eqns)
-                answer = offers.group(group, dots[-1], functools.partial(_summed, group, offers.backend))
+                answer = offers.group(group, dots[-1], functools.partial(_summed, group, offers))
                 replacements += [] if isinstance(answer, str) else [answer]
     return body.pruned(replacements) if replacements else body
 
@@ -55,6 +59,7 @@ def _sum_of_products(last: JaxprEqn, private: Mapping[Any, JaxprEqn]) -> list[Ja
 
 
 def _factors(dot: JaxprEqn) -> Factors:
+    """The sum reads the product as it is, so the operands never swap."""
     return Factors.of(dot, readers=())
 
 
@@ -64,14 +69,15 @@ def _form(dot: JaxprEqn) -> tuple[Any, ...]:
     return factors.transpose_b, len(factors.rows), len(factors.b_batch), *dtypes
 
 
-def _summed(group: Body, backend: str, *arrays: jax.Array) -> list[jax.Array]:
+def _summed(group: Body, offers: Offers, *arrays: jax.Array) -> list[jax.Array]:
     values: dict[Any, jax.Array] = dict(zip(group.invars, arrays, strict=True))
     dots, result = list(filter(fits_kernel, group.eqns)), type_of(group.outvars[0])
-    if reason := next(filter(None, (_factors(dot).why_not(dot) for dot in dots)), None):
-        raise Unsupported(reason)
+    for dot in dots:
+        if reason := _factors(dot).why_not(dot, offers.target.devices):
+            raise Unsupported(reason)
     terms = [Term(*_factors(dot).matrices([values[var] for var in dot.invars])) for dot in dots]
     transpose_b = _factors(dots[0]).transpose_b
-    if len({product_type(*term, transpose_b) for term in terms}) > 1:
-        raise Unsupported("its products are sharded differently")
-    op = SummedGemm(transpose_b, type_of(dots[0].outvars[0]).dtype.name, result.dtype.name, backend)
+    if len({(partitions(a), partitions(b)) for a, b in terms}) > 1:
+        raise Unsupported("its terms are sharded differently")
+    op = SummedGemm(transpose_b, type_of(dots[0].outvars[0]).dtype.name, result.dtype.name, offers.backend)
     return [op.bare(terms)[0].reshape(result.shape)]

@@ -26,10 +26,11 @@ def kept_apart(body: Body, devices: int) -> Body:
     readers, in_memory = body.readers(), storage.read_from_memory(body)
 
     def loses_by_merging(dot: JaxprEqn) -> bool:
+        """Merging saves one read of the shared operand, and a copy costs a read and a write."""
         operands = variables(dot.invars)
         for shared, own in (operands, operands[::-1]):
             copied = sum(storage.byte_size(var) for var in (own, *dot.outvars) if var in in_memory)
-            axes = [_contracted(eqn, shared) for eqn in readers[shared] if fits_kernel(eqn)]
+            axes = [_contracted(eqn, shared) for eqn in set(readers[shared]) if fits_kernel(eqn)]
             has_sibling = axes.count(_contracted(dot, shared)) > 1
             if has_sibling and _SMALL_BYTES <= storage.byte_size(shared) < 2 * copied:
                 return True

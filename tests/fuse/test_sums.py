@@ -68,6 +68,43 @@ def test_a_sum_on_a_mesh_moves_no_more_than_without_fuse(emulated, any_size_pays
     assert [call.rows for call in emulated if call.terms == 2] == rows
 
 
+def packed_mlp(x, weight):
+    gate, up = jnp.unstack(jnp.einsum("td,cdf->tcf", x, weight), axis=1)
+    return jax.nn.gelu(gate) * up
+
+
+def two_biases(x, y, bias):
+    return x + bias, y + bias
+
+
+ON_MESHES = {
+    "one K is sharded": (
+        "explicit",
+        lambda a, b, c, d: a @ b + c @ d,
+        {(32, 16): P(), (16, 64): P(), (32, 48): P(), (48, 64): P("model")},
+    ),
+    "packed": ("auto", packed_mlp, {(32, 16): P("data"), (2, 16, 64): P(None, None, "model")}),
+    "two broadcasts": ("auto", two_biases, {(32, 64): P("data"), (16, 64): P(None, "model"), (64,): P()}),
+}
+
+
+@pytest.mark.parametrize("name", ON_MESHES)
+def test_fuse_neither_moves_more_nor_reshards(emulated, any_size_pays, name):
+    kind, function, specs = ON_MESHES[name]
+    mesh = Mesh(np.array(jax.devices("cpu")).reshape(4, 2), ("data", "model"), axis_types=MESH_KINDS[kind])
+    args = [jax.device_put(normal(0, *shape), NamedSharding(mesh, spec)) for shape, spec in specs.items()]
+    with jax.set_mesh(mesh):
+        ours, plain = (Run(fn, *args) for fn in (jaxnorm.fuse(function), function))
+    assert_close(ours.results, plain.results)
+    assert sum(ours.traffic.values()) <= sum(plain.traffic.values())
+    for got, wanted in zip(*map(jax.tree.leaves, (ours.results, plain.results)), strict=True):
+        assert got.sharding.is_equivalent_to(wanted.sharding, got.ndim)
+
+
+def test_a_gemm_is_not_paired_with_the_one_that_makes_its_weight(emulated):
+    assert_same(lambda fn: fn, lambda x, w: (y := x @ w) * (x @ y), normal(0, 24, 24), normal(1, 24, 24))
+
+
 @pytest.mark.parametrize(
     ("tokens", "width", "barriers"), [(16384, 1024, 2), (16384, 256, 0), (1024, 1024, 0)]
 )

@@ -25,7 +25,7 @@ from jaxnorm.ops.gemm.op import Gemm, GemmInputs
 def paired_gemm(
     a: jax.Array, pair: Sequence[jax.Array], epilogue: Epilogue, transpose_b: bool, backend: str
 ) -> list[jax.Array]:
-    """`flex_gemm` of the concatenated pair, with `fast_math`. No transform may follow."""
+    """`flex_gemm` of the concatenated pair, with `fast_math`, on one device and after any transform."""
     acc = product_type(a, _joined_type(pair, transpose_b), transpose_b)
     graph, captured, _ = Graph.closure_converted(epilogue, acc)
     return PairedGemm(graph, transpose_b, backend, fast_math=True).bare(GemmInputs(a, pair, captured))
@@ -42,8 +42,6 @@ class PairedGemm(Gemm):
         return super().describe(types._replace(b=_joined_type(types.b, self.transpose_b)))
 
     def kernel_call(self, types: GemmInputs, on_mesh: bool) -> GemmKernelCall:
-        if on_mesh:
-            raise Unsupported("a mesh may shard the columns of the two weights")
         return PairedKernelCall(types.a, types.b, self.epilogue, self.transpose_b, self.fast_math)
 
 
@@ -53,7 +51,7 @@ class PairedKernelCall(GemmKernelCall):
     def __init__(self, a: Any, b: Sequence[Any], epilogue: Graph, transpose_b: bool, fast_math: bool) -> None:
         super().__init__(a, _joined_type(b, transpose_b), epilogue, transpose_b, fast_math, on_mesh=False)
         if self._translation.program.halves != 2:
-            raise Unsupported("the epilogue does not combine the two products")
+            raise Unsupported("the two products are so narrow that one tile holds both")
         a_buffer, self._both, *rest = self.operands
         half = Buffer(b[0].shape, b[0].dtype, (None,) * b[0].ndim)
         self.operands = [a_buffer, half, half, *rest]
