@@ -13,7 +13,7 @@ from jaxnorm.backends import choice
 from jaxnorm.core import calls, lowering, planning
 from jaxnorm.core.notes import note
 from jaxnorm.core.planning import Target
-from jaxnorm.fusion import gemms, norms, sums, unmerged
+from jaxnorm.fusion import gemms, norms, scatters, sums, unmerged
 from jaxnorm.fusion.body import Body, is_plain_call, replacement, traced, type_of, variables
 from jaxnorm.fusion.factors import without_transposes
 from jaxnorm.fusion.offers import Offers, Remark
@@ -22,7 +22,7 @@ from jaxnorm.fusion.residuals import with_forward_mode
 from jaxnorm.fusion.walk import Walk, inside_shard_map
 
 # The GEMMs go first, since a kernel that is busy multiplying has memory bandwidth to spare.
-PASSES = (sums.absorb, gemms.absorb, norms.absorb)
+PASSES = (sums.absorb, gemms.absorb, norms.absorb, scatters.widen)
 
 
 def absorbed(closed: Any, settings: Settings, target: Target) -> tuple[Body, list[Remark]]:

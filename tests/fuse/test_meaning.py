@@ -25,6 +25,17 @@ NORMS_ALONE = ["rms_norm", "fused_rms_norm_backward"]
 X, W, BIAS = normal(0, 16, 32), normal(1, 32, 64, scale=0.2), normal(2, 64)
 
 
+def test_a_small_table_s_gradient_is_summed_in_float32(emulated):
+    """In bfloat16, a sum of ones stops at 256."""
+    tokens = jnp.arange(2048) % 4
+
+    def total(table):
+        return table[tokens].astype(jnp.float32).sum()
+
+    gradients = jax.jit(jax.grad(fuse(total)))(normal(0, 4, 8))
+    assert gradients.dtype == jnp.bfloat16 and (gradients == 512).all()
+
+
 def test_a_custom_vjp_and_stop_gradient_keep_their_derivatives(emulated):
     @jax.custom_vjp
     def clipped(x):

@@ -1,0 +1,38 @@
+"""Sums a small table's gradient in float32.
+
+The gradient of an embedding adds each token's row to the table. XLA's 16-bit atomic additions are loops
+that retry when they collide, and with few rows, as in a model of bytes, they collide all the time. An
+addition in float32 is one instruction, and its sum does not stop growing after a few hundred terms.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+
+from jaxnorm.fusion.body import Body, replacement, size, traced, type_of
+from jaxnorm.fusion.offers import Offers
+
+_OPTIONS = ("dimension_numbers", "indices_are_sorted", "unique_indices", "mode")
+_UPDATES_PER_ELEMENT = 4  # With fewer, collisions are rare and the table's casts are a noticeable cost.
+
+
+def widen(body: Body, offers: Offers) -> Body:
+    crowded = [eqn for eqn in body.eqns if _is_crowded(eqn, offers.target.devices)]
+    return body.pruned(list(map(_in_float32, crowded))) if crowded else body
+
+
+def _is_crowded(eqn: JaxprEqn, devices: int) -> bool:
+    if eqn.primitive.name != "scatter-add":
+        return False
+    table, _, updates = eqn.invars
+    is_narrow = type_of(table).dtype in (jnp.bfloat16, jnp.float16)
+    return is_narrow and size(updates) >= _UPDATES_PER_ELEMENT * devices * size(table)
+
+
+def _in_float32(scatter: JaxprEqn) -> JaxprEqn:
+    def add(table: jax.Array, indices: jax.Array, updates: jax.Array) -> list[jax.Array]:
+        operands = table.astype(jnp.float32), indices, updates.astype(jnp.float32)
+        options = {name: scatter.params[name] for name in _OPTIONS}
+        return [jax.lax.scatter_add(*operands, **options).astype(table.dtype)]
+
+    return replacement(traced(add, scatter.invars, scatter), scatter.invars, scatter.outvars, scatter)
