@@ -15,7 +15,8 @@ class FoldedLlama(Llama):
         chain = functools.partial(LinearNormLinear, fold=True)
         openings = [(block.attention_norm, (block.q, block.k, block.v)) for block in self.blocks]
         openings.append((self.norm, self.head))
-        projected, x = NormLinear(*openings[0])(self.constrain(self.embed(tokens)))
+        x = self.embed(tokens).astype(self.dtype)
+        projected, x = NormLinear(*openings[0])(self.constrain(x))
         for block, following in zip(self.blocks, openings[1:], strict=True):
             attended = attention(*projected, block.head_width)
             hidden, x = chain(block.out, block.mlp_norm, SwiGLU(block.gate, block.up))(attended, x)

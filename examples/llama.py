@@ -31,14 +31,15 @@ class Llama(nnx.Module):
 
     def __init__(self, width, layers, *, dtype, rngs, constrain=lambda x: x):
         shared = {"dtype": dtype, "rngs": rngs}
-        self.constrain = constrain
-        self.embed = nnx.Embed(VOCABULARY, width, **shared)
+        self.constrain, self.dtype = constrain, dtype
+        # The embedding's gradient is a sum over many tokens, so it stays in float32.
+        self.embed = nnx.Embed(VOCABULARY, width, rngs=rngs)
         self.blocks = nnx.List(Block(width, **shared) for _ in range(layers))
         self.norm = nnx.RMSNorm(width, **shared)
         self.head = nnx.Linear(width, VOCABULARY, use_bias=False, **shared)
 
     def __call__(self, tokens):
-        x = self.embed(tokens)
+        x = self.embed(tokens).astype(self.dtype)
         for block in self.blocks:
             x = block(self.constrain(x))
         return self.head(self.norm(x)).astype(jnp.float32)
