@@ -76,7 +76,7 @@ def itemsize(matrix: Matrix) -> int:
 
 
 def _raster(call: GemmCall, tiling: Tiling) -> int:
-    """A `b` that outgrows L2 is read again for each band of rows. Taller bands gain the loss 2% to 3%."""
+    """A `b` that outgrows L2 is read again for each band of rows. Taller bands save up to 3% of the time."""
     b_bytes = 2 * call.k * call.cols * call.program.halves
     tall_band_bytes = 2 * call.k * 16 * tiling.tile_m * tiling.cluster_m
     return 16 if b_bytes > 2 * _L2_BYTES and tall_band_bytes <= _L2_BYTES / 3 else 8
