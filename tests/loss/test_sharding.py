@@ -114,3 +114,17 @@ def test_a_mesh_whose_shardings_are_hidden(persistent_cache, kind, layout):
     # The labels' columns cross too, but the stored matrix must not.
     weight = WIDTH * VOCABULARY // (4 if layout == "everything" else 1)
     assert sum(run.traffic.values()) <= 4 * weight + VOCABULARY + 2 * TOKENS * WIDTH
+
+
+@pytest.mark.parametrize("path", ["xla", "emulated"], indirect=True)
+def test_a_reduced_weight_gets_an_unreduced_gradient(path):
+    def step(arrays):
+        weight = jax.reshard(arrays.weight, P(reduced={"a"}))
+        results = both_passes(arrays._replace(weight=weight), backend=BACKENDS[path])
+        assert jax.typeof(results["weight"]).sharding.spec.unreduced == {"a"}
+        return jax.reshard(results, P())
+
+    problem, mesh = draw((BATCH, LENGTH), WIDTH, VOCABULARY), make_mesh("explicit")
+    with jax.set_mesh(mesh):
+        results = jax.jit(step)(Problem(*placed(mesh, problem, specs(P("a", None), P(None, None)))))
+    check(jax.device_get(results), problem)

@@ -145,6 +145,8 @@ def _outputs(inputs: Inputs, spec: LossSpec, wanted: tuple[str, ...], backend: s
         return only(
             (reference.forward_in_chunks if spec.recompute else reference.forward)(inputs, spec), wanted
         )
+    # The op sums the weight's gradient over the devices, so it cannot give the type that `reduced` asks for.
+    inputs = inputs._replace(weight=with_partitions(inputs.weight, partitions(inputs.weight)))
     if _gains_from_padding(inputs, spec, wanted):
         weight, bias = padded(inputs.weight, inputs.bias, spec)
         inputs = inputs._replace(weight=weight, bias=bias)
