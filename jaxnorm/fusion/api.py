@@ -1,6 +1,7 @@
 """The public `fuse`."""
 
 import functools
+import warnings
 from collections.abc import Callable, MutableMapping
 from typing import Any, ParamSpec, TypeVar, overload
 from weakref import WeakKeyDictionary
@@ -9,6 +10,7 @@ import jax
 
 from jaxnorm.backends.choice import KERNEL_BACKENDS, explaining, requested_backend, use_backend
 from jaxnorm.core import planning
+from jaxnorm.core.calls import equations
 from jaxnorm.fusion import absorb, transforms  # noqa: F401  They give regions their rules.
 from jaxnorm.fusion.body import Body, is_plain_call, replacement
 from jaxnorm.fusion.offers import Offers, Remark
@@ -21,6 +23,10 @@ Result = TypeVar("Result")
 _INSIDE_DERIVATIVE = (
     "the function differentiates inside, and norms and losses are only found inside the derivative; "
     "write jax.grad(jaxnorm.fuse(loss)), not jaxnorm.fuse(jax.grad(loss))"
+)
+_NEEDS_NEWER_JAX = (
+    "jaxnorm.fuse leaves this function as it is, because it has arrays of the type `reduced` or `unreduced`. "
+    "Fusing those safely needs JAX 0.12.1 or later."
 )
 
 
@@ -75,7 +81,13 @@ def _call(function: Callable[[], Any], backend: str, jitted: MutableMapping[Any,
         return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
 
     closed = jax.make_jaxpr(of_arrays)()
-    jaxpr = _rewritten(closed.jaxpr, backend, jitted)
+    # An older JAX takes whatever comes just before an `unreduced` type for a partial sum. If that is a
+    # kernel's finished sum, it is counted once for each device.
+    if jax.__version_info__ < (0, 12, 1) and _has_partial_sums(closed.jaxpr):
+        warnings.warn(_NEEDS_NEWER_JAX, stacklevel=3)
+        jaxpr = closed.jaxpr
+    else:
+        jaxpr = _rewritten(closed.jaxpr, backend, jitted)
     results, (leaves, tree) = iter(jax.core.eval_jaxpr(jaxpr, closed.consts)), returned
     return tree.unflatten([next(results) if leaf is None else leaf for leaf in leaves])
 
@@ -90,6 +102,13 @@ def _rewritten(jaxpr: Any, backend: str, jitted: MutableMapping[Any, dict[str, A
     if backend not in bodies:
         bodies[backend] = walk.equation(call).params["jaxpr"]
     return jaxpr.replace(eqns=[call.replace(params=call.params | {"jaxpr": bodies[backend]})])
+
+
+def _has_partial_sums(jaxpr: Any) -> bool:
+    """Whether any array is `unreduced`, or is `reduced` and so has an `unreduced` gradient."""
+    types = (atom.aval for eqn, _ in equations(jaxpr) for atom in (*eqn.invars, *eqn.outvars))
+    specs = (aval.sharding.spec for aval in types if isinstance(aval, jax.core.ShapedArray))
+    return any(spec.reduced or spec.unreduced for spec in specs)
 
 
 def _has_kernels(backend: str) -> bool:

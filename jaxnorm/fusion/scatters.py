@@ -12,7 +12,6 @@ from jax.extend.core import JaxprEqn
 from jaxnorm.fusion.body import Body, replacement, size, traced, type_of
 from jaxnorm.fusion.offers import Offers
 
-_OPTIONS = ("dimension_numbers", "indices_are_sorted", "unique_indices", "mode")
 _UPDATES_PER_ELEMENT = 4  # With fewer, collisions are rare and the table's casts are a noticeable cost.
 
 
@@ -30,9 +29,12 @@ def _is_crowded(eqn: JaxprEqn, devices: int) -> bool:
 
 
 def _in_float32(scatter: JaxprEqn) -> JaxprEqn:
+    """Every parameter but the addition itself is kept, such as the sharding of the result."""
+
     def add(table: jax.Array, indices: jax.Array, updates: jax.Array) -> list[jax.Array]:
         operands = table.astype(jnp.float32), indices, updates.astype(jnp.float32)
-        options = {name: scatter.params[name] for name in _OPTIONS}
-        return [jax.lax.scatter_add(*operands, **options).astype(table.dtype)]
+        scalar = jax.ShapeDtypeStruct((), jnp.float32)
+        params = scatter.params | {"update_jaxpr": jax.make_jaxpr(jax.lax.add)(scalar, scalar).jaxpr}
+        return [scatter.primitive.bind(*operands, **params).astype(table.dtype)]
 
     return replacement(traced(add, scatter.invars, scatter), scatter.invars, scatter.outvars, scatter)

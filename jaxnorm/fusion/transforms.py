@@ -55,7 +55,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call_jaxpr: Any, setti
     is_live = [type(cotangent) is not ad.Zero for cotangent in cotangents]
     jaxpr, is_read = partial_eval.dce_jaxpr(call_jaxpr.jaxpr, is_live)
     read = dict(compress(enumerate(operands), is_read))
-    linear = {i: operand.aval for i, operand in read.items() if ad.is_undefined_primal(operand)}
+    # An undefined primal has its cotangent's type, which is `unreduced` where its own is `reduced`.
+    linear = {i: call_jaxpr.in_avals[i] for i, operand in read.items() if ad.is_undefined_primal(operand)}
     if not linear:
         return [None] * len(operands)
 

@@ -36,6 +36,21 @@ def test_a_small_table_s_gradient_is_summed_in_float32(emulated):
     assert gradients.dtype == jnp.bfloat16 and (gradients == 512).all()
 
 
+@pytest.mark.filterwarnings("ignore:jaxnorm.fuse leaves this function")
+@pytest.mark.parametrize("spec", [P(), P(None, "model"), P(reduced={"data"})], ids=str)
+def test_a_small_table_s_gradient_on_an_explicit_mesh(emulated, spec):
+    def total(table, tokens):
+        return table.at[tokens].get(out_sharding=P("data")).astype(jnp.float32).sum()
+
+    def step(table, tokens):
+        return jax.reshard(jax.grad(fuse(total))(jax.reshard(table, spec), tokens), P())
+
+    mesh = jax.make_mesh((4, 2), ("data", "model"), (AxisType.Explicit,) * 2, devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        args = jax.device_put((np.ones((4, 8), jnp.bfloat16), np.arange(512) % 4), (P(), P("data")))
+        np.testing.assert_array_equal(jax.jit(step)(*args), 128)
+
+
 def test_a_custom_vjp_and_stop_gradient_keep_their_derivatives(emulated):
     @jax.custom_vjp
     def clipped(x):

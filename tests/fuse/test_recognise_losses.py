@@ -141,11 +141,13 @@ def test_a_head_keeps_its_out_sharding(explicit_mesh, monkeypatch, x, table):
     assert shardings == {(("data", None), "model")}
 
 
-def test_smoothing_takes_a_reduced_weight(explicit_mesh):
+def test_a_reduced_weight_keeps_its_gradient_on_each_device(explicit_mesh):
     def function(x, table, bias, labels):
         return spellings.smoothed(x @ jax.reshard(table, P(reduced={"data"})).T, labels)
 
-    assert_is_one_loss(function, *jax.device_put(arguments((2, 4)), (P("data"), P(), P(), P("data"))))
+    recognised = Recognised(function, *jax.device_put(arguments((2, 4)), (P("data"), P(), P(), P("data"))))
+    (miss,) = recognised.misses
+    assert not recognised.names and "`reduced`" in miss.reason
 
 
 @pytest.mark.parametrize("seed", range(4))

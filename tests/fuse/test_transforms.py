@@ -207,6 +207,7 @@ def test_meshes(emulated, axis_type):
         assert {call.batch * call.rows for call in emulated} >= {TOKENS[1]}
 
 
+@pytest.mark.filterwarnings("ignore:jaxnorm.fuse leaves this function")
 @pytest.mark.parametrize(
     ("x_spec", "w_spec", "out_spec"),
     [(P("model"), P(), P(None, "model")), (P(None, "model"), P("model"), P(unreduced={"model"}))],
@@ -224,3 +225,30 @@ def test_a_gemm_whose_out_sharding_the_kernel_lacks_stays_with_xla(emulated, x_s
         assert_same(lambda fn: fn, layer, *args)
         assert out_spec.unreduced or "out_sharding" in str(jaxnorm.explain(fuse(layer), *args))
     assert not emulated
+
+
+def scores(p, x):
+    """A head and its loss under `auto_axes`, which hides the weight's type from it."""
+
+    def losses(weight, x):
+        logits = (x @ weight).astype(jnp.float32)
+        return -(jax.nn.log_softmax(logits) * jax.nn.one_hot(jnp.arange(TOKENS[1]), HIDDEN)).sum(-1)
+
+    is_explicit = jax.sharding.get_abstract_mesh().explicit_axes
+    return (jax.sharding.auto_axes(losses, out_sharding=P("data")) if is_explicit else losses)(p["gate"], x)
+
+
+@pytest.mark.parametrize("fn", [block, scores])
+def test_reduced_weights_get_unreduced_gradients(emulated, recwarn, fn):
+    def step(p, x):
+        p = p | {name: jax.reshard(p[name], P(reduced={"data"})) for name in ("gate", "up", "down")}
+        results = gradient(fuse(fn))(p, x)
+        assert jax.typeof(results[1][0]["gate"]).sharding.spec.unreduced == {"data"}
+        return jax.reshard(results, P())
+
+    args = jax.device_get(arguments())
+    expected = jax.jit(gradient(fn))(*args)
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])):
+        assert_close(jax.jit(step)(*jax.device_put(args, (P(), P("data")))), expected)
+    has_warned = any("needs JAX 0.12.1" in str(warning.message) for warning in recwarn)
+    assert bool(emulated) == (not has_warned) == (jax.__version_info__ >= (0, 12, 1))

@@ -92,6 +92,8 @@ def _match(walk: SoftmaxWalk, head: Head, log: Equation) -> Match | str:
         return "it has both label smoothing and a softcap"
     if not all(can_restore(var.aval) for var in results):
         return "its result is unreduced or weakly typed"
+    if any(atom.aval.sharding.spec.reduced for atom in (*head.inputs, *head.dot.invars)):
+        return "its weight has the type `reduced`, and the kernel would sum the gradient over devices at once"
 
     operands = {name: operand for name, operand in walk.operands.items() if name in symbols}
     atoms = [*head.inputs, walk.labels.atom, *(operand.atom for operand in operands.values())]
@@ -175,8 +177,6 @@ def _mean_logit(
     x: jax.Array, weight: jax.Array, transpose_weight: bool, bias: Any, logit_scale: float, softcap: None
 ) -> jax.Array:
     """The product with the mean column. The op's own smoothing gives nothing for a label out of range."""
-    # JAX cannot differentiate the mean of an array whose type is `reduced`.
-    weight, bias = jax.tree.map(lambda array: with_partitions(array, partitions(array)), (weight, bias))
     column = weight.mean(0 if transpose_weight else 1, dtype=jnp.float32)
     column = with_partitions(column, partitions(x)[-1:], jax.typeof(x).sharding.mesh)
     mean = (x.astype(jnp.float32) * lax.expand_dims(column, range(x.ndim - 1))).sum(-1)
