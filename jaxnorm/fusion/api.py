@@ -81,24 +81,24 @@ def _call(function: Callable[[], Any], backend: str, jitted: MutableMapping[Any,
         return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
 
     closed = jax.make_jaxpr(of_arrays)()
-    # An older JAX takes whatever comes just before an `unreduced` type for a partial sum. If that is a
-    # kernel's finished sum, it is counted once for each device.
-    if jax.__version_info__ < (0, 12, 1) and _has_partial_sums(closed.jaxpr):
-        warnings.warn(_NEEDS_NEWER_JAX, stacklevel=3)
-        jaxpr = closed.jaxpr
-    else:
-        jaxpr = _rewritten(closed.jaxpr, backend, jitted)
+    jaxpr = _rewritten(closed.jaxpr, backend, jitted)
     results, (leaves, tree) = iter(jax.core.eval_jaxpr(jaxpr, closed.consts)), returned
     return tree.unflatten([next(results) if leaf is None else leaf for leaf in leaves])
 
 
 def _rewritten(jaxpr: Any, backend: str, jitted: MutableMapping[Any, dict[str, Any]]) -> Any:
     """A function that is jitted stays so. `jitted` keeps its new body, so that it compiles only once."""
+    is_jitted = [eqn.primitive.name for eqn in jaxpr.eqns] == ["jit"]
+    bodies = jitted.setdefault(jaxpr.eqns[0].params["jaxpr"], {}) if is_jitted else {}
+    # An older JAX takes whatever comes just before an `unreduced` type for a partial sum. If that is a
+    # kernel's finished sum, it is counted once for each device. A kept body has passed this check already.
+    if backend not in bodies and jax.__version_info__ < (0, 12, 1) and _has_partial_sums(jaxpr):
+        warnings.warn(_NEEDS_NEWER_JAX, stacklevel=4)
+        return jaxpr
     walk = Walk(backend, functools.partial(_recognised, backend=backend))
-    if [eqn.primitive.name for eqn in jaxpr.eqns] != ["jit"]:
+    if not is_jitted:
         return walk.jaxpr(jaxpr)
     (call,) = jaxpr.eqns
-    bodies = jitted.setdefault(call.params["jaxpr"], {})
     if backend not in bodies:
         bodies[backend] = walk.equation(call).params["jaxpr"]
     return jaxpr.replace(eqns=[call.replace(params=call.params | {"jaxpr": bodies[backend]})])
