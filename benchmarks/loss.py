@@ -11,6 +11,8 @@ from benchmarks.case import Case, Contender, Integers, Random
 # (tokens, D, V) of Qwen3-0.6B, Gemma3-1B, Llama-1B and Llama-8B. The weight is a (V, D) table.
 SHAPES = [(16384, 1024, 151936), (16384, 1152, 262144), (8192, 2048, 128256), (8192, 4096, 128256)]
 GPT2 = (16384, 768, 50257)
+# On either side of the sizes from which `fuse` takes the loss. The weight is (D, V), the slower layout.
+SMALL_SHAPES = [(16384, 1024, 256), (8192, 1024, 8192), (8192, 768, 32000), (32768, 4096, 32000)]
 CHUNKS = 8
 
 
@@ -93,6 +95,13 @@ def _untied(shape):
     return Case(_named("gradients, (D, V) weight", shape), _inputs(*shape, False), contenders, scratch=True)
 
 
+def _small(shape):
+    """By the wall clock, since the host waits for the forward GEMM."""
+    losses = [("jaxnorm", ours), ("xla", one_hot), ("xla", indexed)]
+    contenders = [_step(name, loss, transpose_weight=False) for name, loss in losses]
+    return Case(_named("small head, wall", shape), _inputs(*shape, False), contenders, clock="wall")
+
+
 def _alone(shape):
     contenders = [Contender("bare", _logits, takes=2), Contender("jaxnorm", ours), Contender("xla", indexed)]
     return Case(_named("loss alone", shape), _inputs(*shape), contenders, scratch=True)
@@ -103,4 +112,5 @@ def suite():
         *map(_with_gradients, (*SHAPES, GPT2)),
         *map(_untied, (SHAPES[0], SHAPES[-1])),
         *map(_alone, SHAPES),
+        *map(_small, SMALL_SHAPES),
     ]

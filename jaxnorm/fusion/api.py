@@ -11,7 +11,7 @@ import jax
 from jaxnorm.backends.choice import KERNEL_BACKENDS, explaining, requested_backend, use_backend
 from jaxnorm.core import planning
 from jaxnorm.core.calls import equations
-from jaxnorm.fusion import absorb, transforms  # noqa: F401  They give regions their rules.
+from jaxnorm.fusion import absorb, small, transforms  # noqa: F401  Two of them only register rules.
 from jaxnorm.fusion.body import Body, is_plain_call, replacement
 from jaxnorm.fusion.offers import Offers, Remark
 from jaxnorm.fusion.recognise import recognise
@@ -124,8 +124,9 @@ def _recognised(body: Body, backend: str) -> tuple[Body, list[Remark]]:
         like = body.eqns[match.position].replace(source_info=match.source_info)
         with use_backend(backend):
             answer = offers.trace(match.compute, match.invars, match.outvars, like)
-        if isinstance(answer, str):
-            offers.remarks.append(Remark(match.name, match.invars[0].aval, answer, match.source_info))
+        reason = answer if isinstance(answer, str) else small.why_not_loss(answer.jaxpr, offers)
+        if reason:
+            offers.remarks.append(Remark(match.name, match.invars[0].aval, reason, match.source_info))
         else:
             replacements.append(replacement(answer, match.invars, match.outvars, like))
     by_source = {id(eqn.source_info): eqn for eqn in body.eqns}

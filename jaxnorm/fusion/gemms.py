@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jaxnorm.compiler.layout import Unsupported
-from jaxnorm.fusion import norms, storage
+from jaxnorm.fusion import norms, small, storage
 from jaxnorm.fusion.body import Body, evaluate, has_types, type_of, variables
 from jaxnorm.fusion.constraints import is_constraint
 from jaxnorm.fusion.factors import Factors, fits_kernel, is_gemm, why_not_kernel
@@ -18,7 +18,6 @@ from jaxnorm.fusion.offers import Offers, Remark
 from jaxnorm.ops.gemm.api import flex_gemm
 from jaxnorm.ops.gemm.paired import paired_gemm
 
-_DECODE_ROWS = 256
 # A head of 256 needs a tile whose epilogue cannot hide behind the main loop. In Gemma's layers that doubled
 # the GEMM's time, which is more than the norm and RoPE take as a kernel of their own.
 _WIDEST_HEAD = 128
@@ -50,9 +49,11 @@ def absorb(body: Body, offers: Offers) -> Body:
     for dot in filter(is_gemm, body.eqns):
         factors = Factors.of(dot, grouping.readers_of(dot.outvars[0]))
         siblings = [eqn for eqn in grouping.readers_of(factors.a(dot)) if is_gemm(eqn) and eqn is not dot]
-        reason = why_not_kernel(dot) or factors.why_not(dot, offers.target.devices)
-        if not reason and offers.backend == "auto" and siblings and factors.row_count(dot) <= _DECODE_ROWS:
-            reason = "with so few rows XLA is faster, by merging the GEMMs that share an input"
+        reason = (
+            why_not_kernel(dot)
+            or factors.why_not(dot, offers.target.devices)
+            or small.why_not_gemm(dot, factors.row_count(dot), bool(siblings), offers)
+        )
         partners = [eqn for eqn in siblings if eqn in left and _can_pair(eqn, dot, factors, offers)]
         answer = reason or _offer(dot, partners, factors, grouping, offers)
         if isinstance(answer, str):

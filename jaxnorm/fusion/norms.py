@@ -8,27 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from jaxnorm.backends.choice import KERNEL_BACKENDS
 from jaxnorm.core.op import op_p
-from jaxnorm.fusion import storage
-from jaxnorm.fusion.body import (
-    Body,
-    bind,
-    evaluate,
-    is_plain_call,
-    is_sum,
-    replacement,
-    size,
-    traced,
-    type_of,
-)
+from jaxnorm.fusion import small, storage
+from jaxnorm.fusion.body import Body, bind, evaluate, is_plain_call, is_sum, replacement, traced, type_of
 from jaxnorm.fusion.constraints import is_constraint
 from jaxnorm.fusion.groups import Grouping, Reach
 from jaxnorm.fusion.offers import Function, Offers, Remark
 from jaxnorm.ops.forms.row_op import map_rows
 from jaxnorm.ops.norm.op import Norm, NormBackward
 
-_DECODE_SIZE = 2**20  # elements, such as 256 tokens of width 4096
 _REGROUPINGS = storage.REGROUPINGS | (storage.VIEWS - {"transpose"}) | {"pad"}
 
 
@@ -54,8 +42,7 @@ def bind_reference(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
 
 
 def absorb(body: Body, offers: Offers) -> Body:
-    if offers.backend == "auto" and offers.target.platform in KERNEL_BACKENDS["cuda"].platforms:
-        body = _without_small_norms(body, offers)
+    body = _without_small_norms(body, offers)
     grouping = Grouping(body, lambda eqn: is_norm(eqn) and is_plain(eqn), _is_recomputable)
     replacements = []
     for norm in grouping.anchors():
@@ -73,26 +60,15 @@ def absorb(body: Body, offers: Offers) -> Body:
 
 
 def _without_small_norms(body: Body, offers: Offers) -> Body:
-    """Hands the norms of a decode step back to XLA.
-
-    At that size each kernel costs its launch alone. XLA needs fewer kernels, since it can merge a norm with
-    the slices of a merged GEMM, with the sum over a split K, and with the update of a cache.
-    """
+    """Writes out in plain JAX the norms that are too small for a kernel."""
     replacements = []
-    for eqn in filter(is_forward_norm, body.eqns):
+    for eqn in filter(is_norm, body.eqns):
         op, x = eqn.params["op"], eqn.invars[0]
-        is_known = all(isinstance(extent, int) for extent in type_of(x).shape)
-        if (
-            op.backend == "auto"
-            and not op.statistics
-            and is_plain(eqn)
-            and is_known
-            and size(x) <= _DECODE_SIZE
-        ):
+        if op.backend == "auto" and is_plain(eqn) and (reason := small.why_not_norm(eqn, offers)):
             closed = traced(lambda *arrays, eqn=eqn: bind_reference(eqn, arrays), eqn.invars, eqn)
             replacements.append(replacement(closed, eqn.invars, eqn.outvars, eqn))
-            reason = "it is so small that XLA is faster, by merging it with its neighbours"
-            offers.remarks.append(Remark(op.spec.name, x.aval, reason, eqn.source_info))
+            name = op.spec.name + ("" if is_forward_norm(eqn) else "_backward")
+            offers.remarks.append(Remark(name, x.aval, reason, eqn.source_info))
     return body.pruned(replacements).inlined(is_plain_call) if replacements else body
 
 

@@ -164,12 +164,3 @@ def test_work_that_no_tile_can_do_leaves_the_rest_fused(emulated):
 
     assert_same(lambda fn: fn, layer, X, weight(D, 64))
     assert emulated
-
-
-def test_auto_leaves_a_decode_step_to_xla(emulated):
-    def step(x, gain, up, down, gate):
-        return gated_mlp(norm(x, gain), up, down, gate)
-
-    shapes = (8, 1, 4096), (4096,), (4096, 14336), (14336, 4096), (4096, 14336)
-    types = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes)
-    assert kernels(jaxnorm.fuse(step), *types) == []

@@ -10,6 +10,7 @@ import jaxnorm
 from jaxnorm.backends import choice
 from jaxnorm.backends.cuda import device
 from jaxnorm.backends.cuda.gemm import backend
+from jaxnorm.fusion import small
 from tests.support import emulated_gemm, emulated_norm, emulated_rows, opaque
 
 
@@ -44,6 +45,7 @@ def persistent_cache(tmp_path):
 def any_size_pays(monkeypatch):
     """The cost model never declines, so that "auto" takes the GEMM kernel at a test's sizes."""
     monkeypatch.setattr(backend, "why_slower", lambda call: None)
+    monkeypatch.setattr(small, "_applies", lambda offers, arrays: False)
 
 
 @pytest.fixture

@@ -1,0 +1,60 @@
+"""The work that `"auto"` leaves to XLA because it is too small to pay for a kernel.
+
+A step of such work is as fast as the host can launch it, and the host takes longer over a custom call than
+over one of XLA's own kernels. The GEMM's cost model cannot see that, since it weighs one call on the device.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn
+
+from jaxnorm.backends.choice import KERNEL_BACKENDS
+from jaxnorm.core.calls import equations
+from jaxnorm.core.op import op_p
+from jaxnorm.fusion.body import size, type_of
+from jaxnorm.fusion.offers import Offers
+from jaxnorm.ops.loss.op import Loss
+
+_NORM_ELEMENTS = 2**20  # such as 256 tokens of width 4096
+_GEMM_ELEMENTS = 2**21  # of both factors and the product
+_DECODE_ROWS = 256
+# The loss saves passes over the logits. It costs about as much as those passes over this many logits for
+# each element of x, which it gathers and scales, and this many more for a sort and a wait by the host.
+_LOGITS_PER_ELEMENT, _FIXED_LOGITS = 6, 2**27
+
+
+def why_not_norm(norm: JaxprEqn, offers: Offers) -> str | None:
+    """XLA can merge a norm with a merged GEMM's slices, a sum over a split K, and a cache's update."""
+    if _applies(offers, norm.invars[:1]) and size(norm.invars[0]) <= _NORM_ELEMENTS:
+        return "it is so small that XLA is faster, by merging it with its neighbours"
+    return None
+
+
+def why_not_gemm(dot: JaxprEqn, rows: int, shares_input: bool, offers: Offers) -> str | None:
+    arrays = [*dot.invars, *dot.outvars]
+    if not _applies(offers, arrays):
+        return None
+    if shares_input and rows <= _DECODE_ROWS:
+        return "with so few rows XLA is faster, by merging the GEMMs that share an input"
+    if sum(map(size, arrays)) <= _GEMM_ELEMENTS:
+        return "it is so small that XLA is faster, since its own kernels are quicker to launch"
+    return None
+
+
+def why_not_loss(jaxpr: Any, offers: Offers) -> str | None:
+    """`jaxpr` is what would replace the user's code, and need not hold a loss."""
+    for eqn, _ in equations(jaxpr):
+        if eqn.primitive is op_p and isinstance(op := eqn.params["op"], Loss):
+            inputs = eqn.params["binding"].tree.unflatten(eqn.invars)
+            if _applies(offers, [inputs.x, inputs.weight]):
+                spare = size(inputs.labels) * op.spec.vocabulary - _LOGITS_PER_ELEMENT * size(inputs.x)
+                if spare < _FIXED_LOGITS * offers.target.devices:
+                    return "it has so few logits that XLA is faster"
+    return None
+
+
+def _applies(offers: Offers, arrays: Sequence[Any]) -> bool:
+    is_gpu = offers.target.platform in KERNEL_BACKENDS["cuda"].platforms
+    is_known = all(isinstance(extent, int) for array in arrays for extent in type_of(array).shape)
+    return offers.backend == "auto" and is_gpu and is_known
