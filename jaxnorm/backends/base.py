@@ -1,14 +1,24 @@
 """What a kernel back end offers."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import jax
 
-from jaxnorm.spec.fp8 import Fp8
-from jaxnorm.spec.gemm import GemmCall
-from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, ForwardOutputs, NormSpec, Rows
-from jaxnorm.spec.row_program import RowProgram
+if TYPE_CHECKING:  # Loading these would double the time of `import jaxnorm`.
+    from jaxnorm.spec.fp8 import Fp8
+    from jaxnorm.spec.gemm import GemmCall
+    from jaxnorm.spec.norm import (
+        BackwardInputs,
+        BackwardOutputs,
+        ForwardInputs,
+        ForwardOutputs,
+        NormSpec,
+        Rows,
+    )
+    from jaxnorm.spec.row_program import RowProgram
 
 Type = jax.ShapeDtypeStruct
 
