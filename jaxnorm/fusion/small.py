@@ -19,9 +19,10 @@ from jaxnorm.ops.loss.op import Loss
 _NORM_ELEMENTS = 2**20  # such as 256 tokens of width 4096
 _GEMM_ELEMENTS = 2**21  # of both factors and the product
 _DECODE_ROWS = 256
-# The loss saves passes over the logits. It costs about as much as those passes over this many logits for
-# each element of x, which it gathers and scales, and this many more for a sort and a wait by the host.
-_LOGITS_PER_ELEMENT, _FIXED_LOGITS = 6, 2**27
+# The loss saves XLA's passes over the logits, so its own costs are counted in logits. They were fitted to
+# the small heads of the `loss` benchmark suite on an H200.
+_FIXED_LOGITS = 2**27  # for sorting the labels, and for the host's wait
+_LOGITS_PER_ELEMENT = 12  # of x, which is gathered and scaled
 
 
 def why_not_norm(norm: JaxprEqn, offers: Offers) -> str | None:
@@ -47,10 +48,11 @@ def why_not_loss(jaxpr: Any, offers: Offers) -> str | None:
     for eqn, _ in equations(jaxpr):
         if eqn.primitive is op_p and isinstance(op := eqn.params["op"], Loss):
             inputs = eqn.params["binding"].tree.unflatten(eqn.invars)
-            if _applies(offers, [inputs.x, inputs.weight]):
-                spare = size(inputs.labels) * op.spec.vocabulary - _LOGITS_PER_ELEMENT * size(inputs.x)
-                if spare < _FIXED_LOGITS * offers.target.devices:
-                    return "it has so few logits that XLA is faster"
+            cost = _FIXED_LOGITS * offers.target.devices + _LOGITS_PER_ELEMENT * size(inputs.x)
+            if not op.spec.transpose_weight:  # The labels' terms then take a pass over the weight's gradient.
+                cost += size(inputs.weight)
+            if _applies(offers, eqn.invars) and size(inputs.labels) * op.spec.vocabulary < cost:
+                return "it has so few logits that XLA is faster"
     return None
 
 

@@ -51,8 +51,11 @@ def test_what_is_left_to_xla_has_the_same_gradients(emulated, layers):
     ("tokens", "width", "vocabulary", "is_fused"),
     [
         (16384, 1024, 151936, True),
-        (8192, 4096, 128256, True),
-        (8192, 768, 50257, True),
+        (16384, 4096, 128256, True),
+        (8192, 768, 32000, True),
+        (4096, 4096, 128256, False),
+        (32768, 4096, 32000, False),
+        (8192, 1024, 8192, False),
         (128, 1024, 151936, False),
         (2**20, 1024, 256, False),
     ],
