@@ -74,7 +74,8 @@ def linear_cross_entropy(
     """Each token's softmax cross-entropy, in float32, from a language model's last hidden state.
 
     The logits are `z = (x @ weight + bias) * logit_scale` in float32, then `softcap * tanh(z / softcap)`.
-    The loss and both gradients take three GEMMs, and no pass over the logits.
+    The loss and both gradients take three GEMMs, and no pass over the logits. That pays with a large
+    vocabulary: on a small head, plain JAX is faster.
 
     Args:
         x: Of shape `(..., D)`.
