@@ -11,10 +11,11 @@ import jax
 from jaxnorm.backends.choice import KERNEL_BACKENDS, explaining, requested_backend, use_backend
 from jaxnorm.core import planning
 from jaxnorm.core.calls import equations
-from jaxnorm.fusion import absorb, small, transforms  # noqa: F401  Two of them only register rules.
+from jaxnorm.fusion import absorb, transforms  # noqa: F401  They give regions their rules.
 from jaxnorm.fusion.body import Body, is_plain_call, replacement
 from jaxnorm.fusion.offers import Offers, Remark
 from jaxnorm.fusion.recognise import recognise
+from jaxnorm.fusion.small import why_not_loss
 from jaxnorm.fusion.walk import Walk
 
 Parameters = ParamSpec("Parameters")
@@ -124,7 +125,7 @@ def _recognised(body: Body, backend: str) -> tuple[Body, list[Remark]]:
         like = body.eqns[match.position].replace(source_info=match.source_info)
         with use_backend(backend):
             answer = offers.trace(match.compute, match.invars, match.outvars, like)
-        reason = answer if isinstance(answer, str) else small.why_not_loss(answer.jaxpr, offers)
+        reason = answer if isinstance(answer, str) else why_not_loss(answer.jaxpr, offers)
         if reason:
             offers.remarks.append(Remark(match.name, match.invars[0].aval, reason, match.source_info))
         else:

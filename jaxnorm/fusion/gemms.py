@@ -52,7 +52,8 @@ def absorb(body: Body, offers: Offers) -> Body:
         reason = (
             why_not_kernel(dot)
             or factors.why_not(dot, offers.target.devices)
-            or small.why_not_gemm(dot, factors.row_count(dot), bool(siblings), offers)
+            or (small.why_not_shared_input(dot, factors.row_count(dot), offers) if siblings else None)
+            or small.why_not_gemm(dot, offers)
         )
         partners = [eqn for eqn in siblings if eqn in left and _can_pair(eqn, dot, factors, offers)]
         answer = reason or _offer(dot, partners, factors, grouping, offers)

@@ -67,8 +67,7 @@ def _without_small_norms(body: Body, offers: Offers) -> Body:
         if op.backend == "auto" and is_plain(eqn) and (reason := small.why_not_norm(eqn, offers)):
             closed = traced(lambda *arrays, eqn=eqn: bind_reference(eqn, arrays), eqn.invars, eqn)
             replacements.append(replacement(closed, eqn.invars, eqn.outvars, eqn))
-            name = op.spec.name + ("" if is_forward_norm(eqn) else "_backward")
-            offers.remarks.append(Remark(name, x.aval, reason, eqn.source_info))
+            offers.remarks.append(Remark(_name(eqn), x.aval, reason, eqn.source_info))
     return body.pruned(replacements).inlined(is_plain_call) if replacements else body
 
 
@@ -101,12 +100,12 @@ def _reaches(norm: JaxprEqn) -> list[Reach]:
 
 def _as_row_program(group: Body, norm: JaxprEqn, backend: str) -> Function | None:
     """Any other group runs on the kernel that takes a program. Its first operand tells it what a row is."""
-    op, shape = norm.params["op"], type_of(norm.invars[0]).shape
+    shape = type_of(norm.invars[0]).shape
     first = next((var for var in group.invars if type_of(var).shape == shape), None)
     if first is None:
         return None
     order = [first, *(var for var in group.invars if var is not first)]
-    name = f"fused_{op.spec.name}" + ("" if is_forward_norm(norm) else "_backward")
+    name = f"fused_{_name(norm)}"
 
     def of_rows(*arrays: jax.Array) -> list[jax.Array]:
         return evaluate(group, dict(zip(order, arrays, strict=True)), bind_reference)
@@ -163,6 +162,10 @@ def _with_cotangent(group: Body, norm: JaxprEqn) -> Function | None:
 
 def _is_recomputable(eqn: JaxprEqn) -> bool:
     return storage.is_recomputable_in_kernel(eqn) and eqn.primitive.name not in ("reshape", "squeeze")
+
+
+def _name(norm: JaxprEqn) -> str:
+    return norm.params["op"].spec.name + ("" if is_forward_norm(norm) else "_backward")
 
 
 def _inputs(norm: JaxprEqn, leaves: Sequence[Any]) -> Any:

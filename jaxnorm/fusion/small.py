@@ -32,13 +32,15 @@ def why_not_norm(norm: JaxprEqn, offers: Offers) -> str | None:
     return None
 
 
-def why_not_gemm(dot: JaxprEqn, rows: int, shares_input: bool, offers: Offers) -> str | None:
-    arrays = [*dot.invars, *dot.outvars]
-    if not _applies(offers, arrays):
-        return None
-    if shares_input and rows <= _DECODE_ROWS:
+def why_not_shared_input(dot: JaxprEqn, rows: int, offers: Offers) -> str | None:
+    """For a GEMM whose input another GEMM reads too."""
+    if _applies(offers, dot.invars) and rows <= _DECODE_ROWS:
         return "with so few rows XLA is faster, by merging the GEMMs that share an input"
-    if sum(map(size, arrays)) <= _GEMM_ELEMENTS:
+    return None
+
+
+def why_not_gemm(dot: JaxprEqn, offers: Offers) -> str | None:
+    if _applies(offers, dot.invars) and sum(map(size, (*dot.invars, *dot.outvars))) <= _GEMM_ELEMENTS:
         return "it is so small that XLA is faster, since its own kernels are quicker to launch"
     return None
 

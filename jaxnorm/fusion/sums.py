@@ -34,7 +34,7 @@ def absorb(body: Body, offers: Offers) -> Body:
     for last in body.eqns:
         if is_sum(last) and last.outvars[0] in in_memory and (eqns := _sum_of_products(last, private)):
             dots = list(filter(fits_kernel, eqns))
-            if all(small.why_not_gemm(dot, _factors(dot).row_count(dot), False, offers) for dot in dots):
+            if all(small.why_not_gemm(dot, offers) for dot in dots):
                 continue
             if len(dots) <= _MOST_TERMS and len(set(map(_form, dots))) == 1 and not _factors(dots[0]).b_batch:
                 factors = dict.fromkeys(var for dot in dots for var in variables(dot.invars))
