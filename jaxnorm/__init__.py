@@ -3,10 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxnorm.backends.base import BackendError
 from jaxnorm.backends.cache import cache_info
 from jaxnorm.backends.choice import use_backend
 from jaxnorm.backends.export import export_checks, register_kernels
+from jaxnorm.core import contexts as _contexts  # noqa: F401 (they must exist before any trace)
+from jaxnorm.errors import BackendError
 from jaxnorm.spec.fp8 import Fp8
 
 if TYPE_CHECKING:

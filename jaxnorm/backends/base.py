@@ -23,10 +23,6 @@ if TYPE_CHECKING:  # Loading these would double the time of `import jaxnorm`.
 Type = jax.ShapeDtypeStruct
 
 
-class BackendError(RuntimeError):
-    """A back end that was asked for by name cannot serve the call."""
-
-
 class Backend(Protocol):
     """`forward` and `backward` are traced while lowering, on operands arranged as `Rows` describes.
 

@@ -10,8 +10,8 @@ from typing import NamedTuple, TypeVar
 
 import jax
 
-from jaxnorm.backends.base import Backend, BackendError
-from jaxnorm.compiler.layout import Unsupported
+from jaxnorm.backends.base import Backend
+from jaxnorm.errors import BackendError, Unsupported
 
 Found = TypeVar("Found")
 
@@ -28,11 +28,8 @@ KERNEL_BACKENDS = {
     "ascend-emulator": Registration("jaxnorm.backends.ascend.emulator:BACKEND", ("cpu",), automatic=False),
 }
 
-# Unlike plain variables, these are part of jit's cache key. JAX wants them made before anything is traced.
+# Unlike a plain variable, this is part of jit's cache key. JAX wants it made before anything is traced.
 _ambient = jax.make_user_context(default_value=None)
-explaining = jax.make_user_context(default_value=None)
-# One `custom_vjp` inside another's rules would rule out forward over reverse mode.
-inside_derivative = jax.make_user_context(default_value=False)
 
 
 class Choice(NamedTuple):

@@ -3,7 +3,7 @@
 import jax
 
 from jaxnorm.backends import choice
-from jaxnorm.backends.base import BackendError
+from jaxnorm.errors import BackendError
 
 _TARGETS = {"cuda": "jaxnorm_cuda", "ascend": "jaxnorm_ascend"}
 

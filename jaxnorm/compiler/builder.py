@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxnorm.compiler.graph import Operation
-from jaxnorm.compiler.layout import Unsupported
+from jaxnorm.errors import Unsupported
 from jaxnorm.spec.program import HALF_TYPES, Bits, Step
 
 _FP8_TYPES = ("float8_e4m3fn", "float8_e5m2")

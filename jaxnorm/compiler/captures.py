@@ -14,7 +14,8 @@ import numpy as np
 from jaxnorm.compiler import layout as layouts
 from jaxnorm.compiler.builder import Builder, is_pointwise, widened
 from jaxnorm.compiler.graph import Operation, Value
-from jaxnorm.compiler.layout import Frame, Layout, Unsupported
+from jaxnorm.compiler.layout import Frame, Layout
+from jaxnorm.errors import Unsupported
 from jaxnorm.spec.program import period
 
 

@@ -16,11 +16,8 @@ from typing import NamedTuple
 import jax
 from jax import lax
 
+from jaxnorm.errors import Unsupported
 from jaxnorm.spec.program import Bits
-
-
-class Unsupported(Exception):
-    """A kernel cannot do this. The message says why, and what it can do."""
 
 
 class Mode(NamedTuple):

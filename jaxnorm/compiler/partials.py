@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from jaxnorm.compiler import layout as layouts
 from jaxnorm.compiler.graph import Graph, Value
-from jaxnorm.compiler.layout import Frame, Layout, Mode, Unsupported
+from jaxnorm.compiler.layout import Frame, Layout, Mode
+from jaxnorm.errors import Unsupported
 from jaxnorm.sharding import shard_counts
 from jaxnorm.spec.program import Bits
 

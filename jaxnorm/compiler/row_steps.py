@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxnorm.compiler.builder import Builder, is_pointwise, widened
 from jaxnorm.compiler.graph import Operation, Value
-from jaxnorm.compiler.layout import Unsupported
+from jaxnorm.errors import Unsupported
 from jaxnorm.spec.program import Bits
 from jaxnorm.spec.row_program import RowType
 

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jaxnorm.compiler.graph import Graph, Operation, Value
-from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.compiler.row_steps import (
     COLUMN,
     PAIR,
@@ -22,6 +21,7 @@ from jaxnorm.compiler.row_steps import (
     dealt,
     long_axes,
 )
+from jaxnorm.errors import Unsupported
 from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.program import Step
 from jaxnorm.spec.row_program import RowProgram, Store

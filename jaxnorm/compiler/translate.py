@@ -17,9 +17,10 @@ from jaxnorm.compiler import layout as layouts
 from jaxnorm.compiler.builder import Builder, is_pointwise, widened
 from jaxnorm.compiler.captures import Captures, Placed, keeps_order
 from jaxnorm.compiler.graph import Graph, Operation, Value
-from jaxnorm.compiler.layout import Frame, Layout, Mode, Unsupported
+from jaxnorm.compiler.layout import Frame, Layout, Mode
 from jaxnorm.compiler.partials import Partials, remaining_axes
 from jaxnorm.compiler.product import product_dtype
+from jaxnorm.errors import Unsupported
 from jaxnorm.spec.program import Bits, Matrix, Program
 
 MAX_GROUP_ROWS, MAX_GROUP_COLS = 128, 256

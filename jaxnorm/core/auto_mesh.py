@@ -13,7 +13,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,12 +25,10 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxnorm.backends import cache, choice
 from jaxnorm.backends.choice import Choice
-from jaxnorm.compiler.layout import Unsupported
-from jaxnorm.core.kernel_call import NO_MESH, Buffer, KernelCall, Launch, Split, per_shard
+from jaxnorm.core.contexts import explaining
+from jaxnorm.core.kernel_call import NO_MESH, Buffer, KernelCall, Launch, Plannable, Split, per_shard
 from jaxnorm.core.reshaped import Reshaped
-
-if TYPE_CHECKING:
-    from jaxnorm.core.op import Op
+from jaxnorm.errors import Unsupported
 
 logger = logging.getLogger("jaxnorm")
 
@@ -76,12 +74,12 @@ class Decision:
     """
 
     def __init__(
-        self, op: "Op", call: KernelCall, planned: Choice, mesh: AbstractMesh, site: str | None
+        self, op: Plannable, call: KernelCall, planned: Choice, mesh: AbstractMesh, site: str | None
     ) -> None:
         self._call, self._planned, self._sizes = call, planned, mesh.axis_sizes
         self._backend = None if planned.name == "reference" else choice.load(planned.name)
-        self._automatic, self._portable = op.backend == "auto", op.portable
-        self._site, self._inquiry = site, choice.explaining.value
+        self._automatic, self._has_shard_reference = op.backend == "auto", op.has_shard_reference
+        self._site, self._inquiry = site, explaining.value
         self._operands = list(map(Reshaped, call.operands))
         self._outer = [operand.outer for operand in self._operands]
         # The results' types are fixed before the split is known, so each is wide enough for any.
@@ -178,7 +176,7 @@ class Decision:
         except Unsupported as error:
             if not self._automatic:
                 return chosen, {}, per_shard(call, backend, {}, sizes, 1, False)
-            if split is None or not self._portable:
+            if split is None or not self._has_shard_reference:
                 raise
             return Choice("reference", str(error)), split, per_shard(call, None, split, sizes, 1, True)
 

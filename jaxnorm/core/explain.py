@@ -11,9 +11,10 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
-from jaxnorm.backends.choice import Choice, explaining
+from jaxnorm.backends.choice import Choice
 from jaxnorm.core import auto_mesh
 from jaxnorm.core.calls import PlannedCall, equations, plan_all, without_dead_code
+from jaxnorm.core.contexts import explaining
 from jaxnorm.core.kernel_call import NO_MESH
 from jaxnorm.core.planning import Target
 
@@ -84,8 +85,8 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None, **k
     leaves, tree = jax.tree.flatten((args, kwargs))
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, _ARRAYS)}
 
-    def of_arrays(given: dict[int, Any]) -> list[jax.Array]:
-        args, kwargs = jax.tree.unflatten(tree, [given.get(i, leaf) for i, leaf in enumerate(leaves)])
+    def of_arrays(tracers: dict[int, Any]) -> list[jax.Array]:
+        args, kwargs = jax.tree.unflatten(tree, [tracers.get(i, leaf) for i, leaf in enumerate(leaves)])
         # The arguments count as results, since a Flax NNX training step changes them in place.
         results = jax.tree.leaves((fn(*args, **kwargs), args, kwargs))
         return [leaf for leaf in results if isinstance(leaf, jax.core.Tracer)]

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -74,13 +74,26 @@ class KernelCall(ABC):
         """XLA's work after it: from the kernel's results to the op's."""
         return results
 
-    def portable(self, shard: Shard) -> Launch:
-        """For a portable op, what one shard runs where no kernel serves it."""
+    def shard_reference(self, shard: Shard) -> Launch:
+        """What one shard runs where no kernel serves it, if the op `has_shard_reference`."""
         raise NotImplementedError
 
     @abstractmethod
     def local(self, backend: Backend, shard: Shard) -> Launch:
         """The kernel for one shard, or `Unsupported` with the reason. Only tracing it compiles anything."""
+
+
+class Plannable(ABC):
+    """What planning and lowering need of an op."""
+
+    backend: str  # the name that was asked for
+    why_no_kernel: str | None = None  # set by an op that never has one
+    # Whether its kernel call has a form in plain JAX, which runs on each shard where no kernel does.
+    has_shard_reference: ClassVar[bool] = False
+
+    @abstractmethod
+    def kernel_call(self, types: Any, on_mesh: bool) -> KernelCall:
+        """How inputs of these types reach a kernel. Raises `Unsupported` if no back end can take them."""
 
 
 def per_shard(
@@ -103,7 +116,7 @@ def per_shard(
 
     results = [shard(result.widened(split)) for result in call.results]
     own = Shard(list(map(shard, call.operands)), results, split, devices, automatic)
-    launch = call.portable(own) if backend is None else call.local(backend, own)
+    launch = call.shard_reference(own) if backend is None else call.local(backend, own)
 
     def run(*shards: jax.Array) -> list[jax.Array]:
         return [

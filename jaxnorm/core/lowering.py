@@ -2,25 +2,22 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 from jax.core import ShapedArray
 from jax.extend.mlir import lower_with_sharding_in_types
 from jax.interpreters import mlir
 
-from jaxnorm.backends.choice import explaining
 from jaxnorm.core import auto_mesh, planning
-from jaxnorm.core.kernel_call import NO_MESH
-
-if TYPE_CHECKING:
-    from jaxnorm.core.op import Op
+from jaxnorm.core.contexts import explaining
+from jaxnorm.core.kernel_call import NO_MESH, Plannable
 
 
 def lower(
     ctx: mlir.LoweringRuleContext,
     operands: Sequence[Any],
-    op: "Op",
+    op: Plannable,
     tree: Any,
     reference: Callable[..., list[jax.Array]],
     site: str | None,

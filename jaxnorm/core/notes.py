@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 
-from jaxnorm.backends.base import BackendError
-from jaxnorm.backends.choice import explaining
+from jaxnorm.core.contexts import explaining
 from jaxnorm.core.kernel_call import KernelCall
 from jaxnorm.core.op import Broadcast, Op
+from jaxnorm.errors import BackendError
 
 
 def note(array: jax.Array, operation: str, reason: str, sizes: str = "") -> jax.Array:

@@ -7,10 +7,11 @@ this file give it types, JAX's transforms and a lowering.
 import contextlib
 import functools
 import os
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress
+from pathlib import Path
 from typing import Any, ClassVar
 
 import jax
@@ -19,24 +20,19 @@ from jax.extend import source_info_util
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
-import jaxnorm
-from jaxnorm.backends.choice import explaining, inside_derivative
 from jaxnorm.compiler.graph import Graph
 from jaxnorm.core import lowering
-from jaxnorm.core.kernel_call import KernelCall
+from jaxnorm.core.contexts import explaining, inside_derivative
+from jaxnorm.core.kernel_call import KernelCall, Plannable
 
-source_info_util.register_exclusion(os.path.join(jaxnorm.__path__[0], ""))  # name the user's lines, not ours
+# Errors and profiles then name the user's lines, not ours.
+source_info_util.register_exclusion(os.path.join(Path(__file__).parents[1], ""))
 
 Broadcast = Callable[[jax.Array], jax.Array]
 
 
-class Op(ABC):
+class Op(Plannable):
     """A frozen dataclass that holds a call's options and no arrays. Its inputs and results are pytrees."""
-
-    backend: str  # the name that was asked for
-    why_no_kernel: str | None = None  # set by an op that never has one
-    # Whether its kernel call has a form in plain JAX, which runs on each shard where no kernel does.
-    portable: ClassVar[bool] = False
 
     def __call__(self, inputs: Any) -> Any:
         return _bind(self, inputs, not inside_derivative.value)
@@ -54,10 +50,6 @@ class Op(ABC):
         """The op's name in `explain`, and any sizes that its first operand does not show."""
 
     @abstractmethod
-    def kernel_call(self, types: Any, on_mesh: bool) -> KernelCall:
-        """How inputs of these types reach a kernel. Raises `Unsupported` if no back end can take them."""
-
-    @abstractmethod
     def batch(self, inputs: Any, mapped: Any, broadcast: Broadcast) -> "tuple[Op, Any] | None":
         """The op and the inputs that compute a whole `vmap` at once, with the mapped axis first.
 
@@ -73,7 +65,7 @@ class Op(ABC):
         """The inputs' gradients, in any float dtype. Among these and the cotangents, None means zero."""
         raise NotImplementedError
 
-    def keeping(self, used: Sequence[bool], types: Any) -> "Op | None":
+    def pruned(self, used: Sequence[bool], types: Any) -> "Op | None":
         """An op that gives only the `used` leaves of the results, if that saves work."""
         return None
 
@@ -92,7 +84,7 @@ class Composite(Op):
     def batch(self, inputs: Any, mapped: Any, broadcast: Broadcast) -> tuple[Op, Any] | None:
         return None
 
-    def keeping(self, used: Sequence[bool], types: Any) -> "_Traced":
+    def pruned(self, used: Sequence[bool], types: Any) -> "_Traced":
         def kept(inputs: Any) -> list[jax.Array]:
             return list(compress(jax.tree.leaves(self.reference(inputs)), used))
 
@@ -110,8 +102,8 @@ class _Traced(Composite):
     def reference(self, inputs: Any) -> Any:
         return self.graph(*jax.tree.leaves(inputs))
 
-    def keeping(self, used: Sequence[bool], types: Any) -> "_Traced":
-        return _Traced(super().keeping(used, types).graph, self.is_pullback)
+    def pruned(self, used: Sequence[bool], types: Any) -> "_Traced":
+        return _Traced(super().pruned(used, types).graph, self.is_pullback)
 
 
 @jax.tree_util.register_static
@@ -188,8 +180,8 @@ def _restricted(function: Callable[..., Any], arguments: Sequence[Any], free: li
     """`function` of the arguments at the `free` positions, with the others fixed."""
 
     def restricted(*values: Any) -> Any:
-        given = dict(zip(free, values, strict=True))
-        return function(*(given.get(i, fixed) for i, fixed in enumerate(arguments)))
+        varied = dict(zip(free, values, strict=True))
+        return function(*(varied.get(i, fixed) for i, fixed in enumerate(arguments)))
 
     return restricted
 
@@ -210,8 +202,8 @@ def _forward(op: Op, binding: Binding, *primals: Any) -> Any:
 
 def _backward(op: Op, binding: Binding, residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
     saved, request = residuals
-    given = [None if isinstance(cotangent, SymbolicZero) else cotangent for cotangent in cotangents]
-    inputs = saved, request.results.unflatten(given)
+    nonzero = [None if isinstance(cotangent, SymbolicZero) else cotangent for cotangent in cotangents]
+    inputs = saved, request.results.unflatten(nonzero)
     present: list[int] = []
 
     def pullback(inputs: Any) -> list[jax.Array]:
@@ -273,7 +265,7 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     if not all(used):
         types = binding.tree.unflatten([operand.aval for operand in equation.invars])
         with equation.ctx.manager, binding.context():
-            pruned = op.keeping(used, types)
+            pruned = op.pruned(used, types)
         if pruned is not None:
             outvars = list(compress(equation.outvars, used))
             equation = equation.replace(outvars=outvars, params={"op": pruned, "binding": binding})

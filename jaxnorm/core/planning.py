@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import AbstractMesh
@@ -11,12 +11,9 @@ from jax.sharding import AbstractMesh
 from jaxnorm.backends import choice
 from jaxnorm.backends.base import Backend
 from jaxnorm.backends.choice import Choice
-from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.core import auto_mesh
-from jaxnorm.core.kernel_call import NO_MESH, KernelCall, Launch, over_explicit_axes, per_shard
-
-if TYPE_CHECKING:
-    from jaxnorm.core.op import Op
+from jaxnorm.core.kernel_call import NO_MESH, KernelCall, Launch, Plannable, over_explicit_axes, per_shard
+from jaxnorm.errors import Unsupported
 
 
 class Target(NamedTuple):
@@ -35,7 +32,7 @@ class Plan(NamedTuple):
     launch: Launch | None = None  # None beside a call: each shard's kernel is chosen while XLA partitions
 
 
-def plan(op: "Op", types: Any, target: Target) -> Plan:
+def plan(op: Plannable, types: Any, target: Target) -> Plan:
     """The plan for inputs of these types. Raises `BackendError` if a named back end cannot serve them."""
     leaves = jax.tree.leaves(types)
     if op.why_no_kernel:
@@ -65,7 +62,7 @@ def plan(op: "Op", types: Any, target: Target) -> Plan:
 
     with jax.sharding.use_abstract_mesh(NO_MESH):
         chosen, found = choice.choose(op.backend, target.platform, attempt)
-        if found is None and op.portable:
+        if found is None and op.has_shard_reference:
             with contextlib.suppress(Unsupported):
                 return Plan(chosen, *attempt(None))
     if found is None:

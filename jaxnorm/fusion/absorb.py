@@ -16,7 +16,7 @@ from jaxnorm.core.planning import Target
 from jaxnorm.fusion import gemms, norms, scatters, sums, unmerged
 from jaxnorm.fusion.body import Body, is_plain_call, replacement, traced, type_of, variables
 from jaxnorm.fusion.factors import without_transposes
-from jaxnorm.fusion.offers import Offers, Remark
+from jaxnorm.fusion.planner import GroupPlanner, Remark
 from jaxnorm.fusion.region import Settings, region_p
 from jaxnorm.fusion.residuals import with_forward_mode
 from jaxnorm.fusion.walk import Walk, inside_shard_map
@@ -28,25 +28,25 @@ PASSES = (sums.absorb, gemms.absorb, norms.absorb, scatters.widen)
 def absorbed(closed: Any, settings: Settings, target: Target) -> tuple[Body, list[Remark]]:
     if settings.backend != "auto":  # This raises if the back end that was asked for is not there.
         choice.choose(settings.backend, target.platform, lambda backend: backend)
-    offers = Offers(settings.backend, target)
-    offers.remarks += settings.remarks
+    planner = GroupPlanner(settings.backend, target)
+    planner.remarks += settings.remarks
 
     def is_inlined(eqn: JaxprEqn) -> bool:
         """No derivative can follow, so custom ones have done their work."""
         if eqn.primitive is region_p:
-            offers.remarks += eqn.params["settings"].remarks
+            planner.remarks += eqn.params["settings"].remarks
             return True
         return is_plain_call(eqn) or eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
 
     body = with_forward_mode(Body.of(closed).inlined(is_inlined).pruned())
     body = without_transposes(body)
     for absorb in PASSES:
-        body = absorb(body, offers).inlined(lambda _: False)
+        body = absorb(body, planner).inlined(lambda _: False)
     body = unmerged.kept_apart(body, target.devices)
     # A checkpoint's recomputation and its backward pass are two regions by now. As one, they fuse better.
     walk = Walk(settings.backend)
     body.eqns = [walk.equation(eqn) for eqn in body.eqns]
-    return body, offers.remarks
+    return body, planner.remarks
 
 
 def _run(*arrays: jax.Array, call_jaxpr: Any, settings: Settings) -> list[jax.Array]:

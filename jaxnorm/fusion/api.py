@@ -8,12 +8,13 @@ from weakref import WeakKeyDictionary
 
 import jax
 
-from jaxnorm.backends.choice import KERNEL_BACKENDS, explaining, requested_backend, use_backend
+from jaxnorm.backends.choice import KERNEL_BACKENDS, requested_backend, use_backend
 from jaxnorm.core import planning
 from jaxnorm.core.calls import equations
+from jaxnorm.core.contexts import explaining
 from jaxnorm.fusion import absorb, transforms  # noqa: F401  They give regions their rules.
 from jaxnorm.fusion.body import Body, is_plain_call, replacement
-from jaxnorm.fusion.offers import Offers, Remark
+from jaxnorm.fusion.planner import GroupPlanner, Remark
 from jaxnorm.fusion.recognise import recognise
 from jaxnorm.fusion.small import why_not_loss
 from jaxnorm.fusion.walk import Walk
@@ -119,15 +120,15 @@ def _has_kernels(backend: str) -> bool:
 
 def _recognised(body: Body, backend: str) -> tuple[Body, list[Remark]]:
     """The body with jaxnorm's ops in place of the hand-written norms and losses that a kernel would serve."""
-    offers, replacements = Offers(backend, planning.likely_target()), []
+    planner, replacements = GroupPlanner(backend, planning.likely_target()), []
     matches, misses = recognise(body.eqns, body.outvars, body.consts)
     for match in matches:
         like = body.eqns[match.position].replace(source_info=match.source_info)
         with use_backend(backend):
-            answer = offers.trace(match.compute, match.invars, match.outvars, like)
-        reason = answer if isinstance(answer, str) else why_not_loss(answer.jaxpr, offers)
+            answer = planner.trace(match.compute, match.invars, match.outvars, like)
+        reason = answer if isinstance(answer, str) else why_not_loss(answer.jaxpr, planner)
         if reason:
-            offers.remarks.append(Remark(match.name, match.invars[0].aval, reason, match.source_info))
+            planner.remarks.append(Remark(match.name, match.invars[0].aval, reason, match.source_info))
         else:
             replacements.append(replacement(answer, match.invars, match.outvars, like))
     by_source = {id(eqn.source_info): eqn for eqn in body.eqns}
@@ -135,5 +136,5 @@ def _recognised(body: Body, backend: str) -> tuple[Body, list[Remark]]:
         is_differentiated = "jvp(" in str(miss.source_info.name_stack)
         reason = _INSIDE_DERIVATIVE if is_differentiated else miss.reason
         operand = by_source[id(miss.source_info)].invars[0]
-        offers.remarks.append(Remark(miss.name, operand.aval, reason, miss.source_info))
-    return body.pruned(replacements).inlined(is_plain_call), offers.remarks
+        planner.remarks.append(Remark(miss.name, operand.aval, reason, miss.source_info))
+    return body.pruned(replacements).inlined(is_plain_call), planner.remarks

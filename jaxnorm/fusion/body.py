@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend import core, source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxnorm.backends.choice import explaining
+from jaxnorm.core.contexts import explaining
 from jaxnorm.sharding import partitions
 
 Atom = Var | Literal

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from jaxnorm.compiler.layout import Unsupported
+from jaxnorm.errors import Unsupported
 from jaxnorm.fusion import norms, small, storage
 from jaxnorm.fusion.body import Body, evaluate, has_types, type_of, variables
 from jaxnorm.fusion.constraints import is_constraint
 from jaxnorm.fusion.factors import Factors, fits_kernel, is_gemm, why_not_kernel
 from jaxnorm.fusion.groups import Grouping, Reach, is_long_reduction
-from jaxnorm.fusion.offers import Offers, Remark
+from jaxnorm.fusion.planner import GroupPlanner, Remark
 from jaxnorm.ops.gemm.api import flex_gemm
 from jaxnorm.ops.gemm.paired import paired_gemm
 
@@ -43,7 +43,7 @@ REACHES = (
 )
 
 
-def absorb(body: Body, offers: Offers) -> Body:
+def absorb(body: Body, planner: GroupPlanner) -> Body:
     grouping = Grouping(body, fits_kernel, storage.is_recomputable_in_kernel)
     replacements, left = list[JaxprEqn](), dict[JaxprEqn, Remark]()
     for dot in filter(is_gemm, body.eqns):
@@ -51,12 +51,12 @@ def absorb(body: Body, offers: Offers) -> Body:
         siblings = [eqn for eqn in grouping.readers_of(factors.a(dot)) if is_gemm(eqn) and eqn is not dot]
         reason = (
             why_not_kernel(dot)
-            or factors.why_not(dot, offers.target.devices)
-            or (small.why_not_shared_input(dot, factors.row_count(dot), offers) if siblings else None)
-            or small.why_not_gemm(dot, offers)
+            or factors.why_not(dot, planner.target.devices)
+            or (small.why_not_shared_input(dot, factors.row_count(dot), planner) if siblings else None)
+            or small.why_not_gemm(dot, planner)
         )
-        partners = [eqn for eqn in siblings if eqn in left and _can_pair(eqn, dot, factors, offers)]
-        answer = reason or _offer(dot, partners, factors, grouping, offers)
+        partners = [eqn for eqn in siblings if eqn in left and _can_pair(eqn, dot, factors, planner)]
+        answer = reason or _offer(dot, partners, factors, grouping, planner)
         if isinstance(answer, str):
             left[dot] = Remark(
                 "dot_general", factors.a(dot).aval, answer, dot.source_info, factors.sizes(dot)
@@ -67,17 +67,17 @@ def absorb(body: Body, offers: Offers) -> Body:
             replacements.append(replacement)
             for eqn in group.eqns:
                 left.pop(eqn, None)
-    offers.remarks += left.values()
+    planner.remarks += left.values()
     return body.pruned(replacements)
 
 
 def _offer(
-    dot: JaxprEqn, partners: list[JaxprEqn], factors: Factors, grouping: Grouping, offers: Offers
+    dot: JaxprEqn, partners: list[JaxprEqn], factors: Factors, grouping: Grouping, planner: GroupPlanner
 ) -> tuple[Body, JaxprEqn] | str:
     """The largest group that a kernel takes and the equation for it, or why the smallest was declined."""
     answer: JaxprEqn | str = "no cheap work follows it, or a later kernel takes that work in"
     for group in _groups(dot, partners, grouping):
-        answer = offers.group(group, dot, functools.partial(_fused, group, factors, offers.backend))
+        answer = planner.group(group, dot, functools.partial(_fused, group, factors, planner.backend))
         if not isinstance(answer, str):
             return group, answer
     return str(answer)
@@ -98,14 +98,14 @@ def _groups(dot: JaxprEqn, partners: list[JaxprEqn], grouping: Grouping) -> Iter
         yield group
 
 
-def _can_pair(first: JaxprEqn, second: JaxprEqn, factors: Factors, offers: Offers) -> bool:
+def _can_pair(first: JaxprEqn, second: JaxprEqn, factors: Factors, planner: GroupPlanner) -> bool:
     """Whether two GEMMs, such as those of gate and up, may run as one, with their weights side by side."""
     types = [[type_of(atom) for atom in (*dot.invars, *dot.outvars)] for dot in (first, second)]
     is_alike = (
         first.params == second.params and types[0] == types[1] and factors.a(first) is factors.a(second)
     )
     # A mesh may shard the columns, and a kernel needs both halves of its columns on one device.
-    return is_alike and offers.target.devices == 1
+    return is_alike and planner.target.devices == 1
 
 
 def _fused(group: Body, factors: Factors, backend: str, *arrays: jax.Array) -> list[jax.Array]:

@@ -13,7 +13,7 @@ from jaxnorm.fusion import small, storage
 from jaxnorm.fusion.body import Body, bind, evaluate, is_plain_call, is_sum, replacement, traced, type_of
 from jaxnorm.fusion.constraints import is_constraint
 from jaxnorm.fusion.groups import Grouping, Reach
-from jaxnorm.fusion.offers import Function, Offers, Remark
+from jaxnorm.fusion.planner import Function, GroupPlanner, Remark
 from jaxnorm.ops.forms.row_op import map_rows
 from jaxnorm.ops.norm.op import Norm, NormBackward
 
@@ -41,8 +41,8 @@ def bind_reference(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
     return jax.tree.leaves(eqn.params["op"].reference(_inputs(eqn, operands)))
 
 
-def absorb(body: Body, offers: Offers) -> Body:
-    body = _without_small_norms(body, offers)
+def absorb(body: Body, planner: GroupPlanner) -> Body:
+    body = _without_small_norms(body, planner)
     grouping = Grouping(body, lambda eqn: is_norm(eqn) and is_plain(eqn), _is_recomputable)
     replacements = []
     for norm in grouping.anchors():
@@ -51,23 +51,23 @@ def absorb(body: Body, offers: Offers) -> Body:
             if group.eqns == [norm]:
                 break
             own_form = _with_residual if is_forward_norm(norm) else _with_cotangent
-            function = own_form(group, norm) or _as_row_program(group, norm, offers.backend)
-            if function and not isinstance(answer := offers.group(group, norm, function), str):
+            function = own_form(group, norm) or _as_row_program(group, norm, planner.backend)
+            if function and not isinstance(answer := planner.group(group, norm, function), str):
                 grouping.take(group)
                 replacements.append(answer)
                 break
     return body.pruned(replacements)
 
 
-def _without_small_norms(body: Body, offers: Offers) -> Body:
+def _without_small_norms(body: Body, planner: GroupPlanner) -> Body:
     """Writes out in plain JAX the norms that are too small for a kernel."""
     replacements = []
     for eqn in filter(is_norm, body.eqns):
         op, x = eqn.params["op"], eqn.invars[0]
-        if op.backend == "auto" and is_plain(eqn) and (reason := small.why_not_norm(eqn, offers)):
+        if op.backend == "auto" and is_plain(eqn) and (reason := small.why_not_norm(eqn, planner)):
             closed = traced(lambda *arrays, eqn=eqn: bind_reference(eqn, arrays), eqn.invars, eqn)
             replacements.append(replacement(closed, eqn.invars, eqn.outvars, eqn))
-            offers.remarks.append(Remark(_name(eqn), x.aval, reason, eqn.source_info))
+            planner.remarks.append(Remark(_name(eqn), x.aval, reason, eqn.source_info))
     return body.pruned(replacements).inlined(is_plain_call) if replacements else body
 
 

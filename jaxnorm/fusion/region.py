@@ -12,7 +12,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn, Primitive
 
 from jaxnorm.fusion.body import Body
-from jaxnorm.fusion.offers import Remark
+from jaxnorm.fusion.planner import Remark
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

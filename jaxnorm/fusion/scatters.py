@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jaxnorm.fusion.body import Body, replacement, size, traced, type_of
-from jaxnorm.fusion.offers import Offers
+from jaxnorm.fusion.planner import GroupPlanner
 
 _UPDATES_PER_ELEMENT = 4  # With fewer, collisions are rare and the table's casts are a noticeable cost.
 
 
-def widen(body: Body, offers: Offers) -> Body:
-    crowded = [eqn for eqn in body.eqns if _is_crowded(eqn, offers.target.devices)]
+def widen(body: Body, planner: GroupPlanner) -> Body:
+    crowded = [eqn for eqn in body.eqns if _is_crowded(eqn, planner.target.devices)]
     return body.pruned(list(map(_in_float32, crowded))) if crowded else body
 
 

@@ -10,11 +10,11 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, Var
 
-from jaxnorm.compiler.layout import Unsupported
+from jaxnorm.errors import Unsupported
 from jaxnorm.fusion import small, storage
 from jaxnorm.fusion.body import Body, is_sum, type_of, variables
 from jaxnorm.fusion.factors import Factors, fits_kernel
-from jaxnorm.fusion.offers import Offers
+from jaxnorm.fusion.planner import GroupPlanner
 from jaxnorm.ops.gemm.summed import SummedGemm, Term
 from jaxnorm.sharding import partitions
 
@@ -22,7 +22,7 @@ from jaxnorm.sharding import partitions
 _MOST_TERMS = 4
 
 
-def absorb(body: Body, offers: Offers) -> Body:
+def absorb(body: Body, planner: GroupPlanner) -> Body:
     """Takes each sum whose result must be in memory anyway.
 
     One that cheap work follows is left for `gemms`, which gives that work to the last product.
@@ -34,12 +34,12 @@ def absorb(body: Body, offers: Offers) -> Body:
     for last in body.eqns:
         if is_sum(last) and last.outvars[0] in in_memory and (eqns := _sum_of_products(last, private)):
             dots = list(filter(fits_kernel, eqns))
-            if all(small.why_not_gemm(dot, offers) for dot in dots):
+            if all(small.why_not_gemm(dot, planner) for dot in dots):
                 continue
             if len(dots) <= _MOST_TERMS and len(set(map(_form, dots))) == 1 and not _factors(dots[0]).b_batch:
                 factors = dict.fromkeys(var for dot in dots for var in variables(dot.invars))
                 group = Body(list(factors), last.outvars, eqns)
-                answer = offers.group(group, dots[-1], functools.partial(_summed, group, offers))
+                answer = planner.group(group, dots[-1], functools.partial(_summed, group, planner))
                 replacements += [] if isinstance(answer, str) else [answer]
     return body.pruned(replacements) if replacements else body
 
@@ -71,15 +71,15 @@ def _form(dot: JaxprEqn) -> tuple[Any, ...]:
     return factors.transpose_b, len(factors.rows), len(factors.b_batch), *dtypes
 
 
-def _summed(group: Body, offers: Offers, *arrays: jax.Array) -> list[jax.Array]:
+def _summed(group: Body, planner: GroupPlanner, *arrays: jax.Array) -> list[jax.Array]:
     values: dict[Any, jax.Array] = dict(zip(group.invars, arrays, strict=True))
     dots, result = list(filter(fits_kernel, group.eqns)), type_of(group.outvars[0])
     for dot in dots:
-        if reason := _factors(dot).why_not(dot, offers.target.devices):
+        if reason := _factors(dot).why_not(dot, planner.target.devices):
             raise Unsupported(reason)
     terms = [Term(*_factors(dot).matrices([values[var] for var in dot.invars])) for dot in dots]
     transpose_b = _factors(dots[0]).transpose_b
     if len({(partitions(a), partitions(b)) for a, b in terms}) > 1:
         raise Unsupported("its terms are sharded differently")
-    op = SummedGemm(transpose_b, type_of(dots[0].outvars[0]).dtype.name, result.dtype.name, offers.backend)
+    op = SummedGemm(transpose_b, type_of(dots[0].outvars[0]).dtype.name, result.dtype.name, planner.backend)
     return [op.bare(terms)[0].reshape(result.shape)]

@@ -11,7 +11,7 @@ from jax.extend.source_info_util import new_name_stack
 
 from jaxnorm.fusion import storage
 from jaxnorm.fusion.body import Body, is_plain_call, is_pure, variables, with_bodies
-from jaxnorm.fusion.offers import Remark
+from jaxnorm.fusion.planner import Remark
 from jaxnorm.fusion.region import Settings, as_region
 from jaxnorm.fusion.residuals import is_repeatable
 

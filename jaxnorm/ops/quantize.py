@@ -12,10 +12,10 @@ from jax.typing import ArrayLike
 from jaxnorm.backends.base import Backend, Type
 from jaxnorm.backends.choice import requested_backend
 from jaxnorm.backends.reference import fp8
-from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.core.kernel_call import Buffer, KernelCall, Launch, Shard
 from jaxnorm.core.notes import mark_reference
 from jaxnorm.core.op import Broadcast, Op
+from jaxnorm.errors import Unsupported
 from jaxnorm.ops import checks
 from jaxnorm.ops.quantized import Quantized, checked_spec
 from jaxnorm.sharding import mesh_axes, partitions, shard_counts, with_partitions

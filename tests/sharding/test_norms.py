@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxnorm
-from jaxnorm.compiler.layout import Unsupported
+from jaxnorm.errors import Unsupported
 from jaxnorm.ops.norm.rows import arrange
 from tests.support.meshes import (
     MESH_KINDS,

@@ -12,8 +12,8 @@ from jaxnorm.backends.ascend import calls
 from jaxnorm.backends.ascend.description import Kernel, describe_backward, describe_forward
 from jaxnorm.backends.ascend.runtime import AclError, Runtime
 from jaxnorm.backends.ascend.self_test import self_test
-from jaxnorm.backends.base import BackendError, Type
-from jaxnorm.compiler.layout import Unsupported
+from jaxnorm.backends.base import Type
+from jaxnorm.errors import BackendError, Unsupported
 from jaxnorm.spec.gemm import GemmCall
 from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, ForwardOutputs, NormSpec, Rows
 from jaxnorm.spec.row_program import RowProgram

@@ -12,7 +12,7 @@ from jaxnorm.backends.cuda.gemm import backend as gemm
 from jaxnorm.backends.cuda.norm import config
 from jaxnorm.backends.cuda.quantize import backend as quantize
 from jaxnorm.backends.cuda.rows import calls as row_calls
-from jaxnorm.compiler.layout import Unsupported
+from jaxnorm.errors import Unsupported
 from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.gemm import GemmCall
 from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, ForwardOutputs, NormSpec, Rows

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jaxnorm.backends.base import Backend
 from jaxnorm.backends.reference.fp8 import arrange_scales
 from jaxnorm.compiler.graph import Graph
-from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.compiler.rows import translate_rows
 from jaxnorm.core.kernel_call import Buffer, KernelCall, Launch, Shard
+from jaxnorm.errors import Unsupported
 from jaxnorm.sharding import mesh_axes
 from jaxnorm.spec.fp8 import Fp8
 

@@ -15,10 +15,10 @@ from jaxnorm.backends.reference.norm import compute_dtype_of
 from jaxnorm.backends.reference.rounding import round_to
 from jaxnorm.backends.reference.tangents import refuse_fp8_gradient
 from jaxnorm.compiler.graph import Graph
-from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.compiler.rows import only_copies, translate_rows
 from jaxnorm.core.notes import mark_reference
 from jaxnorm.core.op import Broadcast, Op
+from jaxnorm.errors import Unsupported
 from jaxnorm.ops.forms.kernel_call import RowKernelCall
 from jaxnorm.spec.fp8 import Fp8
 
@@ -111,7 +111,7 @@ class RowOp(Op):
         gradients = dict(zip(free, graph(*arrays) if only_copies(graph) else op(arrays), strict=True))
         return [gradients.get(i) for i in range(len(saved))]
 
-    def keeping(self, used: Sequence[bool], types: Sequence[Any]) -> Op | None:
+    def pruned(self, used: Sequence[bool], types: Sequence[Any]) -> Op | None:
         if self.fp8 is not None:
             return None
         graph = Graph(lambda *inputs: list(compress(self.graph(*inputs), used)), *types)

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jaxnorm.backends.base import Backend
 from jaxnorm.compiler import layout as layouts
 from jaxnorm.compiler.graph import Graph
-from jaxnorm.compiler.layout import Layout, Mode, Move, Unsupported
+from jaxnorm.compiler.layout import Layout, Mode, Move
 from jaxnorm.compiler.translate import MAX_GROUP_ROWS, translate
 from jaxnorm.core.kernel_call import Buffer, KernelCall, Launch, Shard
+from jaxnorm.errors import Unsupported
 from jaxnorm.sharding import mesh_axes, shard_counts
 from jaxnorm.spec.gemm import GemmCall
 from jaxnorm.spec.program import Matrix

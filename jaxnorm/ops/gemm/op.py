@@ -96,7 +96,7 @@ class Gemm(Op):
         (db,) = jax.linear_transpose(lambda b: dot(a, b), b)(dacc) if wanted.b else (None,)
         return GemmInputs(da, db, dcaptured)
 
-    def keeping(self, used: Sequence[bool], types: GemmInputs) -> Op:
+    def pruned(self, used: Sequence[bool], types: GemmInputs) -> Op:
         return self._with_epilogue(lambda *inputs: list(compress(self.epilogue(*inputs), used)))
 
     def _with_epilogue(self, function: Any) -> "Gemm":

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jaxnorm.backends.base import Backend, Type
 from jaxnorm.backends.reference.gemm import product_type
 from jaxnorm.compiler.graph import Graph
-from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.core.kernel_call import Buffer, Launch, Shard
+from jaxnorm.errors import Unsupported
 from jaxnorm.ops.gemm.axes import Epilogue
 from jaxnorm.ops.gemm.kernel_call import GemmKernelCall
 from jaxnorm.ops.gemm.op import Gemm, GemmInputs

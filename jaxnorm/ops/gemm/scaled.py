@@ -15,8 +15,8 @@ from jaxnorm.backends.reference.fp8 import scale_of_each_row
 from jaxnorm.backends.reference.gemm import product_type
 from jaxnorm.backends.reference.tangents import refuse_fp8_gradient
 from jaxnorm.compiler.graph import Graph
-from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.core.kernel_call import Buffer, Launch, Shard
+from jaxnorm.errors import Unsupported
 from jaxnorm.ops.gemm.kernel_call import GemmKernelCall
 from jaxnorm.ops.gemm.op import Gemm, GemmInputs
 from jaxnorm.ops.quantized import Quantized

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jaxnorm.backends.base import Backend
 from jaxnorm.backends.reference.gemm import product, product_type
 from jaxnorm.compiler.graph import Graph
-from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.core.kernel_call import Launch, Shard
 from jaxnorm.core.op import Broadcast, Op
+from jaxnorm.errors import Unsupported
 from jaxnorm.ops.gemm.kernel_call import GemmKernelCall
 
 

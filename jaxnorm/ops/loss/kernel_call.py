@@ -12,8 +12,8 @@ from jax.core import ShapedArray
 from jaxnorm.backends.base import Backend
 from jaxnorm.backends.reference.gemm import product_type
 from jaxnorm.compiler.graph import Graph
-from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.core.kernel_call import Buffer, KernelCall, Launch, Shard, Split, per_shard
+from jaxnorm.errors import Unsupported
 from jaxnorm.ops.gemm.op import Gemm, GemmInputs
 from jaxnorm.ops.loss.backward import backward
 from jaxnorm.ops.loss.forward import forward
@@ -75,7 +75,7 @@ class _LossCall(KernelCall):
         self._ask_for_kernel(backend, shard)
         return self._launch(shard, "cuda")
 
-    def portable(self, shard: Shard) -> Launch:
+    def shard_reference(self, shard: Shard) -> Launch:
         return self._launch(shard, "reference")
 
     def _launch(self, shard: Shard, gemm_backend: str) -> Launch:

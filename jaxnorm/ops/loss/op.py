@@ -24,7 +24,7 @@ class Loss(Op):
     spec: LossSpec
     outputs: tuple[str, ...]
     backend: str
-    portable = True
+    has_shard_reference = True
 
     def reference(self, inputs: Inputs) -> Outputs:
         return only(reference.forward(inputs, self.spec), self.outputs)
@@ -53,7 +53,7 @@ class Loss(Op):
         dtypes = Inputs(*(aval and aval.dtype for aval in wanted[:3]))
         return LossBackward(self.spec, dtypes, self.backend)(BackwardInputs._make((*saved, cotangents)))
 
-    def keeping(self, used: Sequence[bool], types: Inputs) -> Op:
+    def pruned(self, used: Sequence[bool], types: Inputs) -> Op:
         return dataclasses.replace(self, outputs=tuple(compress(self.outputs, used)))
 
 
@@ -70,7 +70,7 @@ class LossBackward(Op):
     spec: LossSpec
     dtypes: Inputs
     backend: str
-    portable = True
+    has_shard_reference = True
 
     def reference(self, arrays: BackwardInputs) -> Inputs:
         """It starts again from the inputs, so its own derivatives do not depend on how `saved` was made."""
@@ -98,7 +98,7 @@ class LossBackward(Op):
         rest = jax.tree.map(lambda array, has: array if has else broadcast(array), arrays[1:], mapped[1:])
         return self, varying_alike(BackwardInputs(inputs, *rest))
 
-    def keeping(self, used: Sequence[bool], types: BackwardInputs) -> Op:
+    def pruned(self, used: Sequence[bool], types: BackwardInputs) -> Op:
         is_used = iter(used)
         kept = jax.tree.map(lambda dtype: dtype if next(is_used) else None, self.dtypes)
         return dataclasses.replace(self, dtypes=kept)

@@ -6,8 +6,9 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxnorm.backends.choice import explaining, requested_backend
+from jaxnorm.backends.choice import requested_backend
 from jaxnorm.backends.reference import norm as reference
+from jaxnorm.core.contexts import explaining
 from jaxnorm.core.notes import mark_reference
 from jaxnorm.ops import checks
 from jaxnorm.ops.norm.op import Norm

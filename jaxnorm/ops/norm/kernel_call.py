@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxnorm.backends.base import Backend, Type
 from jaxnorm.backends.reference.fp8 import arrange_scales
-from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.core.kernel_call import Buffer, KernelCall, Launch, Shard
+from jaxnorm.errors import Unsupported
 from jaxnorm.ops.norm.rows import RowLayout, arrange
 from jaxnorm.sharding import mesh_axes, shard_counts
 from jaxnorm.spec.norm import BackwardInputs, ForwardInputs, Gradients, NormSpec

@@ -18,7 +18,7 @@ from jaxnorm.backends import cache, choice
 from jaxnorm.backends.custom_call import custom_call
 from jaxnorm.backends.reference.fp8 import quantize
 from jaxnorm.backends.reference.rounding import round_to
-from jaxnorm.compiler.layout import Unsupported
+from jaxnorm.errors import Unsupported
 
 REGISTRATION = choice.Registration(f"{__name__}:BACKEND", ("cpu",), automatic=False)
 TARGETS = ("opaque_forward", "opaque_backward")

@@ -20,7 +20,7 @@ from jaxnorm.backends.cuda.norm.config import Tiling
 from jaxnorm.backends.cuda.norm.finish import Finish, ParameterGradients
 from jaxnorm.backends.cuda.norm.reduce import RowSums, column_sum_bytes
 from jaxnorm.backends.cuda.norm.tile import Extents, Row, RowReader, ThreadPartition, pointers, sources
-from jaxnorm.backends.cuda.norm.workers import Deal, Worker
+from jaxnorm.backends.cuda.norm.workers import RowSchedule, Worker
 from jaxnorm.backends.cuda.ptx.vectors import Packed, Vector
 from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, NormSpec, Rows
 
@@ -48,28 +48,28 @@ class Backward:
         outputs, partials = results
         parameter = next((p for p in (inputs.weight, outputs.dbias) if p is not None), None)
         extents = Extents.of(self.rows, inputs.prenorm, parameter)
-        deal = Deal.of(extents, self.tiling, self.resident_workers, partials)
-        arguments = (pointers(inputs), pointers(outputs), pointers(partials), deal)
+        schedule = RowSchedule.of(extents, self.tiling, self.resident_workers, partials)
+        arguments = (pointers(inputs), pointers(outputs), pointers(partials), schedule)
         name = f"{self.spec.name}_backward"
         # Not a dependent launch: blocks that start early pair up on the first free multiprocessors.
-        launch.start(_kernel, name, (self, arguments), self.tiling, deal.all_workers, False, stream)
+        launch.start(_kernel, name, (self, arguments), self.tiling, schedule.all_workers, False, stream)
         if any(p is not None for p in partials):
             totals = ParameterGradients(outputs.dweight, outputs.dbias)
-            Finish(name, self.tiling.width, self.rows, self.pdl)(stream, partials, totals, deal)
+            Finish(name, self.tiling.width, self.rows, self.pdl)(stream, partials, totals, schedule)
 
     def run(
         self,
         inputs: BackwardInputs[Any],
         outputs: BackwardOutputs[Any],
         partials: ParameterGradients,
-        deal: Deal,
+        schedule: RowSchedule,
     ) -> None:
         tiling = self.tiling
         partition, allocator = ThreadPartition(tiling), SmemAllocator()
-        worker = Worker(deal, self.rows, partition)
+        worker = Worker(schedule, self.rows, partition)
         arrays = sources(partition, prenorm=inputs.prenorm, dy=inputs.dy, dnew_residual=inputs.dnew_residual)
         arrays |= sources(None, mean=inputs.mean, rstd=inputs.rstd)
-        reader = RowReader(partition, worker.row_at, deal.rounds, arrays)
+        reader = RowReader(partition, worker.row_at, schedule.rounds, arrays)
         row_sums = RowSums(partition, allocator, 2 if self.spec.center else 1)
         scratch = launch.shared_address(
             allocator, max(reader.ring_bytes, column_sum_bytes(tiling, tiling.chunks))
@@ -84,7 +84,7 @@ class Backward:
         reader.start(scratch)
         row_sums.join()
         control.repeat(
-            Int32(deal.rounds),
+            Int32(schedule.rounds),
             lambda step: self._step(
                 Uint32(step), worker.row_at(step), partition, reader, row_sums, weights, sums, inputs, outputs
             ),

@@ -15,7 +15,7 @@ from jaxnorm.backends.cuda.norm import arithmetic, launch
 from jaxnorm.backends.cuda.norm.config import Tiling
 from jaxnorm.backends.cuda.norm.reduce import add_all, column_sum_bytes, store_column_sums
 from jaxnorm.backends.cuda.norm.tile import Extents, Row, ThreadPartition, pointers
-from jaxnorm.backends.cuda.norm.workers import Deal
+from jaxnorm.backends.cuda.norm.workers import RowSchedule
 from jaxnorm.spec.norm import Rows
 
 _LOADS_IN_FLIGHT = 9  # by each thread, so that 132 workers take one trip to L2
@@ -52,16 +52,18 @@ class Finish:
         threads = 8 if self.width <= 16384 else 64
         return Tiling(self.width, math.gcd(self.width, 4), threads, 128 // threads)
 
-    def __call__(self, stream: Any, partials: Sequence[Any], totals: Sequence[Any], deal: Deal) -> None:
-        """Launches the kernel if the deal needs it. The gradients that nobody wants are None."""
+    def __call__(
+        self, stream: Any, partials: Sequence[Any], totals: Sequence[Any], schedule: RowSchedule
+    ) -> None:
+        """Launches the kernel if the schedule needs it. The gradients that nobody wants are None."""
 
         def start() -> None:
-            extents = deal.extents
+            extents = schedule.extents
             blocks = extents.outer * extents.slots * extents.inner * self.tiling.chunks
-            arguments = (self, pointers(partials), pointers(totals), extents, deal.workers)
+            arguments = (self, pointers(partials), pointers(totals), extents, schedule.workers)
             launch.start(_kernel, f"{self.name}_finish", arguments, self.tiling, blocks, self.pdl, stream)
 
-        control.when(deal.needs_finish, start)
+        control.when(schedule.needs_finish, start)
 
     def run(self, partials: Sequence[Any], totals: Sequence[Any], extents: Extents, workers: Uint32) -> None:
         tiling, extents = self.tiling, extents.folded(self.rows)

@@ -1,7 +1,7 @@
 """How a persistent kernel deals rows to its workers, which sum a parameter's gradient as they go.
 
 The rows that share a parameter are a group, and each of a group's workers (a block, or a cluster) takes
-every so-many-th tile of them, summing in registers. The deal is fixed, so the sums are deterministic.
+every so-many-th tile of them, summing in registers. The schedule is fixed, so the sums are deterministic.
 A second, small kernel adds up the workers' sums.
 """
 
@@ -21,13 +21,15 @@ from jaxnorm.backends.cuda.ptx.vectors import Vector
 from jaxnorm.spec.norm import Rows
 
 
-class Deal(NamedTuple):
+class RowSchedule(NamedTuple):
     extents: Extents
     workers: Uint32  # of each group
     rounds: Uint32  # tiles that each worker takes
 
     @classmethod
-    def of(cls, extents: Extents, tiling: Tiling, resident_workers: int, partials: Sequence[Any]) -> "Deal":
+    def of(
+        cls, extents: Extents, tiling: Tiling, resident_workers: int, partials: Sequence[Any]
+    ) -> "RowSchedule":
         """No more workers than run at once, or than `partials` has room for."""
         groups = extents.outer * extents.inner
         tiles = arithmetic.ceil_div(extents.shared, tiling.rows)
@@ -50,11 +52,11 @@ class Deal(NamedTuple):
 
 
 class Worker:
-    """This block's, or this cluster's, part of a deal."""
+    """This block's, or this cluster's, part of a schedule."""
 
-    def __init__(self, deal: Deal, rows: Rows, partition: ThreadPartition) -> None:
-        self._deal, self._partition = deal, partition
-        self._extents = extents = deal.extents.folded(rows)
+    def __init__(self, schedule: RowSchedule, rows: Rows, partition: ThreadPartition) -> None:
+        self._schedule, self._partition = schedule, partition
+        self._extents = extents = schedule.extents.folded(rows)
         groups = extents.outer * extents.inner
         self._index, self._group = partition.cluster // groups, partition.cluster % groups
         self._outer, self._inner = self._group // extents.inner, self._group % extents.inner
@@ -62,7 +64,7 @@ class Worker:
 
     def row_at(self, step: Any) -> Row:
         partition = self._partition
-        tile = Uint32(step) * self._deal.workers + self._index
+        tile = Uint32(step) * self._schedule.workers + self._index
         shared = tile * partition.tiling.rows + partition.row_in_block
         return Row(self._row_index(shared), shared < self._extents.shared)
 
@@ -83,9 +85,9 @@ class Worker:
         self, scratch: Int32, sums: Sequence[Vector], partial: cute.Pointer, total: cute.Pointer
     ) -> None:
         """Stores its sums for the second kernel or, if it is alone, as the totals."""
-        unfinished = self._deal.needs_finish
+        unfinished = self._schedule.needs_finish
         targets = [
-            (partial, Row(self._group * self._deal.workers + self._index, unfinished)),
+            (partial, Row(self._group * self._schedule.workers + self._index, unfinished)),
             (total, Row(self.parameter_row.index, ~unfinished)),
         ]
         store_column_sums(self._partition, scratch, sums, targets)

@@ -11,7 +11,7 @@ from jaxnorm.backends.cuda.device import Device
 from jaxnorm.backends.cuda.norm.config import MAX_ROWS, resident_workers
 from jaxnorm.backends.cuda.rows import config
 from jaxnorm.backends.cuda.rows.axes import Merger
-from jaxnorm.compiler.layout import Unsupported
+from jaxnorm.errors import Unsupported
 from jaxnorm.spec.row_program import RowProgram
 
 

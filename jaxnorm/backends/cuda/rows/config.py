@@ -10,7 +10,7 @@ from jaxnorm.backends.cuda.device import Device
 from jaxnorm.backends.cuda.norm import config
 from jaxnorm.backends.cuda.norm.config import WARP, Tiling
 from jaxnorm.backends.cuda.rows.axes import Axes
-from jaxnorm.compiler.layout import Unsupported
+from jaxnorm.errors import Unsupported
 from jaxnorm.spec.row_program import RowProgram, RowType
 
 _MOST_THREADS = 512  # of a block, so that each can have 128 registers

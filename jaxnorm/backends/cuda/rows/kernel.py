@@ -23,7 +23,7 @@ from jaxnorm.backends.cuda.norm.finish import Finish
 from jaxnorm.backends.cuda.norm.quantize import Quantizer
 from jaxnorm.backends.cuda.norm.reduce import RowSums, column_sum_bytes
 from jaxnorm.backends.cuda.norm.tile import Extents, Row, RowReader, Source, ThreadPartition, pointers
-from jaxnorm.backends.cuda.norm.workers import Deal, Worker
+from jaxnorm.backends.cuda.norm.workers import RowSchedule, Worker
 from jaxnorm.backends.cuda.ptx import vectors
 from jaxnorm.backends.cuda.ptx.vectors import Packed, Vector
 from jaxnorm.backends.cuda.rows.axes import Axes
@@ -44,7 +44,7 @@ class _Sizes(NamedTuple):
     count: Uint32  # of rows
     axes: Sequence[cute.FastDivmodDivisorV2]
     sequence: cute.FastDivmodDivisorV2  # the rows of one matrix of FP8 scales
-    deal: Deal | None
+    schedule: RowSchedule | None
 
 
 @dataclass(frozen=True)
@@ -62,20 +62,20 @@ class RowKernel:
         extents = [Uint32(extent) for extent in frame.shape[:-1]]
         count = math.prod(extents)
         sequence = count // Uint32(outputs.fp8[1].shape[0]) if outputs.fp8 else count
-        deal = None
+        schedule = None
         if outputs.totals:
             groups = Extents.of(self.axes.rows, frame, outputs.totals[0])
-            deal = Deal.of(groups, self.tiling, self.resident_workers, outputs.partials)
+            schedule = RowSchedule.of(groups, self.tiling, self.resident_workers, outputs.partials)
         divisor = cute.FastDivmodDivisorV2
-        sizes = _Sizes(count, [divisor(extent) for extent in extents], divisor(sequence), deal)
+        sizes = _Sizes(count, [divisor(extent) for extent in extents], divisor(sequence), schedule)
         arguments = (self, pointers(operands), pointers(outputs), sizes)
-        if deal is None:
+        if schedule is None:
             tiles = arithmetic.ceil_div(count, self.tiling.rows)
             launch.start(_kernel, self.name, arguments, self.tiling, tiles, self.pdl, stream)
         else:  # not a dependent launch: blocks that start early pair up on the first free multiprocessors
-            launch.start(_kernel, self.name, arguments, self.tiling, deal.all_workers, False, stream)
+            launch.start(_kernel, self.name, arguments, self.tiling, schedule.all_workers, False, stream)
             finish = Finish(self.name, self.program.column_sums[0].type.columns, self.axes.rows, self.pdl)
-            finish(stream, outputs.partials, outputs.totals, deal)
+            finish(stream, outputs.partials, outputs.totals, schedule)
 
 
 class _Thread:
@@ -108,11 +108,11 @@ class _Thread:
             self.row_sums.join()
         self.evaluate(0, row, lambda index, chunk: loaded[index][chunk], [])
 
-    def run_persistently(self, deal: Deal) -> None:
+    def run_persistently(self, schedule: RowSchedule) -> None:
         tiling, axes = self.kernel.tiling, self.kernel.axes
-        worker = Worker(deal, axes.rows, self.partition)
+        worker = Worker(schedule, axes.rows, self.partition)
         streamed: dict[Hashable, Source] = {i: s for i, s in enumerate(self.sources) if axes.is_streamed(i)}
-        reader = RowReader(self.partition, worker.row_at, deal.rounds, streamed)
+        reader = RowReader(self.partition, worker.row_at, schedule.rounds, streamed)
         scratch_bytes = max(reader.ring_bytes, column_sum_bytes(tiling, tiling.chunks))
         scratch = launch.shared_address(self.allocator, scratch_bytes)
         sums = [worker.zeros() for _ in self.outputs.totals]
@@ -142,7 +142,7 @@ class _Thread:
                 reader.release(step)
                 self.evaluate(step, worker.row_at(step), lambda index, chunk: loaded[index][chunk], sums)
 
-        control.repeat(Int32(deal.rounds), lambda step: take_tile(Uint32(step)))
+        control.repeat(Int32(schedule.rounds), lambda step: take_tile(Uint32(step)))
         for own, partial, total in zip(sums, self.outputs.partials, self.outputs.totals, strict=True):
             worker.store(scratch, [chunk.load() for chunk in own], partial, total)
 
@@ -222,7 +222,7 @@ def _kernel(kernel: cutlass.Constexpr, operands: Any, outputs: Any, sizes: Any) 
 def _run(kernel: RowKernel, operands: Sequence[Any], outputs: Outputs, sizes: _Sizes) -> None:
     """Outside `_kernel`, in which CuTeDSL would make the `if` a branch at run time."""
     thread = _Thread(kernel, operands, outputs, sizes)
-    if sizes.deal is None:
+    if sizes.schedule is None:
         thread.run_one_tile()
     else:
-        thread.run_persistently(sizes.deal)
+        thread.run_persistently(sizes.schedule)

@@ -7,11 +7,10 @@ from weakref import WeakKeyDictionary
 import jax
 from jax.extend.core import JaxprEqn
 
-from jaxnorm.backends.base import BackendError
-from jaxnorm.backends.choice import explaining
-from jaxnorm.compiler.layout import Unsupported
 from jaxnorm.core.calls import plan_all
+from jaxnorm.core.contexts import explaining
 from jaxnorm.core.planning import Target
+from jaxnorm.errors import BackendError, Unsupported
 from jaxnorm.fusion import constraints
 from jaxnorm.fusion.body import Atom, Body, has_types, replacement, traced
 
@@ -30,7 +29,7 @@ class Remark(NamedTuple):
     sizes: str = ""
 
 
-class Offers:
+class GroupPlanner:
     """`target` counts the devices over which the current body may be split."""
 
     def __init__(self, backend: str, target: Target) -> None:
