@@ -10,6 +10,7 @@ import jaxnorm
 from jaxnorm.sharding import partitions
 from tests.fuse import loss_spellings as spellings
 from tests.fuse.recognised import Recognised, assert_same, count_matched_and_same
+from tests.support.meshes import assert_close
 
 
 def arguments(rows=(3, 3), classes=12, dtype=jnp.float32):
@@ -169,3 +170,34 @@ def test_float32_logits_are_found_only_with_a_float32_weight(dtype, is_found):
     x, table, _, labels = arguments(dtype=jnp.bfloat16)
     recognised = Recognised(function, x, table.astype(dtype), labels)
     assert (len(recognised.matches), len(recognised.misses)) == (is_found, not is_found)
+
+
+@pytest.mark.parametrize("scale", [1 / 8, 0.3, 3.0, 7.0])
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_a_finite_mask_after_a_scale_stays_finite(scale, backend):
+    def function(x, table, bias, labels):
+        losses = spellings.LOSSES["optax, integers"](x @ table.T * scale + bias, labels)
+        return (losses * (labels != 0)).sum()
+
+    x, table, bias, _ = arguments()
+    inputs = x, table, bias.at[0].set(jnp.finfo(jnp.float32).min), jnp.arange(9).reshape(3, 3) % 4
+    recognised = Recognised(function, *inputs)
+    assert recognised.names == ["linear_cross_entropy"]
+    with jaxnorm.use_backend(backend):
+        actual, expected = (
+            jax.jit(jax.value_and_grad(f, (0, 1, 2)))(*inputs) for f in (recognised, function)
+        )
+    assert np.isfinite(expected[0])
+    assert_close(actual, expected)
+
+
+def test_smoothing_over_several_finite_masks_stays_finite():
+    x, table, bias, labels = arguments()
+    masked = bias.at[-3:].set(jnp.finfo(jnp.float32).min)
+    assert_is_one_loss(model(spellings.smoothed), x, table, masked, labels % 9)
+
+
+def test_a_scale_that_float32_cannot_hold_is_left_alone():
+    function = model(lambda z, labels: spellings.LOSSES["take"](z * 1e30 * 1e30, labels), "tied")
+    recognised = Recognised(function, *arguments())
+    assert not recognised.matches and "float32's normal range" in recognised.misses[0].reason

@@ -188,3 +188,22 @@ def test_the_work_is_linear_in_the_number_of_norms(monkeypatch):
         return len(steps)
 
     assert count(40) <= 4.2 * count(10)
+
+
+@pytest.mark.parametrize(("multiple", "is_found"), [(1, False), (5, False), (6, True)])
+def test_a_zero_row_stays_zero_however_small_eps_is(multiple, is_found):
+    def unit_length(x):
+        return x * lax.rsqrt((x * x).sum(-1, keepdims=True) + multiple * jnp.finfo(jnp.float32).tiny)
+
+    x = arguments()[0].at[0].set(0)
+    recognised = Recognised(unit_length, x)
+    assert (len(recognised.matches), len(recognised.misses)) == (is_found, not is_found)
+    np.testing.assert_allclose(jax.jit(recognised)(x), unit_length(x), rtol=1e-5, equal_nan=False)
+
+
+def test_a_weight_offset_that_float32_cannot_hold_is_left_alone():
+    def function(x, w, b):
+        return x * lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * (w * 1e-30 + 1e10)
+
+    recognised = Recognised(function, *arguments())
+    assert not recognised.matches and "float32's normal range" in recognised.misses[0].reason

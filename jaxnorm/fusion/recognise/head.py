@@ -9,12 +9,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Var
 
+from jaxnorm.backends.reference.tangents import straight_through
 from jaxnorm.fusion.recognise.axes import Operand, before_moves, is_placed, moved_dimensions, named
 from jaxnorm.fusion.recognise.body import FLOATS, Atom, Body, Equation, is_cast
-from jaxnorm.fusion.recognise.polynomial import tidy
+from jaxnorm.fusion.recognise.polynomial import fit_float32, tidy
 from jaxnorm.sharding import explicit_sharding, partitions, with_partitions
 
 _MAX_STEPS = 32
+_LARGEST_LOGIT = float(jnp.finfo(jnp.float32).max) * (1 - 2.0**-20)  # with room for a few roundings
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Head:
             x = _on_rows(x, eqn, classes)
         bias = None if self.bias is None else values[self.bias].reshape(-1)
         if bias is not None and self.bias_factor != 1:
-            bias = bias.astype(jnp.float32) * self.bias_factor
+            bias = self._before_scale(bias.astype(jnp.float32))
         return dict(
             x=x,
             weight=weight,
@@ -67,6 +69,16 @@ class Head:
             logit_scale=self.scale,
             softcap=self.softcap,
         )
+
+    def _before_scale(self, bias: jax.Array) -> jax.Array:
+        """The op adds its bias before it scales, so a bias that was added afterwards is divided by the scale.
+
+        A mask of `finfo.min` would overflow on the way there or back, so it is held at a finite value.
+        """
+        limit = _LARGEST_LOGIT / max(1.0, self.bias_factor, self.bias_factor * self.scale)
+        is_held = jnp.isfinite(bias) & (jnp.abs(bias) > limit)
+        held = straight_through(jnp.where(is_held, jnp.sign(bias) * limit, bias), bias)
+        return held * self.bias_factor
 
     def _sharded_like_product(
         self, x: jax.Array, weight: jax.Array, is_transposed: bool
@@ -98,6 +110,8 @@ def find_head(body: Body, logits: Atom, classes: int) -> Head | str:
             if isinstance(factors := _factors(body, eqn, classes), str):
                 return factors
             logit_scale, bias_factor = tidy(scale * (softcap or 1.0)), tidy(bias_scale / scale)
+            if not fit_float32(logit_scale, bias_factor, softcap or 0.0):
+                return "its constant factors multiply to a number outside float32's normal range"
             return Head(
                 eqn, classes, *factors, bias, bias_factor, logit_scale, softcap, tuple(row_steps[::-1])
             )

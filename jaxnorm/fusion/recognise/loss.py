@@ -180,4 +180,6 @@ def _mean_logit(
     column = weight.mean(0 if transpose_weight else 1, dtype=jnp.float32)
     column = with_partitions(column, partitions(x)[-1:], jax.typeof(x).sharding.mesh)
     mean = (x.astype(jnp.float32) * lax.expand_dims(column, range(x.ndim - 1))).sum(-1)
-    return (mean if bias is None else mean + bias.mean(dtype=jnp.float32)) * logit_scale
+    if bias is not None:
+        mean += (bias.astype(jnp.float32) / bias.size).sum()  # The sum of two masks would overflow.
+    return mean * logit_scale

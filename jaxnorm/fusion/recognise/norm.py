@@ -15,7 +15,7 @@ import jaxnorm
 from jaxnorm.fusion.recognise.axes import Axes, Operand, can_restore, from_source, named, own_axes, to_source
 from jaxnorm.fusion.recognise.body import FLOATS, Atom, Body, Equation, is_cast, rounds, variables
 from jaxnorm.fusion.recognise.match import Match, NearMiss
-from jaxnorm.fusion.recognise.polynomial import Polynomial, number, symbol, tidy
+from jaxnorm.fusion.recognise.polynomial import Polynomial, fit_float32, number, symbol, tidy
 from jaxnorm.fusion.recognise.walk import Value, Walk, exponent, summed_dimensions
 
 X, ABS, MEAN, MEAN_SQUARE = map(symbol, ("x", "abs", "mean", "mean square"))
@@ -154,6 +154,8 @@ def _match(walk: _NormWalk, position: int, total: Equation, axes: tuple[int, ...
         replaces = body.unused_without([var], variables(invars))
         if {position, body.positions[total.outvars[0]]} <= replaces and len(variables(invars)) == len(invars):
             root = walk.roots[position]
+            if not fit_float32(root.eps, *_weight_options(norm.weight), *norm.bias.terms.values()):
+                return "its eps for a mean of squares, or another constant, is outside float32's normal range"
             columns = {name: walk.operands[name].axes for name in names}
             call = _Call(root, norm, axes, columns, var.aval)
             name, source_info = "layer_norm" if root.center else "rms_norm", body.eqns[position].source_info
@@ -172,7 +174,8 @@ class _Call:
     def __call__(self, x: jax.Array, *columns: jax.Array) -> list[jax.Array]:
         pairs = zip(self.columns.items(), columns, strict=True)
         arrays = {name: to_source(array, axes, x.ndim) for (name, axes), array in pairs}
-        weight, weight_factor, weight_constant = _affine(self.norm.weight, arrays)
+        weight = _affine(self.norm.weight, arrays)[0]
+        weight_offset, out_scale = _weight_options(self.norm.weight)
         bias, bias_factor, bias_constant = _affine(self.norm.bias, arrays)
         if bias is None:
             bias = jnp.float32(bias_constant) if bias_constant else None
@@ -184,11 +187,17 @@ class _Call:
             bias,
             eps=self.root.eps,
             axis=self.axes,
-            weight_offset=0.0 if weight is None else weight_constant / weight_factor,
-            out_scale=tidy(weight_constant if weight is None else weight_factor),
+            weight_offset=weight_offset,
+            out_scale=out_scale,
             out_dtype=self.result.dtype,
         )
         return [from_source(y, own_axes(y.shape), self.result)]
+
+
+def _weight_options(weight: Polynomial) -> tuple[float, float]:
+    """The op's `weight_offset` and `out_scale`."""
+    scale = weight.coefficient(*weight.symbols)
+    return weight.coefficient() / scale if weight.symbols else 0.0, tidy(scale)
 
 
 def _affine(polynomial: Polynomial, arrays: dict[str, jax.Array]) -> tuple[jax.Array | None, float, float]:

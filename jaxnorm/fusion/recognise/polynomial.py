@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
+import numpy as np
+
 Monomial = tuple[str, ...]  # sorted, with a symbol repeated for each power: ("mean", "x", "x")
 
 # Terms cancel if they agree to a few float32 roundings, so that `sum(x) * (1 / 768)` is the mean.
@@ -80,6 +82,12 @@ def number(value: float) -> Polynomial:
 def tidy(factor: float) -> float:
     """Drops what rounding leaves of a factor such as `768 * (1 / 768)`, which would cost a multiplication."""
     return 1.0 if number(factor) == number(1.0) else factor
+
+
+def fit_float32(*constants: float) -> bool:
+    """Whether folded constants survive in a kernel. A subnormal one may be flushed to zero."""
+    limits = np.finfo(np.float32)
+    return all(c == 0 or float(limits.tiny) <= abs(c) <= float(limits.max) for c in constants)
 
 
 def symbol(name: str) -> Polynomial:
