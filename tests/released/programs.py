@@ -31,6 +31,42 @@ def step(x, weight, matrix):
     return y, pullback(x), product, jaxnorm.rms_norm(x, weight, quantize=spec)
 
 
+def model_inputs():
+    """The inputs, in bfloat16 but for the norm's weight, and a label for each row."""
+    x, weight, matrix = inputs()
+    return (
+        x.astype(jnp.bfloat16),
+        weight,
+        (matrix / 8).astype(jnp.bfloat16),
+        np.int32(np.arange(64) ** 2 % 128),
+    )
+
+
+def model_loss(x, weight, matrix, labels):
+    """A norm, a layer and a tied head with its loss, all in plain JAX."""
+    h = x.astype(jnp.float32)
+    h = (h * jax.lax.rsqrt((h * h).mean(-1, keepdims=True) + 1e-6) * weight).astype(x.dtype)
+    logits = (jax.nn.silu(h @ matrix) @ matrix.T).astype(jnp.float32)
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], -1).mean()
+
+
+def fused_step(*arguments):
+    return jax.value_and_grad(jaxnorm.fuse(model_loss), (0, 1, 2))(*arguments)
+
+
+def fp8_inputs():
+    """Activations, and a weight of 2 x 2 blocks with a different scale each. Its last blocks are short."""
+    x, weight = (np.float32(np.arange(rows * 256) ** 2 % 17 - 8).reshape(rows, 256) for rows in (64, 192))
+    scales, spec = np.float32([[1, 2], [3, 5]]) / 64, jaxnorm.Fp8(block_rows=128)
+    return np.clip(x, -7, 7) * 64, jaxnorm.Quantized.from_arrays(
+        weight.astype(jnp.float8_e4m3fn), scales, spec
+    )
+
+
+def fp8_step(x, weight):
+    return jaxnorm.flex_gemm(jaxnorm.quantize(x), weight, jax.nn.relu, transpose_b=True)
+
+
 class NnxModel(nnx.Module):
     """Every NNX module that holds parameters."""
 

@@ -3,7 +3,8 @@
     git worktree add ../released 59107c0
     PYTHONPATH=../released python tests/released/record.py
 
-It needs no GPU. It ran with JAX 0.10.2 and CuTeDSL 4.8.1, once with each of the latter's CUDA toolkits.
+It needs no GPU, and writes only the files that are missing. It ran with JAX 0.10.2 and CuTeDSL 4.8.1, once
+with each of the latter's CUDA toolkits. The `fuse` and `fp8` exports are from 56ae72d, with CUDA 12 alone.
 """
 
 import json
@@ -20,11 +21,13 @@ import jaxnorm
 DATA = Path(__file__).with_name("data")
 
 
-def export(name, platform, backend):
+def export(name, platform, backend, step=programs.step, inputs=programs.inputs):
+    if (path := DATA / f"{name}.export").exists():
+        return
     with jaxnorm.use_backend(backend):
         checks = jaxnorm.export_checks()
-        exporter = jax.export.export(jax.jit(programs.step), platforms=[platform], disabled_checks=checks)
-        (DATA / f"{name}.export").write_bytes(exporter(*programs.inputs()).serialize())
+        exporter = jax.export.export(jax.jit(step), platforms=[platform], disabled_checks=checks)
+        path.write_bytes(exporter(*inputs()).serialize())
 
 
 def checkpoint():
@@ -52,5 +55,9 @@ if __name__ == "__main__":
     DATA.mkdir(exist_ok=True)
     export("cpu", "cpu", "auto")
     export(f"cuda{cutlass.CUDA_VERSION.major}", "cuda", "cuda")
-    checkpoint()
-    signatures()
+    export("fuse-cuda12", "cuda", "cuda", programs.fused_step, programs.model_inputs)
+    export("fp8-cpu", "cpu", "auto", programs.fp8_step, programs.fp8_inputs)
+    export("fp8-cuda12", "cuda", "cuda", programs.fp8_step, programs.fp8_inputs)
+    if not (DATA / "checkpoint.msgpack").exists():
+        checkpoint()
+        signatures()
