@@ -10,3 +10,11 @@ class Unsupported(Exception):
 
 class BackendError(RuntimeError):
     """A back end that was asked for by name cannot serve the call."""
+
+    def __init__(self, message: str, reason: str | None = None) -> None:
+        super().__init__(message)
+        self.reason = reason or message  # as `explain` would print it
+
+    @classmethod
+    def declined(cls, backend: str, reason: str) -> "BackendError":
+        return cls(f"backend={backend!r} cannot serve this call: {reason}.", reason)

@@ -59,16 +59,21 @@ def load(name: str) -> Backend:
     return getattr(importlib.import_module(module), attribute)
 
 
+def automatic_backend(platform: str) -> str | None:
+    """The kernel back end that `"auto"` asks on a platform."""
+    return next(
+        (name for name, b in KERNEL_BACKENDS.items() if b.automatic and platform in b.platforms), None
+    )
+
+
 def choose(requested: str, platform: str, attempt: Callable[[Backend], Found]) -> tuple[Choice, Found | None]:
     """Settles a request on a platform, and returns what `attempt` made of the chosen back end.
 
     `attempt` raises `Unsupported` if an available back end declines the call.
     """
     if requested == "auto":
-        names = [name for name, b in KERNEL_BACKENDS.items() if b.automatic and platform in b.platforms]
-        if not names:
+        if (name := automatic_backend(platform)) is None:
             return Choice("reference", f"there is no kernel for the {platform} platform"), None
-        name = names[0]
     else:
         name, platforms = requested, KERNEL_BACKENDS[requested].platforms
         if platform not in platforms:
@@ -83,14 +88,14 @@ def choose(requested: str, platform: str, attempt: Callable[[Backend], Found]) -
         except Unsupported as error:
             reason = str(error)
     if requested != "auto":
-        raise BackendError(f"backend={name!r} cannot serve this call: {reason}.")
+        raise BackendError.declined(name, reason)
     if unavailable:
         _warn_once(f"jaxnorm runs its slower jax.numpy reference on {platform}: {unavailable}.")
     return Choice("reference", reason), None
 
 
 def served_by(name: str, what: str) -> Choice:
-    caveat = getattr(load(name), "caveat", None)
+    caveat = load(name).caveat
     return Choice(name, f"a kernel serves {what}" + (f"; {caveat}" if caveat else ""))
 
 

@@ -23,7 +23,7 @@ def mark_reference(
     if requested == "reference":
         reason = "backend='reference' was asked for"
     elif requested != "auto":
-        raise BackendError(f"backend={requested!r} cannot serve this call: {reason}.")
+        raise BackendError.declined(requested, reason)
     return note(array, operation, reason, sizes)
 
 

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import jax
 
-from jaxnorm.backends.choice import KERNEL_BACKENDS, requested_backend, use_backend
+from jaxnorm.backends.choice import automatic_backend, requested_backend, use_backend
 from jaxnorm.core import planning
 from jaxnorm.core.calls import equations
 from jaxnorm.core.contexts import explaining
@@ -16,7 +16,6 @@ from jaxnorm.fusion import absorb, transforms  # noqa: F401  They give regions t
 from jaxnorm.fusion.body import Body, is_plain_call, replacement
 from jaxnorm.fusion.planner import GroupPlanner, Remark
 from jaxnorm.fusion.recognise import recognise
-from jaxnorm.fusion.small import why_not_loss
 from jaxnorm.fusion.walk import Walk
 
 Parameters = ParamSpec("Parameters")
@@ -114,8 +113,7 @@ def _has_partial_sums(jaxpr: Any) -> bool:
 
 
 def _has_kernels(backend: str) -> bool:
-    platform = planning.likely_target().platform
-    return backend != "auto" or any(b.automatic and platform in b.platforms for b in KERNEL_BACKENDS.values())
+    return backend != "auto" or automatic_backend(planning.likely_target().platform) is not None
 
 
 def _recognised(body: Body, backend: str) -> tuple[Body, list[Remark]]:
@@ -126,9 +124,8 @@ def _recognised(body: Body, backend: str) -> tuple[Body, list[Remark]]:
         like = body.eqns[match.position].replace(source_info=match.source_info)
         with use_backend(backend):
             answer = planner.trace(match.compute, match.invars, match.outvars, like)
-        reason = answer if isinstance(answer, str) else why_not_loss(answer.jaxpr, planner)
-        if reason:
-            planner.remarks.append(Remark(match.name, match.invars[0].aval, reason, match.source_info))
+        if isinstance(answer, str):
+            planner.remarks.append(Remark(match.name, match.invars[0].aval, answer, match.source_info))
         else:
             replacements.append(replacement(answer, match.invars, match.outvars, like))
     by_source = {id(eqn.source_info): eqn for eqn in body.eqns}

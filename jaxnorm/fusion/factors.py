@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.fusion.body import Body, size, type_of
 from jaxnorm.sharding import partitions
+from jaxnorm.spec.work import DotWork
 
 _HALF_TYPES = (jnp.bfloat16, jnp.float16)
 _PACKED_COUNTS = (2, 3)  # gate and up, k and v, or q, k and v
@@ -61,6 +62,10 @@ class Factors(NamedTuple):
         shape = type_of(self._ordered(dot.invars)[1]).shape
         n, k = (math.prod(shape[axis] for axis in axes) for axes in (self.cols, self.b_contracted))
         return f"N = {n}, K = {k}"
+
+    def work(self, dot: JaxprEqn, shares_input: bool = False) -> DotWork:
+        elements = sum(type_of(atom).size for atom in (*dot.invars, *dot.outvars))
+        return DotWork(elements, self.row_count(dot), shares_input)
 
     def why_not(self, dot: JaxprEqn, devices: int) -> str | None:
         a, b = (operand.aval for operand in self._ordered(dot.invars))

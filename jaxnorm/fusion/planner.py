@@ -7,12 +7,15 @@ from weakref import WeakKeyDictionary
 import jax
 from jax.extend.core import JaxprEqn
 
+from jaxnorm.backends import choice
 from jaxnorm.core.calls import plan_all
 from jaxnorm.core.contexts import explaining
 from jaxnorm.core.planning import Target
 from jaxnorm.errors import BackendError, Unsupported
 from jaxnorm.fusion import constraints
 from jaxnorm.fusion.body import Atom, Body, has_types, replacement, traced
+from jaxnorm.ops.loss.op import Loss
+from jaxnorm.spec.work import DotWork, HeadWork, NormWork
 
 Function = Callable[..., Sequence[jax.Array]]
 
@@ -41,6 +44,16 @@ class GroupPlanner:
             _explained.setdefault(explaining.value, {}) if explaining.value else {}
         )
 
+    def why_slower(self, work: NormWork | DotWork | HeadWork) -> str | None:
+        """Why `"auto"` leaves work of this size to XLA, whatever could join it."""
+        name = choice.automatic_backend(self.target.platform) if self.backend == "auto" else None
+        try:
+            if name and all(isinstance(size, int) for size in work):
+                choice.load(name).check_faster(work)
+        except Unsupported as error:
+            return str(error)
+        return None
+
     def group(self, group: Body, anchor: JaxprEqn, function: Function) -> JaxprEqn | str:
         """An equation that computes the group by `function`, or the reason why no kernel would."""
         key = (self.backend, anchor.ctx, group.structure())
@@ -57,8 +70,15 @@ class GroupPlanner:
             closed = traced(function, invars, like)
             with like.ctx.manager:
                 calls = list(plan_all(closed.jaxpr, self.target, jax.sharding.get_abstract_mesh()))
-        except (BackendError, Unsupported) as error:
-            return str(error).removeprefix(f"backend={self.backend!r} cannot serve this call: ").rstrip(".")
+        except BackendError as error:
+            return error.reason
+        except Unsupported as error:
+            return str(error)
+        for call in calls:
+            if isinstance(call.op, Loss) and (
+                reason := self.why_slower(call.op.work(call.types, self.target.devices))
+            ):
+                return reason
         if all(call.plan.choice.name == "reference" for call in calls):
             return calls[0].plan.choice.reason if calls else "no kernel serves it"
         if not has_types(closed.out_avals, outvars):

@@ -11,7 +11,7 @@ import jax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.errors import Unsupported
-from jaxnorm.fusion import small, storage
+from jaxnorm.fusion import storage
 from jaxnorm.fusion.body import Body, is_sum, type_of, variables
 from jaxnorm.fusion.factors import Factors, fits_kernel
 from jaxnorm.fusion.planner import GroupPlanner
@@ -34,7 +34,7 @@ def absorb(body: Body, planner: GroupPlanner) -> Body:
     for last in body.eqns:
         if is_sum(last) and last.outvars[0] in in_memory and (eqns := _sum_of_products(last, private)):
             dots = list(filter(fits_kernel, eqns))
-            if all(small.why_not_gemm(dot, planner) for dot in dots):
+            if all(planner.why_slower(_factors(dot).work(dot)) for dot in dots):
                 continue
             if len(dots) <= _MOST_TERMS and len(set(map(_form, dots))) == 1 and not _factors(dots[0]).b_batch:
                 factors = dict.fromkeys(var for dot in dots for var in variables(dot.invars))

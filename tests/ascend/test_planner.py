@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from jaxnorm.backends.ascend.planner import UB_BUDGET, Buffer, Role, Tiling, choose_tiling, ub_bytes
+from jaxnorm.errors import Unsupported
 from tests.conformance.harness import BF16, F32
 
 
@@ -47,9 +48,9 @@ def test_only_inputs_and_outputs_have_a_version_for_each_stage(role):
 
 def test_a_row_that_cannot_fit_is_declined_with_the_byte_counts():
     assert isinstance(choose_tiling(rms_norm(40896)), Tiling)
-    assert choose_tiling(rms_norm(40897)) == (
-        "one row of 40897 needs 245792 bytes of the unified buffer, and a core has 245760 to give"
-    )
+    message = "one row of 40897 needs 245792 bytes of the unified buffer, and a core has 245760 to give"
+    with pytest.raises(Unsupported, match=message):
+        choose_tiling(rms_norm(40897))
 
 
 @pytest.mark.parametrize("width", range(2048, 40896, 1500))

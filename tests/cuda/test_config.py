@@ -83,7 +83,7 @@ def test_a_block_that_adds_rows_together_holds_them_whole(gpu, size):
 
 def test_a_cap_on_workers_idles_at_most_a_third_of_the_gpu():
     hopper = DEVICES[90]
-    for gpu in (hopper, dataclasses.replace(hopper, bytes_in_flight=device._H100_BYTES_IN_FLIGHT)):
+    for gpu in (hopper, dataclasses.replace(hopper, bytes_in_flight=device._H100_MEMORY.bytes_in_flight)):
         for size, width in itertools.product([2, 4], range(8, 8193, 8)):
             tiling = config.backward_tiling(width, config.Sizes([size, size], [size]), False, gpu)
             assert config.resident_workers(tiling, gpu) >= gpu.multiprocessors * 2 / 3, tiling

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxnorm
-from jaxnorm.backends.cuda.gemm import backend
+from jaxnorm.backends.cuda import costs
 from tests.fuse.blocks import arguments, assert_close, block, gradient, kernels, scanned
 
 
@@ -27,7 +27,7 @@ def test_a_decode_step_gets_no_kernel(emulated):
 
 
 def test_a_tiny_training_step_gets_no_kernel_whatever_the_cost_model_says(emulated, monkeypatch):
-    monkeypatch.setattr(backend, "why_slower", lambda call: None)
+    monkeypatch.setattr(costs, "_gemm_pays", lambda call: True)
     calls = jaxnorm.explain(gradient(jaxnorm.fuse(block)), *layer_types((16, 96), 128, 384))
     assert {call.backend for call in calls} == {"reference"}
     too_small = {call.operation for call in calls if "so small" in call.reason}

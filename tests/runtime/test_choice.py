@@ -164,7 +164,7 @@ def test_explain_takes_keywords_and_names_the_line_and_the_sizes():
     line = model.__code__.co_firstlineno
     assert norm.operation == "fused_add_rms_norm" and f"test_choice.py:{line + 1} " in norm.source
     assert gemm.sizes == "N = 16, K = 128, with tanh" and f"test_choice.py:{line + 2} " in str(gemm)
-    assert tuple(gemm) == ("flex_gemm", X.shape, X.dtype, "reference", "the opaque back end has no GEMM")
+    assert tuple(gemm) == ("flex_gemm", X.shape, X.dtype, "reference", "this back end has no GEMM")
 
 
 def test_explain_ignores_what_jit_would_drop(hopper):

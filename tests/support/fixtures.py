@@ -8,9 +8,8 @@ from jax.experimental.compilation_cache import compilation_cache
 
 import jaxnorm
 from jaxnorm.backends import choice
-from jaxnorm.backends.cuda import device
+from jaxnorm.backends.cuda import costs, device
 from jaxnorm.backends.cuda.gemm import backend
-from jaxnorm.fusion import small
 from tests.support import emulated_gemm, emulated_norm, emulated_rows, opaque
 
 
@@ -44,8 +43,7 @@ def persistent_cache(tmp_path):
 @pytest.fixture
 def any_size_pays(monkeypatch):
     """The cost model never declines, so that "auto" takes the GEMM kernel at a test's sizes."""
-    monkeypatch.setattr(backend, "why_slower", lambda call: None)
-    monkeypatch.setattr(small, "_applies", lambda offers, arrays: False)
+    monkeypatch.setattr(costs, "why_slower", lambda work: None)
 
 
 @pytest.fixture
@@ -70,8 +68,7 @@ def emulated(monkeypatch):
     )
     monkeypatch.setattr(choice.load("cuda"), "unavailable", lambda: None)
     monkeypatch.setattr(backend, "launch", launch)
-    monkeypatch.setattr(choice.load("cuda"), "forward", emulated_norm.forward)
-    monkeypatch.setattr(choice.load("cuda"), "backward", emulated_norm.backward)
+    monkeypatch.setattr("jaxnorm.backends.cuda.backend._norm_calls", lambda: emulated_norm)
     monkeypatch.setattr(choice.load("cuda"), "rows", emulated_rows.rows)
     with jax.default_device(jax.devices("cpu")[0]):
         yield calls

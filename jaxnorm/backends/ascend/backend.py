@@ -4,25 +4,24 @@ import contextlib
 import functools
 import importlib.metadata
 import math
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any
 
 import jax
 
 from jaxnorm.backends.ascend import calls
-from jaxnorm.backends.ascend.description import Kernel, describe_backward, describe_forward
+from jaxnorm.backends.ascend.description import describe_backward, describe_forward
 from jaxnorm.backends.ascend.runtime import AclError, Runtime
 from jaxnorm.backends.ascend.self_test import self_test
-from jaxnorm.backends.base import Type
-from jaxnorm.errors import BackendError, Unsupported
-from jaxnorm.spec.gemm import GemmCall
-from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, ForwardOutputs, NormSpec, Rows
-from jaxnorm.spec.row_program import RowProgram
+from jaxnorm.backends.base import Backend, Type
+from jaxnorm.errors import Unsupported
+from jaxnorm.spec.norm import NormSpec, Rows
 
 _MOST_ROWS = 2**28  # the kernels hold the stride of transposed scales, 4 bytes a row, in an int32
 _NAMES_OF_A_950 = ("Ascend950", "Ascend910_95")  # the latter in early CANN releases
 
 
-class AscendBackend:
+class AscendBackend(Backend):
     caveat = "verified under emulation, never run on an NPU, no speed claimed"
 
     def __init__(self, runtime: Runtime) -> None:
@@ -34,48 +33,17 @@ class AscendBackend:
     def fingerprint(self) -> str:
         return f"{self.runtime.platforms} TileLang {importlib.metadata.version('tilelang')}"
 
-    def rows(self, name: str, program: RowProgram, operands: Any, results: Any) -> NoReturn:
-        raise Unsupported(
-            "the Ascend kernels are plain norms and fused adds, and run no other program on a row"
-        )
+    def norm_forward(self, spec: NormSpec, rows: Rows, inputs: Any, results: Any) -> Callable[[Any], Any]:
+        _check_rows(rows, inputs[0])
+        kernel = describe_forward(spec, inputs, results)
+        return lambda arrays: calls.forward(self.runtime, kernel, rows, arrays, results)
 
-    def gemm(self, call: GemmCall, automatic: bool) -> NoReturn:
-        raise Unsupported("the ascend back end has no GEMM")
-
-    def quantize(self, x: Any, spec: Any) -> NoReturn:
-        raise Unsupported("the ascend back end quantises only inside a norm")
-
-    def why_not(self, spec: NormSpec, rows: Rows, inputs: Any, results: Any) -> str | None:
-        if rows.outer_rank or rows.inner_rank:
-            return (
-                "the Ascend kernels take one weight and bias for all rows, but this call needs one for "
-                "each sample, head or uneven shard"
-            )
-        if isinstance(count := math.prod(inputs[0].shape[:-1]), int) and count > _MOST_ROWS:
-            return f"the Ascend kernels serve at most {_MOST_ROWS} rows"
-        if isinstance(inputs, ForwardInputs):
-            kernel = describe_forward(spec, inputs, results)
-        else:
-            kernel = describe_backward(spec, inputs, results, None)
-        return kernel if isinstance(kernel, str) else None
-
-    def forward(
-        self, spec: NormSpec, rows: Rows, inputs: ForwardInputs[jax.Array], results: ForwardOutputs[Type]
-    ) -> ForwardOutputs[jax.Array]:
-        return calls.forward(
-            self.runtime, _served(describe_forward(spec, inputs, results)), rows, inputs, results
-        )
-
-    def backward(
-        self,
-        spec: NormSpec,
-        rows: Rows,
-        inputs: BackwardInputs[jax.Array],
-        results: BackwardOutputs[Type],
-        rounded_to: jax.typing.DTypeLike | None,
-    ) -> BackwardOutputs[jax.Array]:
-        kernel = _served(describe_backward(spec, inputs, results, rounded_to))
-        return calls.backward(self.runtime, kernel, rows, inputs, results)
+    def norm_backward(
+        self, spec: NormSpec, rows: Rows, inputs: Any, results: Any, rounded_to: Any
+    ) -> Callable[[Any], Any]:
+        _check_rows(rows, inputs[0])
+        kernel = describe_backward(spec, inputs, results, rounded_to)
+        return lambda arrays: calls.backward(self.runtime, kernel, rows, arrays, results)
 
     @functools.cached_property
     def _self_test_failure(self) -> str | None:
@@ -95,10 +63,14 @@ class AscendBackend:
             return f"the self-test could not run on {devices[0]}: {error}"
 
 
-def _served(kernel: Kernel | str) -> Kernel:
-    if isinstance(kernel, str):
-        raise BackendError(kernel)
-    return kernel
+def _check_rows(rows: Rows, x: Type) -> None:
+    if rows.outer_rank or rows.inner_rank:
+        raise Unsupported(
+            "the Ascend kernels take one weight and bias for all rows, but this call needs one for "
+            "each sample, head or uneven shard"
+        )
+    if isinstance(count := math.prod(x.shape[:-1]), int) and count > _MOST_ROWS:
+        raise Unsupported(f"the Ascend kernels serve at most {_MOST_ROWS} rows")
 
 
 BACKEND = AscendBackend(Runtime())

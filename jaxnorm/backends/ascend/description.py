@@ -1,4 +1,7 @@
-"""Describes the kernel for one pass of a norm: its options, its buffers and its tiling. Needs no TileLang."""
+"""Describes the kernel for one pass of a norm: its options, its buffers and its tiling. Needs no TileLang.
+
+Where there is no such kernel, it raises `Unsupported`.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -8,6 +11,7 @@ import numpy as np
 
 from jaxnorm.backends.ascend.planner import Buffer, Role, Tiling, choose_tiling, round_up
 from jaxnorm.backends.base import Type
+from jaxnorm.errors import Unsupported
 from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, ForwardOutputs, NormSpec
 
@@ -38,10 +42,7 @@ class Kernel:
         return self.spec.quantize is not None and self.spec.quantize.scale_layout != "row"
 
 
-def describe_forward(
-    spec: NormSpec, inputs: ForwardInputs[Any], results: ForwardOutputs[Type]
-) -> Kernel | str:
-    """The kernel, or why there is none."""
+def describe_forward(spec: NormSpec, inputs: ForwardInputs[Any], results: ForwardOutputs[Type]) -> Kernel:
     width = inputs.x.shape[-1]
     buffers = [
         *_mirrors(inputs, ("x", "x2", "residual"), Role.INPUT),
@@ -64,13 +65,12 @@ def describe_forward(
 
 def describe_backward(
     spec: NormSpec, inputs: BackwardInputs[Any], results: BackwardOutputs[Type], rounded_to: Any
-) -> Kernel | str:
-    """The kernel, or why there is none."""
+) -> Kernel:
     width = inputs.prenorm.shape[-1]
     buffers = [
         *_mirrors(inputs, ("prenorm", "dy"), Role.INPUT),
-        *(_statistic(name, Role.INPUT, a.dtype) for name, a in _given(inputs, ("mean", "rstd")).items()),
-        *(Buffer(name, FLOAT32, width, Role.PARTIAL) for name in _given(results, ("dweight", "dbias"))),
+        *(_statistic(name, Role.INPUT, a.dtype) for name, a in _present(inputs, ("mean", "rstd")).items()),
+        *(Buffer(name, FLOAT32, width, Role.PARTIAL) for name in _present(results, ("dweight", "dbias"))),
     ]
     if input_gradients := _mirrors(results, ("dx", "dresidual"), Role.OUTPUT):
         means = ("mean_dh_h", "mean_dh") if spec.center else ("mean_dh_h",)
@@ -85,22 +85,22 @@ def describe_backward(
 
 def _planned(
     direction: Direction, spec: NormSpec, width: int, buffers: list[Buffer], rounded_to: np.dtype | None
-) -> Kernel | str:
+) -> Kernel:
     for buffer in buffers:
         if buffer.name not in _FP8_BUFFERS and buffer.dtype not in (BFLOAT16, FLOAT32):
-            return f"the Ascend kernels serve bfloat16 and float32, but {buffer.name} is {buffer.dtype}"
+            raise Unsupported(
+                f"the Ascend kernels serve bfloat16 and float32, but {buffer.name} is {buffer.dtype}"
+            )
     tiling = choose_tiling(buffers)
-    if isinstance(tiling, str):
-        return tiling
     return Kernel(direction, spec, width, tuple(b for b in buffers if b.versions(tiling)), tiling, rounded_to)
 
 
-def _given(arrays: Any, names: tuple[str, ...]) -> dict[str, Any]:
+def _present(arrays: Any, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: array for name in names if (array := getattr(arrays, name)) is not None}
 
 
 def _mirrors(arrays: Any, names: tuple[str, ...], role: Role) -> list[Buffer]:
-    return [Buffer(name, a.dtype, a.shape[-1], role) for name, a in _given(arrays, names).items()]
+    return [Buffer(name, a.dtype, a.shape[-1], role) for name, a in _present(arrays, names).items()]
 
 
 def _role_of(result: Type | None) -> Role:

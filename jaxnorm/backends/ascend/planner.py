@@ -7,6 +7,8 @@ from enum import Enum, auto
 
 import numpy as np
 
+from jaxnorm.errors import Unsupported
+
 LANES = 64  # float32 values in a vector register
 UB_BUDGET = 240 * 1024  # of 248 KB; the rest is left to the compiler
 
@@ -60,13 +62,13 @@ def ub_bytes(buffers: Sequence[Buffer], tiling: Tiling) -> int:
     return sum(math.prod(b.shape(tiling)) * b.dtype.itemsize * b.versions(tiling) for b in buffers)
 
 
-def choose_tiling(buffers: Sequence[Buffer]) -> Tiling | str:
-    """The most preferred tiling that fits, or why none does."""
+def choose_tiling(buffers: Sequence[Buffer]) -> Tiling:
+    """The most preferred tiling that fits. Raises `Unsupported` if none does."""
     width = max(buffer.columns for buffer in buffers)
     for tiling in _by_preference(width):
         if (needed := ub_bytes(buffers, tiling)) <= UB_BUDGET:
             return tiling
-    return (
+    raise Unsupported(
         f"one row of {width} needs {needed} bytes of the unified buffer, and a core has {UB_BUDGET} to give"
     )
 

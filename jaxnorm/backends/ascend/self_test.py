@@ -50,11 +50,11 @@ def self_test(backend: Backend, device: Any) -> str | None:
 
 def _on_kernels(backend: Backend, x: Any, weight: Any, dy: Any) -> dict[str, Any]:
     like_x, like_weight, statistic = (Type(s, FLOAT32) for s in (x.shape, weight.shape, (len(x), 1)))
-    saved = backend.forward(
-        _SPEC, Rows(), ForwardInputs(x, weight=weight), ForwardOutputs(like_x, rstd=statistic)
-    )
-    inputs = BackwardInputs[Any](x, dy, saved.rstd, weight=weight)
-    gradients = backend.backward(_SPEC, Rows(), inputs, BackwardOutputs(like_x, dweight=like_weight), None)
+    forward = ForwardInputs(like_x, weight=like_weight), ForwardOutputs(like_x, rstd=statistic)
+    saved = backend.norm_forward(_SPEC, Rows(), *forward)(ForwardInputs(x, weight=weight))
+    types = BackwardInputs(like_x, like_x, statistic, weight=like_weight)
+    launch = backend.norm_backward(_SPEC, Rows(), types, BackwardOutputs(like_x, dweight=like_weight), None)
+    gradients = launch(BackwardInputs[Any](x, dy, saved.rstd, weight=weight))
     return {"y": saved.y, "dx": gradients.dx, "dweight": gradients.dweight}
 
 

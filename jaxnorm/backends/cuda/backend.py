@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from jaxnorm.backends.base import Type
-from jaxnorm.backends.cuda import device
+from jaxnorm.backends.base import Backend, Type
+from jaxnorm.backends.cuda import costs, device
 from jaxnorm.backends.cuda.gemm import backend as gemm
 from jaxnorm.backends.cuda.norm import config
 from jaxnorm.backends.cuda.quantize import backend as quantize
@@ -15,11 +15,12 @@ from jaxnorm.backends.cuda.rows import calls as row_calls
 from jaxnorm.errors import Unsupported
 from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.gemm import GemmCall
-from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, ForwardInputs, ForwardOutputs, NormSpec, Rows
+from jaxnorm.spec.norm import NormSpec, Rows
 from jaxnorm.spec.row_program import RowProgram
+from jaxnorm.spec.work import Work
 
 
-class CudaBackend:
+class CudaBackend(Backend):
     def unavailable(self) -> str | None:
         return device.unavailable()
 
@@ -34,39 +35,22 @@ class CudaBackend:
     ) -> Callable[..., Sequence[jax.Array]]:
         return row_calls.prepare(name, program, operands, results, device.target())
 
-    def why_not(self, spec: NormSpec, rows: Rows, inputs: Any, results: Any) -> str | None:
-        gpu, width = device.target(), inputs[0].shape[-1]
-        if any(buffer.dtype.itemsize == 8 for buffer in jax.tree.leaves((inputs, results))):
-            return "the kernels compute in float32, not float64"
-        if width > config.max_width(gpu):
-            return f"rows of {width} are wider than the {config.max_width(gpu)} that {gpu.arch} serves"
-        if spec.quantize is not None and not gpu.has_fp8:
-            return f"{gpu.arch} has no FP8 conversion"
-        if any(isinstance(count := b.size // width, int) and count > config.MAX_ROWS for b in inputs[:1]):
-            return f"the kernels serve at most {config.MAX_ROWS} rows"
-        return None
+    def check_faster(self, work: Work) -> None:
+        if reason := costs.why_slower(work):
+            raise Unsupported(reason)
 
-    def forward(
-        self, spec: NormSpec, rows: Rows, inputs: ForwardInputs[jax.Array], results: ForwardOutputs[Type]
-    ) -> ForwardOutputs[jax.Array]:
-        from jaxnorm.backends.cuda.norm import calls
+    def norm_forward(self, spec: NormSpec, rows: Rows, inputs: Any, results: Any) -> Callable[[Any], Any]:
+        gpu = _gpu_for_norm(spec, inputs, results)
+        return lambda arrays: _norm_calls().forward(spec, rows, arrays, results, gpu)
 
-        return calls.forward(spec, rows, inputs, results, device.target())
+    def norm_backward(
+        self, spec: NormSpec, rows: Rows, inputs: Any, results: Any, rounded_to: Any
+    ) -> Callable[[Any], Any]:
+        gpu = _gpu_for_norm(spec, inputs, results)
+        return lambda arrays: _norm_calls().backward(spec, rows, arrays, results, rounded_to, gpu)
 
-    def backward(
-        self,
-        spec: NormSpec,
-        rows: Rows,
-        inputs: BackwardInputs[jax.Array],
-        results: BackwardOutputs[Type],
-        rounded_to: jax.typing.DTypeLike | None,
-    ) -> BackwardOutputs[jax.Array]:
-        from jaxnorm.backends.cuda.norm import calls
-
-        return calls.backward(spec, rows, inputs, results, rounded_to, device.target())
-
-    def gemm(self, call: GemmCall, automatic: bool) -> Callable[[Sequence[jax.Array]], Sequence[jax.Array]]:
-        if reason := gemm.why_not(call) or (automatic and gemm.why_slower(call)):
+    def gemm(self, call: GemmCall) -> Callable[[Sequence[jax.Array]], Sequence[jax.Array]]:
+        if reason := gemm.why_not(call):
             raise Unsupported(reason)
         return functools.partial(gemm.launch, call)
 
@@ -74,6 +58,26 @@ class CudaBackend:
         if reason := quantize.why_not(x, spec):
             raise Unsupported(reason)
         return functools.partial(quantize.launch, spec=spec)
+
+
+def _gpu_for_norm(spec: NormSpec, inputs: Any, results: Any) -> device.Device:
+    """Raises `Unsupported` if it has no kernel for this pass."""
+    gpu, width = device.target(), inputs[0].shape[-1]
+    if any(buffer.dtype.itemsize == 8 for buffer in jax.tree.leaves((inputs, results))):
+        raise Unsupported("the kernels compute in float32, not float64")
+    if width > (widest := config.max_width(gpu)):
+        raise Unsupported(f"rows of {width} are wider than the {widest} that {gpu.arch} serves")
+    if spec.quantize is not None and not gpu.has_fp8:
+        raise Unsupported(f"{gpu.arch} has no FP8 conversion")
+    if isinstance(count := inputs[0].size // width, int) and count > config.MAX_ROWS:
+        raise Unsupported(f"the kernels serve at most {config.MAX_ROWS} rows")
+    return gpu
+
+
+def _norm_calls() -> Any:
+    from jaxnorm.backends.cuda.norm import calls
+
+    return calls
 
 
 BACKEND = CudaBackend()

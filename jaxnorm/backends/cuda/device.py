@@ -4,10 +4,29 @@ import dataclasses
 import functools
 import importlib.util
 import os
+import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+
+
+class _Memory(NamedTuple):
+    peak: float  # bytes a microsecond, by its clock and the width of its bus
+    bytes_in_flight: int  # the loads that just keep it busy, as measured
+
+
+_H100_MEMORY, _H200_MEMORY = _Memory(3.35e6, 4400 * 1024), _Memory(4.8e6, 6250 * 1024)
+_MEMORY_LATENCY = 1.5  # microseconds. The bytes in flight, over this, are the bandwidth that kernels reach.
+_H200_MEGAHERTZ = 1980
+
+
+class Rates(NamedTuple):
+    """How fast a Hopper GPU is, for the GEMM's estimates. The defaults are an H200's."""
+
+    bandwidth: float = _H200_MEMORY.bytes_in_flight / _MEMORY_LATENCY  # bytes a microsecond
+    clock: float = 1.0  # over an H200's
+    tensor: float = 1.0  # the rate of one multiprocessor's tensor cores, over an H200's
 
 
 @dataclass(frozen=True)
@@ -17,6 +36,7 @@ class Device:
     shared_bytes: int  # the most that one block can have
     max_cluster: int  # 1 where there are no clusters
     bytes_in_flight: int | None = None  # the loads that just keep its memory busy, if that was measured
+    rates: Rates = dataclasses.field(default_factory=Rates)
 
     @property
     def capability(self) -> int:
@@ -43,14 +63,13 @@ DEVICES = {
         Device("sm_80", 108, 163 * 1024, 1),
         Device("sm_86", 84, 99 * 1024, 1),
         Device("sm_89", 142, 99 * 1024, 1),
-        Device("sm_90a", 132, 227 * 1024, 16, bytes_in_flight=6250 * 1024),
+        Device("sm_90a", 132, 227 * 1024, 16, bytes_in_flight=_H200_MEMORY.bytes_in_flight),
         Device("sm_100a", 148, 227 * 1024, 16),
         Device("sm_103a", 148, 227 * 1024, 16),
         Device("sm_120a", 170, 99 * 1024, 8),
         Device("sm_121a", 48, 99 * 1024, 8),
     )
 }
-_H100_BYTES_IN_FLIGHT = 4400 * 1024  # the table has the H200's, whose memory is 1.4 times as fast
 _OLDEST_CUDA = (12, 9)  # what CuTeDSL's code needs of the driver; 575.51 is the first to support it
 
 
@@ -114,11 +133,28 @@ def _attached() -> Device | str:
         )
     usual = DEVICES[capability]
     return dataclasses.replace(
-        usual,
+        _with_own_rates(usual, gpus[0]) if capability == 90 else usual,
         multiprocessors=min(gpu.core_count for gpu in gpus),
         max_cluster=min(_max_cluster(gpu, usual) for gpu in gpus),
-        bytes_in_flight=_H100_BYTES_IN_FLIGHT if "H100" in gpus[0].device_kind else usual.bytes_in_flight,
     )
+
+
+def _with_own_rates(hopper: Device, gpu: Any) -> Device:
+    """Scales what was measured on the more similar of two cards.
+
+    The estimates are no finer than a tenth, so the ratios are rounded, and those two cards get exactly 1.
+    """
+    from jaxnorm.backends.cuda import driver
+
+    megahertz, peak = driver.clock_and_bandwidth(gpu.local_hardware_id)
+    if not (megahertz and peak):  # the driver does not know
+        return hopper
+    memory = min(_H100_MEMORY, _H200_MEMORY, key=lambda measured: abs(measured.peak - peak))
+    clock, share = (max(round(ratio, 1), 0.1) for ratio in (megahertz / _H200_MEGAHERTZ, peak / memory.peak))
+    # An H20's tensor cores do a quarter of the work in a cycle, and only its name tells.
+    tensor = clock / 4 if re.search(r"\bH20\b", gpu.device_kind) else clock
+    rates = Rates(share * memory.bytes_in_flight / _MEMORY_LATENCY, clock, tensor)
+    return dataclasses.replace(hopper, bytes_in_flight=memory.bytes_in_flight, rates=rates)
 
 
 def _max_cluster(gpu: Any, usual: Device) -> int:

@@ -15,6 +15,20 @@ def cuda_version() -> tuple[int, int]:
     return version // 1000, version % 1000 // 10
 
 
+def clock_and_bandwidth(ordinal: int) -> tuple[float, float]:
+    """The multiprocessors' peak clock in MHz, and the memory's peak rate in bytes a microsecond."""
+    gpu, names = _checked(cuda.cuDeviceGet(ordinal)), cuda.CUdevice_attribute
+    kilohertz, memory_kilohertz, bus_bits = (
+        _checked(cuda.cuDeviceGetAttribute(attribute, gpu))
+        for attribute in (
+            names.CU_DEVICE_ATTRIBUTE_CLOCK_RATE,
+            names.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE,
+            names.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH,
+        )
+    )
+    return kilohertz / 1000, 2 * memory_kilohertz / 1000 * bus_bits / 8  # two transfers a cycle
+
+
 def max_cluster(ordinal: int, shared_bytes: int) -> int:
     """The most blocks in a cluster, if each fills a multiprocessor's shared memory. For sm_90 and newer."""
     with contextlib.ExitStack() as cleanup:

@@ -158,7 +158,9 @@ class GemmKernelCall(KernelCall):
     def _launch(
         self, backend: Backend, call: GemmCall, shard: Shard, factor_shapes: Sequence[tuple[int, ...]]
     ) -> Launch:
-        gemm, shapes = backend.gemm(call, shard.automatic), [*factor_shapes, *call.operand_shapes]
+        gemm, shapes = backend.gemm(call), [*factor_shapes, *call.operand_shapes]
+        if shard.automatic:
+            backend.check_faster(call)
         examples = math.prod(shard.operands[0].shape[: self._examples])
 
         def for_each_block(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -83,12 +83,11 @@ class ForwardCall(RowCall):
             sequences = (math.prod(types.x.shape[:-2]), *types.x.shape[-2:])
             shape = layout.activation() if fp8.scale_layout == "row" else sequences
             results = results._replace(scales=Type(fp8.scales_shape(shape), fp8.scales_dtype))
-        if reason := backend.why_not(self._spec, layout.rows, _as_rows(types, layout), results):
-            raise Unsupported(reason)
+        kernel = backend.norm_forward(self._spec, layout.rows, _as_rows(types, layout), results)
 
         def launch(*operands: jax.Array) -> list[jax.Array]:
             inputs = _arranged(self.inputs_tree.unflatten(operands), layout)
-            outputs = jax.tree.leaves(backend.forward(self._spec, layout.rows, inputs, results))
+            outputs = jax.tree.leaves(kernel(inputs))
             return [output.reshape(like.shape) for output, like in zip(outputs, shard.results, strict=True)]
 
         return launch
@@ -114,8 +113,9 @@ class BackwardCall(RowCall):
             if (gradient := getattr(expected, name)) is not None and gradient.shape != layout.expanded:
                 partial = Type(layout.parameter, jnp.promote_types(gradient.dtype, np.float32))
                 results = results._replace(**{name: partial})  # it has yet to be summed
-        if reason := backend.why_not(self._spec, layout.rows, _as_rows(types, layout), results):
-            raise Unsupported(reason)
+        kernel = backend.norm_backward(
+            self._spec, layout.rows, _as_rows(types, layout), results, self._rounded_to
+        )
 
         def finished(name: str, gradient: Any, like: Type) -> jax.Array:
             if name in _PARAMETERS:
@@ -124,7 +124,7 @@ class BackwardCall(RowCall):
 
         def launch(*operands: jax.Array) -> list[jax.Array]:
             inputs = _arranged(self.inputs_tree.unflatten(operands), layout)
-            outputs = backend.backward(self._spec, layout.rows, inputs, results, self._rounded_to)
+            outputs = kernel(inputs)
             each = zip(outputs._fields, outputs, expected, strict=True)
             return [finished(name, gradient, like) for name, gradient, like in each if like is not None]
 

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnorm.backends import cache, choice
+from jaxnorm.backends.base import Backend
 from jaxnorm.backends.custom_call import custom_call
 from jaxnorm.backends.reference.fp8 import quantize
 from jaxnorm.backends.reference.rounding import round_to
@@ -59,24 +60,20 @@ def library():
     return loaded
 
 
-class OpaqueBackend:
+class OpaqueBackend(Backend):
     def unavailable(self):
         return None
 
     def fingerprint(self):
         return cache.source_digest(_SOURCE)
 
-    def rows(self, name, program, operands, results):
-        raise Unsupported("the opaque back end runs no row programs")
+    def norm_forward(self, spec, rows, inputs, results):
+        _check_options(spec)
+        return lambda arrays: self.forward(spec, rows, arrays, results)
 
-    def gemm(self, call, automatic):
-        raise Unsupported("the opaque back end has no GEMM")
-
-    def quantize(self, x, spec):
-        raise Unsupported("the opaque back end quantises only inside a norm")
-
-    def why_not(self, spec, rows, inputs, results):
-        return "the handler does not round" if spec.round_before_weight or spec.round_residual else None
+    def norm_backward(self, spec, rows, inputs, results, rounded_to):
+        _check_options(spec)
+        return lambda arrays: self.backward(spec, rows, arrays, results)
 
     def forward(self, spec, rows, inputs, results):
         plain = jax.ShapeDtypeStruct(inputs.x.shape, np.float32)
@@ -90,7 +87,7 @@ class OpaqueBackend:
             values = values.reshape(y.shape)
         return _exactly(results, (y, *others, values, scales))
 
-    def backward(self, spec, rows, inputs, results, rounded_to):
+    def backward(self, spec, rows, inputs, results):
         scratch = [
             None
             if total is None
@@ -98,6 +95,11 @@ class OpaqueBackend:
             for total in results.parameters
         ]
         return _exactly(results, _call(TARGETS[1], spec, rows, inputs, (*results, *scratch))[:4])
+
+
+def _check_options(spec):
+    if spec.round_before_weight or spec.round_residual:
+        raise Unsupported("the handler does not round")
 
 
 def _call(target, spec, rows, inputs, results):

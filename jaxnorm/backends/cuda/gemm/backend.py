@@ -27,20 +27,13 @@ def why_not(call: GemmCall) -> str | None:
     return None
 
 
-def why_slower(call: GemmCall) -> str | None:
-    """Why `"auto"` leaves to XLA a call that the kernel could serve."""
-    if _tuning(call).is_worthwhile(call, _config(call), device.target().multiprocessors):
-        return None
-    return "XLA should be faster: the tiles would leave much of the GPU idle, or fusing saves too little"
-
-
 def launch(call: GemmCall, operands: Sequence[jax.Array]) -> list[jax.Array]:
     from jaxnorm.backends.cuda import runtime
     from jaxnorm.backends.cuda.gemm.kernel import GemmKernel
 
     gpu = device.target()
     kernel = GemmKernel(
-        _config(call),
+        chosen_config(call),
         call.dtype,
         call.transpose_b,
         call.terms,
@@ -57,7 +50,7 @@ def _tuning(call: GemmCall) -> ModuleType:
     return scaled_tuning if call.factor_specs else tuning
 
 
-def _config(call: GemmCall) -> Config:
+def chosen_config(call: GemmCall) -> Config:
     config = _tuning(call).best_config(call, device.target().multiprocessors)
     assert config is not None, "why_not declines such calls"
     return config

@@ -1,10 +1,8 @@
-"""Which tiling is fastest for FP8 factors, and whether XLA would be faster still.
-
-Both follow from estimates in microseconds, whose constants were fitted to timings on an H200.
-"""
+"""Which tiling is fastest for FP8 factors. As in `tuning.py`, times are an H200's microseconds."""
 
 import math
 
+from jaxnorm.backends.cuda import device
 from jaxnorm.backends.cuda.gemm.config import Config, Tiling
 from jaxnorm.spec.gemm import SCALE_BLOCK, GemmCall
 
@@ -19,7 +17,6 @@ STEP_TIMES = {
 }
 _LAUNCH = 2.5
 _EPILOGUE = 1.6  # for a tile of 2**15 elements
-_FLOPS, _BYTES = 400e6, 3e6  # of XLA's float32 GEMM and of memory, in a microsecond
 
 
 def best_config(call: GemmCall, multiprocessors: int) -> Config | None:
@@ -34,16 +31,8 @@ def kernel_time(call: GemmCall, config: Config, multiprocessors: int) -> float:
     across = math.ceil(call.cols / (config.tile_cols * tiling.cluster_n))
     load = math.ceil(call.batch / call.devices) * down * across / (multiprocessors // tiling.cluster_size)
     idle, full = STEP_TIMES[tiling]
-    main_loop = call.k // SCALE_BLOCK * (idle + (full - idle) * min(1, load))
+    main_loop = call.k // SCALE_BLOCK * (idle + (full - idle) * min(1, load)) / device.target().rates.tensor
     return _LAUNCH + math.ceil(load) * (main_loop + _EPILOGUE * tiling.tile_m * tiling.tile_n / 2**15)
-
-
-def is_worthwhile(call: GemmCall, config: Config, multiprocessors: int) -> bool:
-    """XLA writes both factors out as float32, and reads them again. It wins only by splitting a long K."""
-    batch, cols = math.ceil(call.batch / call.devices), call.cols * call.program.halves
-    moved = (1 + 4 + 4) * call.k * (call.rows + cols) + (4 + 4) * call.rows * cols
-    xla_time = 4 * _LAUNCH + batch * (moved / _BYTES + 2 * call.rows * cols * call.k / _FLOPS)
-    return kernel_time(call, config, multiprocessors) < xla_time
 
 
 def _parts_have_one_scale(call: GemmCall, config: Config) -> bool:

@@ -1,0 +1,31 @@
+"""The sizes by which a back end judges whether its kernel is faster than XLA."""
+
+from typing import NamedTuple
+
+from jaxnorm.spec.gemm import GemmCall
+
+
+class NormWork(NamedTuple):
+    """A norm among the other operations of a step."""
+
+    elements: int
+
+
+class DotWork(NamedTuple):
+    """A matrix product among the other operations of a step, whatever its epilogue."""
+
+    elements: int  # of both factors and the product
+    rows: int
+    shares_input: bool = False  # with another product
+
+
+class HeadWork(NamedTuple):
+    """A head and its loss."""
+
+    tokens: int
+    width: int
+    vocabulary: int
+    transpose_weight: bool
+
+
+Work = GemmCall | NormWork | DotWork | HeadWork
