@@ -22,8 +22,7 @@ _NARROW_INTEGERS = ("int8", "uint8", "int16", "uint16")
 _WIDENED = {dtype: dtype for dtype in ("float32", "int32", "uint32", "bool")}
 _WIDENED |= dict.fromkeys(_NARROW_FLOATS, "float32") | dict.fromkeys(_NARROW_INTEGERS, "int32")
 
-COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
-_ARITHMETIC = {"add", "sub", "mul", "neg", "max", "min", *COMPARISONS}
+_ARITHMETIC = {"add", "sub", "mul", "neg", "max", "min", "eq", "ne", "lt", "le", "gt", "ge"}
 _LOGIC = {"and", "or", "xor", "not"}
 _SHIFTS = {"shift_left", "shift_right_logical", "shift_right_arithmetic"}
 _ROUNDING = {"floor", "ceil", "round_even", "round_away"}
@@ -159,8 +158,15 @@ class Builder:
         return self.add("narrow", "float32", arg, detail=dtype)
 
     def exact(self, arg: int, dtype: Any) -> int:
-        """A value of `dtype`, with the rounding that `fast_math` may have left out."""
-        is_skipped = self._fast_math and str(dtype) in HALF_TYPES
+        """A value of `dtype` that has the same bits for all its readers.
+
+        `fast_math` may have left out its rounding, and ptxas would join a float32 product with a sum.
+        """
+        step = self.steps[arg]
+        if str(dtype) == "float32" and step.op == "mul":
+            return self.add("mul", "float32", *step.args, detail="rounded")
+        is_rounded = step.op == "narrow" and step.detail == str(dtype)
+        is_skipped = self._fast_math and str(dtype) in HALF_TYPES and not is_rounded
         return self.add("narrow", "float32", arg, detail=str(dtype)) if is_skipped else arg
 
     def _apply(self, op: str, args: Sequence[int], target: Any) -> int:

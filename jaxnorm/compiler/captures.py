@@ -37,7 +37,7 @@ def _before_broadcast(value: Value, shape: Sequence[int], layout: Layout, axes: 
 
 def _ingredients(value: Value, layout: Layout) -> list[Placed]:
     """What the kernel could compute the value from. Empty if it must be loaded."""
-    if (operation := value.producer) is None:
+    if (operation := value.producer) is None or operation.name == "optimization_barrier":
         return []
     inputs = operation.inputs
     try:

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.extend import core, source_info_util
 
+from jaxnorm.compiler import decisions
 from jaxnorm.compiler.lookup import as_reduction
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
@@ -88,6 +89,7 @@ class Graph:
         self.inputs = [self._new_value(aval) for aval in self.jaxpr.in_avals]
         self.outputs = self._inline(self.jaxpr, self.inputs, caller=None)
         self._key += [self._numbers[value] for value in self.outputs]
+        self._pin()
 
     def __call__(self, *inputs: jax.Array) -> list[jax.Array]:
         return core.jaxpr_as_fun(self.jaxpr)(*inputs)
@@ -155,6 +157,20 @@ class Graph:
             known.update(zip(operation.outputs, operation.bind(*map(read, operation.inputs)), strict=True))
         return [read(value) for value in wanted]
 
+    def _pin(self) -> None:
+        """Puts a barrier after each pinned value, so that it is rounded, and computed in one place only."""
+        operations, self._operations = self._operations, []
+        pinned = decisions.pinned([decisions.Step(o.equation, o.inputs, o.outputs) for o in operations])
+        names: dict[Value, Value] = {}
+        for operation in operations:
+            operation.inputs = [names.get(value, value) for value in operation.inputs]
+            self._operations.append(operation)
+            for value, var in zip(operation.outputs, operation.equation.outvars, strict=True):
+                if value in pinned and not decisions.is_exact(operation.equation):
+                    barrier = operation.equation.replace([var], [var], jax.lax.optimization_barrier_p, {})
+                    (names[value],) = self._add(barrier, [value], [var], operation.caller)
+        self.outputs = [names.get(value, value) for value in self.outputs]
+
     def _reads_acc(self, value: Value) -> bool:
         acc = self.inputs[0]
         return value is acc or any(acc in operation.inputs for operation in self.needed([value]))
@@ -199,7 +215,7 @@ class Graph:
                     results = arguments
                 elif name == "optimization_barrier":  # one each, as some may be the kernel's and some XLA's
                     pairs = zip(arguments, equation.outvars, strict=True)
-                    results = [self._add(equation, [value], [out], caller)[0] for value, out in pairs]
+                    results = [self._add(equation.replace([o], [o]), [v], [o], caller)[0] for v, o in pairs]
                 else:
                     results = self._add(equation, arguments, equation.outvars, caller)
             values.update(zip(equation.outvars, results, strict=True))

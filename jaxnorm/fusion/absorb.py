@@ -13,7 +13,7 @@ from jaxnorm.backends import choice
 from jaxnorm.core import calls, lowering, planning
 from jaxnorm.core.notes import note
 from jaxnorm.core.planning import Target
-from jaxnorm.fusion import gemms, norms, scatters, sums, unmerged
+from jaxnorm.fusion import gemms, norms, pins, scatters, sums, unmerged
 from jaxnorm.fusion.body import Body, is_plain_call, replacement, traced, type_of, variables
 from jaxnorm.fusion.factors import without_transposes
 from jaxnorm.fusion.planner import GroupPlanner, Remark
@@ -29,20 +29,21 @@ def absorbed(closed: Any, settings: Settings, target: Target) -> tuple[Body, lis
     if settings.backend != "auto":  # This raises if the back end that was asked for is not there.
         choice.choose(settings.backend, target.platform, lambda backend: backend)
     planner = GroupPlanner(settings.backend, target)
-    planner.remarks += settings.remarks
+    merged = [settings]
 
     def is_inlined(eqn: JaxprEqn) -> bool:
         """No derivative can follow, so custom ones have done their work."""
         if eqn.primitive is region_p:
-            planner.remarks += eqn.params["settings"].remarks
+            merged.append(eqn.params["settings"])
             return True
         return is_plain_call(eqn) or eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
 
     body = with_forward_mode(Body.of(closed).inlined(is_inlined).pruned())
-    body = without_transposes(body)
+    planner.remarks += (remark for part in merged for remark in part.remarks)
+    body = pins.rounded(without_transposes(body), any(part.is_repeated for part in merged))
     for absorb in PASSES:
         body = absorb(body, planner).inlined(lambda _: False)
-    body = unmerged.kept_apart(body, target.devices)
+    body = unmerged.kept_apart(pins.revealed(body), target.devices)
     # A checkpoint's recomputation and its backward pass are two regions by now. As one, they fuse better.
     walk = Walk(settings.backend)
     body.eqns = [walk.equation(eqn) for eqn in body.eqns]

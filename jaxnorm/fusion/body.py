@@ -120,30 +120,6 @@ def bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> Sequence[Any
     return results if eqn.primitive.multiple_results else [results]
 
 
-def evaluate(body: Body, known: Mapping[Var, Any], apply: Callable[..., Sequence[Any]]) -> list[Any]:
-    """The results of a kernel's body, with each equation applied by `apply(eqn, operands)`.
-
-    A kernel keeps float32 between its steps. A result is the exception: it is rounded before later steps
-    read it, so that they agree with whatever reads it from memory, such as the backward pass.
-    """
-    values: dict[Var, Any] = {}
-    reread = {var for eqn in body.eqns for var in variables(eqn.invars) if var in body.outvars}
-
-    def write(var: Var, value: Any) -> None:
-        is_rounded = var in reread and type_of(var).dtype.itemsize == 2
-        values[var] = jax.lax.optimization_barrier(value.astype(type_of(var).dtype)) if is_rounded else value
-
-    def read(atoms: Iterable[Atom]) -> list[Any]:
-        return [values[atom] if isinstance(atom, Var) else atom.val for atom in atoms]
-
-    for var, value in known.items():
-        write(var, value)
-    for eqn in body.eqns:
-        for var, value in zip(eqn.outvars, apply(eqn, read(eqn.invars)), strict=True):
-            write(var, value)
-    return read(body.outvars)
-
-
 def traced(function: Callable[..., Any], atoms: Sequence[Atom], like: JaxprEqn) -> Any:
     """The jaxpr of a function of these atoms, on the mesh and with the settings of the equation `like`."""
     with like.ctx.manager:

@@ -10,10 +10,11 @@ from jax.extend.core import JaxprEqn
 
 from jaxnorm.errors import Unsupported
 from jaxnorm.fusion import norms, small, storage
-from jaxnorm.fusion.body import Body, evaluate, has_types, type_of, variables
+from jaxnorm.fusion.body import Body, has_types, type_of, variables
 from jaxnorm.fusion.constraints import is_constraint
 from jaxnorm.fusion.factors import Factors, fits_kernel, is_gemm, why_not_kernel
 from jaxnorm.fusion.groups import Grouping, Reach, is_long_reduction
+from jaxnorm.fusion.pins import evaluate
 from jaxnorm.fusion.planner import GroupPlanner, Remark
 from jaxnorm.ops.gemm.api import flex_gemm
 from jaxnorm.ops.gemm.paired import paired_gemm

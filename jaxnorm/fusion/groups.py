@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
+from jaxnorm.compiler import decisions
 from jaxnorm.compiler.translate import MAX_GROUP_COLS
 from jaxnorm.fusion import storage
 from jaxnorm.fusion.body import Atom, Body, renamed, size, type_of, variables
@@ -49,9 +50,11 @@ class Grouping:
         def price(var: Var) -> int:
             return storage.byte_size(var) * (1 if var in self._in_memory or var not in self._makers else 2)
 
-        self._recomputed = storage.recomputed_values(
-            body, lambda eqn, var: var not in self._in_memory and is_recomputable(eqn), price
-        )
+        # What reads a value from memory may decide on it unseen, as an earlier kernel or the caller may.
+        unseen = decisions.leading_to(decisions.steps_of(body.eqns), self._in_memory, decisions.is_exact)
+        once = storage.computed_once(body) | self._in_memory
+        once |= {var for var in unseen & self._makers.keys() if not decisions.is_exact(self._makers[var])}
+        self._recomputed = storage.recomputed_values(body, lambda eqn, _: is_recomputable(eqn), price, once)
 
     def anchors(self) -> Iterator[JaxprEqn]:
         return (eqn for eqn in self._body.eqns if self._is_anchor(eqn) and eqn not in self._taken)

@@ -10,9 +10,10 @@ from jax.extend.core import JaxprEqn
 
 from jaxnorm.core.op import op_p
 from jaxnorm.fusion import small, storage
-from jaxnorm.fusion.body import Body, bind, evaluate, is_plain_call, is_sum, replacement, traced, type_of
+from jaxnorm.fusion.body import Body, bind, is_plain_call, is_sum, replacement, traced, type_of
 from jaxnorm.fusion.constraints import is_constraint
 from jaxnorm.fusion.groups import Grouping, Reach
+from jaxnorm.fusion.pins import evaluate
 from jaxnorm.fusion.planner import Function, GroupPlanner, Remark
 from jaxnorm.ops.forms.row_op import map_rows
 from jaxnorm.ops.norm.op import Norm, NormBackward

@@ -21,6 +21,7 @@ class Settings:
     is_looped: bool = False  # whether a `scan` stacks what the region keeps for its backward pass
     remarks: tuple[Remark, ...] = ()
     is_linear: bool = False  # whether it is a derivative, which computes some values again on purpose
+    is_repeated: bool = False  # whether a checkpoint runs its equations in both passes
 
     def __repr__(self) -> str:
         return self.backend

@@ -1,12 +1,13 @@
 """Splits a body's derivative into a forward and a linear part, and chooses what passes between them."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import JaxprEqn, Var
 
+from jaxnorm.compiler import decisions
 from jaxnorm.fusion import storage
 from jaxnorm.fusion.body import (
     Body,
@@ -91,10 +92,7 @@ def with_forward_mode(body: Body) -> Body:
         count = eqn.params["num_res"]
 
         def derivative(*operands: Any) -> Any:
-            residuals, tangents = operands[:count], operands[count:]
-            backward = jax.linear_transpose(
-                lambda *tangents: list(bind(eqn, [*residuals, *tangents])), *tangents
-            )
+            backward, tangents = _transposed(eqn, operands[:count]), operands[count:]
             return jax.linear_transpose(backward, [var.aval for var in eqn.outvars])(tangents)[0]
 
         return replacement(traced(derivative, eqn.invars, eqn), eqn.invars, eqn.outvars, eqn)
@@ -125,4 +123,34 @@ def _recomputed(forward: Body, linear: Body, is_looped: bool) -> set[Var]:
     def price(var: Var) -> int:
         return 0 if var in free else storage.byte_size(var) * (1 if var in in_memory else 2)
 
-    return storage.recomputed_values(forward, is_recomputable, price, needed)
+    def choose(decided_on: Collection[Var]) -> set[Var]:
+        once = storage.computed_once(
+            dataclasses.replace(forward, eqns=forward.eqns + linear.eqns), decided_on
+        )
+        return storage.recomputed_values(forward, is_recomputable, price, once, needed)
+
+    recomputed = choose(())
+    rules = (eqn for eqn in linear.eqns if eqn.primitive.name == "custom_lin")
+    decided_on = [
+        var
+        for rule in rules
+        if not recomputed.isdisjoint(variables(rule.invars)) and _backward_decides(rule)
+        for var in variables(rule.invars[: rule.params["num_res"]])
+    ]
+    return choose(decided_on) if decided_on else recomputed
+
+
+def _backward_decides(custom_lin: JaxprEqn) -> bool:
+    """Whether the backward rule of a `custom_vjp` holds a decision. Only transposing shows that rule."""
+    count = custom_lin.params["num_res"]
+
+    def backward(*operands: Any) -> Any:
+        return _transposed(custom_lin, operands[:count])(list(operands[count:]))
+
+    closed = traced(backward, [*custom_lin.invars[:count], *custom_lin.outvars], custom_lin)
+    return any(map(decisions.decides, closed.eqns))
+
+
+def _transposed(custom_lin: JaxprEqn, residuals: Sequence[Any]) -> Callable[..., Any]:
+    types = (atom.aval for atom in custom_lin.invars[len(residuals) :])
+    return jax.linear_transpose(lambda *tangents: list(bind(custom_lin, [*residuals, *tangents])), *types)

@@ -4,13 +4,13 @@ One rule serves two choices: what a kernel writes for later ones, and what the f
 backward pass. For a gated MLP it finds "keep gate and up" without knowing the activation.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
 import jax.numpy as jnp
-import numpy as np
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Var
 
-from jaxnorm.compiler.builder import COMPARISONS, is_pointwise
+from jaxnorm.compiler import decisions
+from jaxnorm.compiler.builder import is_pointwise
 from jaxnorm.fusion.body import Body, size, type_of, variables
 
 VIEWS = {"reshape", "squeeze", "transpose", "name", "stop_gradient", "copy"}
@@ -26,15 +26,7 @@ _SLACK = 1.125  # So that a small source, such as a bias, does not tip the scale
 
 
 def is_elementwise(eqn: JaxprEqn) -> bool:
-    """Whether an equation is pointwise, and gives the right answer on operands that were not rounded.
-
-    A comparison of two arrays of floats does not. The derivative of a maximum, for one, compares `x` with
-    `x.max()`. Both must then come from memory, since a value that is computed twice may round differently.
-    Nor does a test for overflow, which must see the value in its own dtype.
-    """
-    if eqn.primitive.name in COMPARISONS and jnp.issubdtype(type_of(eqn.invars[0]).dtype, jnp.floating):
-        return any(isinstance(atom, Literal) and np.isfinite(atom.val).all() for atom in eqn.invars)
-    return is_pointwise(eqn.primitive.name) and eqn.primitive.name != "is_finite"
+    return is_pointwise(eqn.primitive.name)
 
 
 def is_view(eqn: JaxprEqn) -> bool:
@@ -71,6 +63,7 @@ def recomputed_values(
     body: Body,
     is_recomputable: Callable[[JaxprEqn, Var], bool],
     price: Callable[[Var], int],
+    once: Collection[Var],
     needed: Collection[Var] = (),
 ) -> set[Var]:
     """The values that cost no less to store than the values they are made of.
@@ -78,14 +71,14 @@ def recomputed_values(
     Args:
         is_recomputable: Whether an equation may run again to give one of its results.
         price: What it costs to store a value and to read it back.
+        once: What `computed_once` gives. These are never computed again.
         needed: Values that will certainly be read. What is stored for one of them is free for later ones.
     """
     sources: dict[Var, frozenset[Var]] = {}
     stored: set[Var] = set()
-    shifts = _shifts_by_a_maximum(body)
     for eqn in body.eqns:
         for var in eqn.outvars:
-            if eqn not in shifts and is_recomputable(eqn, var):
+            if var not in once and is_recomputable(eqn, var):
                 found = frozenset().union(*(sources.get(v, {v}) for v in variables(eqn.invars)))
                 if len(found) <= _MAX_SOURCES and sum(map(price, found - stored)) <= _SLACK * price(var):
                     sources[var] = found
@@ -94,24 +87,13 @@ def recomputed_values(
     return set(sources)
 
 
-def _shifts_by_a_maximum(body: Body) -> set[JaxprEqn]:
-    """The equations that combine an array with a maximum, as `z - z.max(-1)` does in a softmax.
+def computed_once(body: Body, also: Iterable[Var] = ()) -> set[Var]:
+    """The values that must be stored for their readers, since a second copy could have other bits.
 
-    They must run only once. A second `z` may round differently, by much more than is left of it after the
-    shift, and its exponentials would no longer agree with the sum of the first.
+    `also` names values on which something outside the body decides.
     """
-    counts: dict[Var, int] = {}  # for each value that is made of maxima, how many
-    shifts = set()
-    for eqn in body.eqns:
-        operands = variables(eqn.invars)
-        if eqn.primitive.name in ("reduce_max", "reduce_min"):
-            counts[eqn.outvars[0]] = size(eqn.outvars[0])
-        elif count := max((counts.get(var, 0) for var in operands), default=0):
-            if any(size(var) > count for var in operands if var not in counts):
-                shifts.add(eqn)
-            else:
-                counts.update(dict.fromkeys(eqn.outvars, count))
-    return shifts
+    pinned = decisions.pinned(decisions.steps_of(body.eqns), also)
+    return {var for eqn in body.eqns for var in eqn.outvars if var in pinned and not decisions.is_exact(eqn)}
 
 
 def byte_size(var: Var) -> int:

@@ -1,5 +1,6 @@
 """What JAX's derivatives, `vmap` and checkpoint policies make of a region."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from itertools import compress, filterfalse
 from typing import Any
@@ -111,6 +112,15 @@ def _partial_eval(trace: Any, *tracers: Any, call_jaxpr: Any, settings: Settings
     return [values[atom] if is_given(atom) else next(results) for atom in body.outvars]
 
 
+def _apply_policy(saveable: Any, unknown: Any, instantiated: Any, region: JaxprEqn) -> Any:
+    """Splits a region as a checkpoint splits any call. Its two parts must then make the same decisions."""
+    settings = dataclasses.replace(region.params["settings"], is_repeated=True)
+    rule = partial_eval.partial_eval_jaxpr_custom_rules[primitives.closed_call_p]
+    return rule(
+        saveable, unknown, instantiated, region.replace(params=region.params | {"settings": settings})
+    )
+
+
 def _traced_call(function: Callable[..., Any], settings: Settings, *arguments: Any) -> list[Any]:
     closed, operands = jax.make_jaxpr(function)(*arguments), jax.tree.leaves(arguments)
     if all(map(is_pure, closed.eqns)):
@@ -131,7 +141,6 @@ ad.primitive_jvps[region_p] = _jvp
 ad.primitive_transposes[region_p] = _transpose
 batching.fancy_primitive_batchers[region_p] = _batch
 partial_eval.custom_partial_eval_rules[region_p] = _partial_eval
-# JAX's rules for a call remove its dead code, and let a checkpoint's policy look inside it.
+# JAX's rule for a call removes its dead code.
 partial_eval.dce_rules[region_p] = partial_eval.dce_rules[primitives.closed_call_p]
-_policy_rules = partial_eval.partial_eval_jaxpr_custom_rules
-_policy_rules[region_p] = _policy_rules[primitives.closed_call_p]
+partial_eval.partial_eval_jaxpr_custom_rules[region_p] = _apply_policy

@@ -109,11 +109,12 @@ def invariant_part(body: Body, constants: Collection[Var]) -> Body:
     """
     invariant, wanted = {*constants, *body.consts}, list[Var]()
     results, in_memory = set(variables(body.outvars)), storage.read_from_memory(body)
+    once = storage.computed_once(body)
     for eqn in body.eqns:
         if invariant.issuperset(variables(eqn.invars)):
             invariant.update(eqn.outvars)
             stored = results if storage.is_view(eqn) else in_memory
-            wanted += (var for var in eqn.outvars if var in stored or not is_repeatable(eqn))
+            wanted += (var for var in eqn.outvars if var in stored or var in once or not is_repeatable(eqn))
     return Body([var for var in body.invars if var in constants], wanted, body.eqns, body.consts).pruned()
 
 

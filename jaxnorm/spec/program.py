@@ -59,6 +59,7 @@ class Step(NamedTuple):
     | `narrow` | round to a narrower type | the dtype |
     | `saturate` | the same, clamping to the finite range | the dtype |
     | `to_exponent`, `from_exponent` | between a `float8_e8m0fnu` value and its byte | |
+    | `mul` | a product | `"rounded"` if no sum may use its unrounded bits |
     | `fast_tanh` | `tanh` to a relative error of 2^-11 | |
     | `inline_ptx` | | (the user's instructions, the dtypes of their result and arguments) |
     | any other | the pointwise JAX primitive of that name | |

@@ -14,7 +14,7 @@ _ALIASES = {
     "or": lax.bitwise_or,
     "xor": lax.bitwise_xor,
     "not": lax.bitwise_not,
-    "fast_tanh": lax.tanh,
+    "fast_tanh": lambda x: lax.reduce_precision(lax.tanh(x), 8, 10),  # as rough as the hardware's
     "round_away": lax.round,
     "round_even": jnp.round,
 }
@@ -89,6 +89,9 @@ def _evaluate(step, args, acc, operands):
             return jnp.where(is_set, args[1], args[0])
         case "convert" | "narrow":
             return lax.optimization_barrier(args[0].astype(step.detail))
+        case "mul" if step.detail == "rounded":  # XLA would join it with a sum, as ptxas would
+            product = args[0] * args[1]
+            return jnp.where(jnp.isnan(product), jnp.nan, product)
         case "saturate":
             limit = float(jnp.finfo(step.detail).max)
             return lax.optimization_barrier(jnp.clip(args[0], -limit, limit).astype(step.detail))

@@ -101,6 +101,8 @@ def apply(step: Step, arg_dtype: str, args: Sequence[Scalar]) -> Scalar:
     match step.op:
         case "select_n":
             return select(args[0], args[2], args[1])
+        case "mul" if step.detail == "rounded":
+            return pure("mul.rn.f32 $0, $1, $2;", Float32, *args)
         case "convert":
             return _convert(args[0], arg_dtype, step.detail)
         case "narrow" if step.detail == "bfloat16":

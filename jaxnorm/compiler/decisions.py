@@ -1,0 +1,157 @@
+"""The rule that gives a variable one value wherever a program decides something on it.
+
+A kernel keeps float32 where the program rounds, and a cheap value is computed again instead of being stored.
+Both change a value's last bits, which smooth steps do not notice. A comparison does: if the mask `t > 0`
+comes from one `t` and `1 / t` from another, the guard lets a zero through. So does a maximum, since
+`z - z.max()` must have a zero and nothing above it. We call such steps *decisions*, and the rule is:
+
+    All readers of a variable that a decision reads see the same bits.
+
+Such a variable is *pinned*. It is rounded to its dtype before anything reads it. It is computed only once,
+unless it is an exact copy of other pinned variables.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+
+_JUMPS = {"eq", "ne", "lt", "le", "gt", "ge", "is_finite", "floor", "ceil", "round", "sign", "rem"}
+_JUMPS |= {"argmax", "argmin", "top_k", "approx_top_k", "sort", "bitcast_convert_type", "nextafter"}
+_KINKS = {"max", "min", "clamp"}  # Their derivatives jump.
+_EXTREMA = {"reduce_max", "reduce_min", "cummax", "cummin", "pmax", "pmin"}
+_EXTREMA |= {"reduce_window_max", "reduce_window_min"}
+_MOVES = {"reshape", "squeeze", "transpose", "name", "stop_gradient", "copy", "pvary", "sharding_constraint"}
+_MOVES |= {"broadcast_in_dim", "slice", "split", "unstack", "concatenate", "stack", "pad", "rev"}
+_EXACT = _MOVES | _KINKS | {"select_n", "neg", "abs", "floor", "ceil", "round", "sign"}
+_EXACT |= {"reduce_precision", "optimization_barrier"}
+_ARITHMETIC = {"add", "add_any", "sub", "mul", "div", "square", "integer_pow"}
+
+
+class Step(NamedTuple):
+    """An equation, with the caller's own names for its operands and its results."""
+
+    equation: JaxprEqn
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+
+
+def steps_of(eqns: Iterable[JaxprEqn]) -> list[Step]:
+    return [Step(eqn, eqn.invars, eqn.outvars) for eqn in eqns]
+
+
+def read_by(steps: Sequence[Step], test: Callable[[JaxprEqn], bool]) -> set[Any]:
+    """The floating-point operands of the steps that pass `test`."""
+    return {value for step in steps if test(step.equation) for value in _floats(step)}
+
+
+def pinned(steps: Sequence[Step], also: Iterable[Any] = ()) -> set[Any]:
+    """The floating-point values that must have one value, and those that pass it on to them.
+
+    `also` names values on which something outside `steps` decides.
+    """
+    found = {*also, *read_by(steps, decides)}
+    if not found:
+        return found
+    firsts = first_spellings(steps)
+    found = {firsts.get(value, value) for value in found}
+    for step in reversed(steps):
+        if not found.isdisjoint(step.outputs) and _passes_on(step.equation):
+            found.update(firsts.get(value, value) for value in _floats(step))
+    return found | {value for value, first in firsts.items() if first in found}
+
+
+def leading_to(steps: Sequence[Step], values: Iterable[Any], through: Callable[[JaxprEqn], bool]) -> set[Any]:
+    """These values, and the floating-point ones that they are made of by the steps that `through` accepts."""
+    found = set(values)
+    for step in reversed(steps):
+        if not found.isdisjoint(step.outputs) and through(step.equation):
+            found.update(_floats(step))
+    return found
+
+
+def first_spellings(steps: Sequence[Step]) -> dict[Any, Any]:
+    """For each value that repeats an earlier one, as in `t * 8 - floor(t * 8)`, that earlier one."""
+    firsts, seen = dict[Any, Any](), dict[Hashable, Sequence[Any]]()
+    for eqn, inputs, outputs in steps:
+        if eqn.primitive.name in _EXACT or eqn.primitive.name in _ARITHMETIC or _is_cast(eqn):
+            operands = tuple(
+                (atom.aval, np.asarray(atom.val).tobytes())
+                if isinstance(atom, Literal)
+                else firsts.get(value, value)
+                for atom, value in zip(eqn.invars, inputs, strict=True)
+            )
+            earlier = seen.setdefault((eqn.primitive, tuple(eqn.params.items()), operands), outputs)
+            firsts.update(zip(outputs, earlier, strict=True) if earlier is not outputs else ())
+    return firsts
+
+
+def decides(eqn: JaxprEqn) -> bool:
+    """Whether an equation, or one in its bodies, tells apart values that differ in their last bit."""
+    return _holds(eqn, lambda inner: inner.primitive.name in _EXTREMA or _branches(inner))
+
+
+def branches(eqn: JaxprEqn) -> bool:
+    """Whether it decides element by element, so that its result or its derivative jumps."""
+    return _holds(eqn, _branches)
+
+
+def is_exact(eqn: JaxprEqn) -> bool:
+    """Whether an equation rounds nothing, so that it gives the same bits wherever it runs."""
+    if _is_cast(eqn):
+        source, target = _dtypes(eqn)
+        return source == target or (target == np.float32 and source.itemsize < 4)
+    return eqn.primitive.name in _EXACT
+
+
+def is_reproducible(eqn: JaxprEqn) -> bool:
+    """Whether a kernel and XLA agree on a step, if each rounds every 16-bit result.
+
+    They differ in their functions, such as `tanh`, and in which float32 products they join with a sum.
+    """
+    name = eqn.primitive.name
+    is_narrow_product = name in ("mul", "square") and _dtypes(eqn)[1].itemsize == 2
+    return is_exact(eqn) or _is_cast(eqn) or is_narrow_product or name in ("add", "add_any", "sub")
+
+
+def _branches(eqn: JaxprEqn) -> bool:
+    if _is_cast(eqn):  # to an integer, a bool or FP8
+        source, target = _dtypes(eqn)
+        return _is_float(source) and not (_is_float(target) and target.itemsize > 1)
+    name = eqn.primitive.name
+    return (name in _JUMPS or name in _KINKS) and any(_is_float(_dtype(atom)) for atom in eqn.invars)
+
+
+def _holds(eqn: JaxprEqn, test: Callable[[JaxprEqn], bool]) -> bool:
+    return test(eqn) or any(
+        _holds(inner, test) for body in jaxprs_in_params(eqn.params) for inner in body.eqns
+    )
+
+
+def _passes_on(eqn: JaxprEqn) -> bool:
+    """Whether a decision on the result is one on the operand too, as `2 * t > 0` is on `t`."""
+    arrays = {atom for atom in eqn.invars if not isinstance(atom, Literal)}
+    return is_exact(eqn) or (eqn.primitive.name in _ARITHMETIC and len(arrays) == 1)
+
+
+def _floats(step: Step) -> list[Any]:
+    pairs = zip(step.equation.invars, step.inputs, strict=True)
+    return [value for atom, value in pairs if not isinstance(atom, Literal) and _is_float(_dtype(atom))]
+
+
+def _is_cast(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "convert_element_type"
+
+
+def _dtypes(eqn: JaxprEqn) -> tuple[Any, Any]:
+    return _dtype(eqn.invars[0]), _dtype(eqn.outvars[0])
+
+
+def _dtype(atom: Any) -> Any:
+    return getattr(atom.aval, "dtype", None)
+
+
+def _is_float(dtype: Any) -> bool:
+    return dtype is not None and jnp.issubdtype(dtype, jnp.floating)

@@ -1,0 +1,123 @@
+"""Applies the rule of compiler/decisions.py to a body, so that XLA and the kernels both keep it.
+
+XLA drops a cast to 16 bits and back, so each rounding is written as a `reduce_precision`, which it keeps.
+"""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, Primitive, Var
+
+from jaxnorm.compiler import decisions
+from jaxnorm.compiler.builder import is_pointwise
+from jaxnorm.core.op import op_p
+from jaxnorm.fusion import storage
+from jaxnorm.fusion.body import Atom, Body, renamed, type_of, variables
+from jaxnorm.spec.program import HALF_TYPES
+
+_for_xla_p = Primitive("jaxnorm_for_xla")  # It hides an equation from the kernels, and is never bound.
+
+
+def rounded(body: Body, is_repeated: bool) -> Body:
+    """The body, with each pinned value spelled once and rounded before it is read.
+
+    A checkpoint repeats a body, and nothing may be stored for the second run. Both runs must still decide
+    alike. So if `is_repeated`, all that leads to a decision is rounded, whatever each run stores. The last
+    steps before it are hidden from the kernels if XLA would give other bits, until `revealed` is called.
+    """
+    steps = decisions.steps_of(body.eqns)
+    if not (values := decisions.pinned(steps)):
+        return body
+    names = {var: first for var, first in decisions.first_spellings(steps).items() if var in values}
+    eqns = [eqn.replace(renamed(eqn.invars, names)) for eqn in body.eqns]
+    body = dataclasses.replace(body, eqns=eqns, outvars=renamed(body.outvars, names)).pruned()
+    if not is_repeated:
+        return _with_roundings(body, values, hidden=())
+    earlier = decisions.leading_to(decisions.steps_of(body.eqns), values, lambda _: True)
+    return _with_roundings(body, values | (earlier - set(body.invars)), _before_branches(body))
+
+
+def revealed(body: Body) -> Body:
+    """The body, with the equations that `rounded` hid in their own form again."""
+    eqns = [
+        eqn.replace(primitive=eqn.params["hidden"].primitive, params=eqn.params["hidden"].params)
+        if eqn.primitive is _for_xla_p
+        else eqn
+        for eqn in body.eqns
+    ]
+    return dataclasses.replace(body, eqns=eqns)
+
+
+def evaluate(body: Body, known: Mapping[Var, Any], apply: Callable[..., Sequence[Any]]) -> list[Any]:
+    """The results of a kernel's body, with each equation applied by `apply(eqn, operands)`.
+
+    Code outside `fuse` may decide on any result. So the kernel's own steps read a result as it is stored.
+    """
+    values: dict[Var, Any] = {}
+    reread = {var for eqn in body.eqns for var in variables(eqn.invars) if var in body.outvars}
+
+    def write(var: Var, value: Any) -> None:
+        is_rounded = var in reread and type_of(var).dtype.itemsize == 2
+        values[var] = jax.lax.optimization_barrier(value.astype(type_of(var).dtype)) if is_rounded else value
+
+    def read(atoms: Iterable[Atom]) -> list[Any]:
+        return [values[atom] if isinstance(atom, Var) else atom.val for atom in atoms]
+
+    for var, value in known.items():
+        write(var, value)
+    for eqn in body.eqns:
+        for var, value in zip(eqn.outvars, apply(eqn, read(eqn.invars)), strict=True):
+            write(var, value)
+    return read(body.outvars)
+
+
+def _with_roundings(body: Body, values: set[Var], hidden: Collection[JaxprEqn]) -> Body:
+    """Each rounding comes as late as it can. A view needs none, and a GEMM reads rounded factors anyway."""
+    unrounded = {var for var in values if type_of(var).dtype.name in HALF_TYPES}
+    eqns, names = list[JaxprEqn](), dict[Var, Var]()
+
+    def round_all(atoms: Iterable[Atom], like: JaxprEqn) -> list[Atom]:
+        for var in variables(atoms):
+            if var in unrounded and var not in names:
+                names[var], info = Var(var.aval), jnp.finfo(type_of(var).dtype)
+                params = {"exponent_bits": info.nexp, "mantissa_bits": info.nmant}
+                eqns.append(like.replace([var], [names[var]], lax.reduce_precision_p, params, set()))
+        return renamed(atoms, names)
+
+    for eqn in body.eqns:
+        is_rounding = eqn.primitive is lax.reduce_precision_p
+        if storage.is_view(eqn) and not is_rounding:
+            if unrounded.isdisjoint(variables(eqn.invars)):
+                unrounded.difference_update(eqn.outvars)
+            else:
+                unrounded.update(eqn.outvars)
+            moved = eqn
+        else:
+            is_exact = decisions.is_exact(eqn)
+            unrounded.difference_update(eqn.outvars if is_exact else ())
+            computes = (is_exact or storage.is_fused_by_xla(eqn) or eqn.primitive is op_p) and not is_rounding
+            moved = eqn.replace(round_all(eqn.invars, eqn)) if computes else eqn
+        eqns.append(moved.replace(primitive=_for_xla_p, params={"hidden": eqn}) if eqn in hidden else moved)
+    outvars = round_all(body.outvars, body.eqns[-1])
+    return dataclasses.replace(body, eqns=eqns, outvars=outvars)
+
+
+def _before_branches(body: Body) -> Collection[JaxprEqn]:
+    """The pointwise steps before a branch, from the first on which a kernel and XLA could disagree."""
+
+    def is_cheap(eqn: JaxprEqn) -> bool:
+        return is_pointwise(eqn.primitive.name) or decisions.is_exact(eqn)
+
+    steps = decisions.steps_of(body.eqns)
+    values = decisions.leading_to(steps, decisions.read_by(steps, decisions.branches), is_cheap)
+    differing, found = set[Var](), set[JaxprEqn]()
+    for eqn in body.eqns:
+        may_differ = not decisions.is_reproducible(eqn) or not differing.isdisjoint(variables(eqn.invars))
+        if may_differ and is_cheap(eqn) and not values.isdisjoint(eqn.outvars):
+            differing.update(eqn.outvars)
+            found.add(eqn)
+    return found
