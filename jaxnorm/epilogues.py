@@ -36,6 +36,7 @@ def head_rms_norm(
     checks.eps(eps)
     normalised = heads * lax.rsqrt(jnp.mean(heads * heads, -1, keepdims=True) + eps)
     if weight is not None:
+        checks.not_an_eps("weight", weight)
         weight = checks.float_array("weight", weight)
         if weight.shape not in (heads.shape[-1:], heads.shape[-2:]):
             raise ValueError(

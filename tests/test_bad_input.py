@@ -113,6 +113,6 @@ def test_numpy_scalars_serve_as_options():
     np.testing.assert_array_equal(y, X / 2)
 
 
-@pytest.mark.parametrize("bias", [0.0, 0.5, np.float32(2**-17)])
+@pytest.mark.parametrize("bias", [0.0, 0.5, np.array(2**-17, np.float32)])
 def test_a_constant_bias_is_not_taken_for_an_eps(bias):
     np.testing.assert_array_equal(jaxnorm.rms_norm(X, None, bias, eps=3), X / 2 + bias)

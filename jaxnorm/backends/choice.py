@@ -42,7 +42,7 @@ def use_backend(name: str) -> AbstractContextManager[None]:
 
     Example:
         with jaxnorm.use_backend("reference"):
-            y, tangent = jax.jvp(model, (x,), (dx,))
+            expected = model(x)
     """
     return _ambient(_checked(name, "use_backend"))
 

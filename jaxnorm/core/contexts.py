@@ -8,5 +8,5 @@ import jax
 
 # While `explain` runs, what it has asked of lowering. Otherwise None.
 explaining = jax.make_user_context(default_value=None)
-# One `custom_vjp` inside another's rules would rule out forward over reverse mode.
+# Inside an op's own derivative, other ops take the derivatives of their references.
 inside_derivative = jax.make_user_context(default_value=False)

@@ -1,6 +1,6 @@
 """The one way to define an op. docs/architecture.md shows how to add one.
 
-An op states its reference, its kernel call, its batching and its `custom_vjp`. From those, the rules in
+An op states its reference, its kernel call, its batching and its backward pass. From those, the rules in
 this file give it types, JAX's transforms and a lowering.
 """
 
@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import jax
-from jax.custom_derivatives import SymbolicZero
 from jax.extend import source_info_util
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
@@ -24,6 +23,7 @@ from jaxnorm.compiler.graph import Graph
 from jaxnorm.core import lowering
 from jaxnorm.core.contexts import explaining, inside_derivative
 from jaxnorm.core.kernel_call import KernelCall, Plannable
+from jaxnorm.core.linear import linear_tangents
 
 # Errors and profiles then name the user's lines, not ours.
 source_info_util.register_exclusion(os.path.join(Path(__file__).parents[1], ""))
@@ -106,15 +106,6 @@ class _Traced(Composite):
         return _Traced(super().pruned(used, types).graph, self.is_pullback)
 
 
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class _Request:
-    """What a backward pass is asked for."""
-
-    wanted: tuple[Any, ...]  # the type of each input that is differentiated, else None
-    results: Any  # their tree
-
-
 @dataclass(frozen=True)
 class Binding:
     """The rest of what an equation holds beside its op."""
@@ -132,7 +123,7 @@ class Binding:
             yield
 
     def __repr__(self) -> str:
-        return "custom_vjp" if self.with_vjp else "bare"
+        return "with_vjp" if self.with_vjp else "bare"
 
 
 def expand(op: Op, binding: Binding, operands: Sequence[Any]) -> Any:
@@ -163,65 +154,62 @@ def _bind(op: Op, inputs: Any, with_vjp: bool) -> Any:
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, op: Op, binding: Binding) -> Any:
-    """The `custom_vjp` enters only here, after any inner `vmap` has made its examples into rows.
+    """The op's own derivative enters only here, after any inner `vmap` has made its examples into rows.
 
-    Mapping a `custom_vjp` would give each example a weight gradient of its own, and only then sum them.
+    Mapping that derivative would give each example a weight gradient of its own, and only then sum them.
     """
-    live = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
-    is_custom = binding.with_vjp and type(op).backward is not Op.backward
-    function = functools.partial(_with_vjp, op, binding) if is_custom else _flat_reference(op, binding)
-    results, result_tangents = jax.jvp(
-        _restricted(function, primals, live), [primals[i] for i in live], [tangents[i] for i in live]
-    )
-    return results if is_custom else op_p.bind(*primals, op=op, binding=binding), result_tangents
+    live = {i: tangent for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
+    if not binding.with_vjp or type(op).backward is Op.backward:
+        function = _restricted(_flat_reference(op, binding), primals, list(live))
+        _, result_tangents = jax.jvp(function, [primals[i] for i in live], list(live.values()))
+        return op_p.bind(*primals, op=op, binding=binding), result_tangents
+
+    wanted = tuple(jax.typeof(primal) if i in live else None for i, primal in enumerate(primals))
+    with jax.default_matmul_precision(binding.precision), inside_derivative(True):
+        results, saved = op.forward(binding.tree.unflatten(primals), binding.tree.unflatten(wanted))
+    flat, tree = jax.tree.flatten(results)
+    return flat, linear_tangents(_Backward(op, binding, wanted, tree), saved, list(live.values()), flat)
 
 
 def _restricted(function: Callable[..., Any], arguments: Sequence[Any], free: list[int]) -> Any:
     """`function` of the arguments at the `free` positions, with the others fixed."""
 
     def restricted(*values: Any) -> Any:
-        varied = dict(zip(free, values, strict=True))
-        return function(*(varied.get(i, fixed) for i, fixed in enumerate(arguments)))
+        given = dict(zip(free, values, strict=True))
+        return function(*(given.get(i, fixed) for i, fixed in enumerate(arguments)))
 
     return restricted
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _with_vjp(op: Op, binding: Binding, *flat: Any) -> list[jax.Array]:
-    return op_p.bind(*flat, op=op, binding=binding)
+@dataclass(frozen=True)
+class _Backward:
+    """An op's backward pass, from the flat cotangents to a gradient or None for each differentiated input."""
 
+    op: Op
+    binding: Binding
+    wanted: tuple[Any, ...]  # the type of each input that is differentiated, else None
+    results: Any  # their tree
 
-def _forward(op: Op, binding: Binding, *primals: Any) -> Any:
-    types = tuple(jax.typeof(primal.value) if primal.perturbed else None for primal in primals)
-    inputs, wanted = binding.tree.unflatten([p.value for p in primals]), binding.tree.unflatten(types)
-    with jax.default_matmul_precision(binding.precision), inside_derivative(True):
-        results, saved = op.forward(inputs, wanted)
-    flat, tree = jax.tree.flatten(results)
-    return flat, (saved, _Request(types, tree))
+    def __call__(self, saved: Any, cotangents: Sequence[Any]) -> list[Any]:
+        op, tree, inputs = self.op, self.binding.tree, (saved, self.results.unflatten(cotangents))
+        present: list[int] = []
 
+        def pullback(inputs: Any) -> list[jax.Array]:
+            gradients = op.backward(inputs[0], inputs[1], tree.unflatten(self.wanted))
+            # None may stand for a whole part of the inputs.
+            whole = tree.unflatten([0] * tree.num_leaves)
+            flat = tree.flatten_up_to(jax.tree.broadcast(gradients, whole, lambda part: part is None))
+            present.extend(i for i, aval in enumerate(self.wanted) if aval and flat[i] is not None)
+            pairs = ((flat[i], self.wanted[i].dtype) for i in present)
+            return [array if array.dtype == dtype else array.astype(dtype) for array, dtype in pairs]
 
-def _backward(op: Op, binding: Binding, residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
-    saved, request = residuals
-    nonzero = [None if isinstance(cotangent, SymbolicZero) else cotangent for cotangent in cotangents]
-    inputs = saved, request.results.unflatten(nonzero)
-    present: list[int] = []
-
-    def pullback(inputs: Any) -> list[jax.Array]:
-        gradients = op.backward(inputs[0], inputs[1], binding.tree.unflatten(request.wanted))
-        # None may stand for a whole part of the inputs.
-        whole = binding.tree.unflatten([0] * binding.tree.num_leaves)
-        flat = binding.tree.flatten_up_to(jax.tree.broadcast(gradients, whole, lambda part: part is None))
-        present.extend(i for i, aval in enumerate(request.wanted) if aval and flat[i] is not None)
-        pairs = ((flat[i], request.wanted[i].dtype) for i in present)
-        return [gradient if gradient.dtype == dtype else gradient.astype(dtype) for gradient, dtype in pairs]
-
-    with jax.default_matmul_precision(binding.precision), inside_derivative(True):
-        function = (
-            _Traced(Graph(pullback, inputs), is_pullback=True) if isinstance(op, Composite) else pullback
-        )
-        results = function(inputs)
-    gradients = dict(zip(present, results, strict=True))
-    return tuple(gradients.get(i) for i in range(len(request.wanted)))
+        with jax.default_matmul_precision(self.binding.precision), inside_derivative(True):
+            is_composite = isinstance(op, Composite)
+            results = (_Traced(Graph(pullback, inputs), is_pullback=True) if is_composite else pullback)(
+                inputs
+            )
+        gradients = dict(zip(present, results, strict=True))
+        return [gradients.get(i) for i, aval in enumerate(self.wanted) if aval]
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, op: Op, binding: Binding) -> list[Any]:
@@ -277,8 +265,6 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, op: Op, binding: Bindi
         return mlir.lower_fun(jaxpr_as_fun(expand(op, binding, ctx.avals_in)))(ctx, *operands)
     return lowering.lower(ctx, operands, op, binding.tree, _flat_reference(op, binding), binding.site)
 
-
-_with_vjp.defvjp(_forward, _backward, symbolic_zeros=True)
 
 op_p = Primitive("jaxnorm")
 op_p.multiple_results = True

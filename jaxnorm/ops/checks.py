@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import warnings
 from typing import Any
 
 import jax
@@ -61,15 +60,12 @@ def eps(value: Any) -> float:
 
 
 def not_an_eps(name: str, value: Any) -> None:
-    """For a weight or a bias. Call it three calls below the user's, so that the warning names their line."""
+    """For a weight or a bias."""
     if isinstance(value, float | np.floating) and 0 < value <= _LARGEST_USUAL_EPS:
-        message = (
+        raise TypeError(
             f"{name} got the number {value}, which looks like an eps. Pass eps={value} by keyword, or an "
             f"array if a constant {name} is meant."
         )
-        if name == "bias" and isinstance(value, float):
-            raise TypeError(message)
-        warnings.warn(message, stacklevel=5)
 
 
 def row_fp8(quantize: Any, shape: tuple[Any, ...]) -> Fp8 | None:

@@ -1,7 +1,7 @@
 """FP8 values with their scales."""
 
 import json
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import InitVar, asdict, dataclass, field
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorm.backends.reference import fp8
-from jaxnorm.backends.reference.tangents import straight_through, without_derivative
+from jaxnorm.backends.reference.tangents import beside_carrier, straight_through, without_derivative
 from jaxnorm.sharding import partitions, with_partitions
 from jaxnorm.spec.fp8 import VALUES_DTYPE, Fp8
 
@@ -32,13 +32,23 @@ class Quantized:
     scales: jax.Array
     unquantized: jax.Array | None
     spec: Fp8 = field(metadata={"static": True})
+    # `dataclasses.replace` passes the original's scales and `unquantized` here, which shows what it changed.
+    _original: InitVar[tuple[Any, Any]] = (None, None)
+
+    def __post_init__(self, original: tuple[Any, Any]) -> None:
+        scales, plain = original
+        is_replaced = plain is not None and self.unquantized is plain and self.scales is not scales
+        if is_replaced and isinstance(self.scales, jax.core.Tracer):
+            object.__setattr__(self, "scales", beside_carrier(self.scales, None))
+        object.__setattr__(self, "_original", (self.scales, self.unquantized))
 
     @classmethod
     def from_arrays(cls, values: ArrayLike, scales: ArrayLike, spec: Fp8 | None = None) -> "Quantized":
         """Values and scales that were quantised elsewhere, as in a published FP8 checkpoint.
 
-        Each value is multiplied by its scale, so pass what DeepSeek's and Qwen's checkpoints call
-        `weight_scale_inv`. Raises `ValueError` unless the shapes and dtypes are those that `spec` describes.
+        Each value is multiplied by its scale. Qwen and DeepSeek-V3 call that `weight_scale_inv`, and
+        DeepSeek-V4 calls it `scale` and needs `scale_format="ue8m0"`. Raises `ValueError` unless the shapes
+        and dtypes are those that `spec` describes.
 
         Example:
             b = jaxnorm.Quantized.from_arrays(weight, weight_scale_inv, jaxnorm.Fp8(block_rows=128))
@@ -65,8 +75,11 @@ def with_one_gradient_path(quantized: Quantized) -> Quantized:
     """Where `unquantized` takes the gradient, stops that of the values and scales, which would raise."""
     if quantized.unquantized is None:
         return quantized
-    values, scales = lax.stop_gradient((quantized.values, quantized.scales))
-    return replace(quantized, values=values, scales=scales)
+    values, scales = (
+        lax.stop_gradient(beside_carrier(array, quantized.unquantized))
+        for array in (quantized.values, quantized.scales)
+    )
+    return Quantized(values, scales, quantized.unquantized, quantized.spec)
 
 
 def checked_spec(spec: Any) -> Fp8:
@@ -97,9 +110,12 @@ def check_arrays(quantized: Quantized) -> None:
         )
         raise ValueError(f"The values of a Quantized must be float8_e4m3fn, got {values.dtype}. {remedy}")
     if scales.dtype != spec.scales_dtype:
+        remedy = {
+            "float8_e8m0fnu": "Pass scale_format='ue8m0' for these.",
+            "uint8": "For exponents, use `scales.view(jnp.float8_e8m0fnu)` and scale_format='ue8m0'.",
+        }.get(str(scales.dtype), "Convert the scales, or use the spec that they were made with.")
         raise ValueError(
-            f"The scales of a Quantized with {spec} must be {spec.scales_dtype}, got {scales.dtype}. "
-            "Convert the scales, or use the spec that they were made with."
+            f"The scales of a Quantized with {spec} must be {spec.scales_dtype}, got {scales.dtype}. {remedy}"
         )
     if scales.shape != (expected := spec.scales_shape(values.shape)):
         raise ValueError(

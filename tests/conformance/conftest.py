@@ -10,6 +10,6 @@ import pytest
 
 @pytest.fixture(params=["reference", "auto", pytest.param("cuda", marks=pytest.mark.gpu)])
 def backend(request):
-    """On the CPU, "auto" takes the kernels' way through `custom_vjp`. "cuda" raises rather than fall back."""
+    """On the CPU, "auto" takes the kernels' own backward pass. "cuda" raises rather than fall back."""
     with jax.default_device(jax.devices("cuda" if request.param == "cuda" else "cpu")[0]):
         yield request.param

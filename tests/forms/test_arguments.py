@@ -39,12 +39,6 @@ def test_bad_arguments(call, error, message):
         call()
 
 
-def test_an_eps_in_place_of_the_weight_warns_at_the_callers_line():
-    with pytest.warns(UserWarning, match="eps=1e-06") as caught:
-        rms_norm_add(X, X, 1e-6)
-    assert caught[0].filename == __file__
-
-
 def test_fp8_values_refuse_a_gradient():
     def values(x):
         return gated_rms_norm(x, x, quantize=jaxnorm.Fp8(32)).values.astype(np.float32).sum()

@@ -88,3 +88,60 @@ def test_the_gradient_of_loaded_scales_is_refused_and_not_zero():
     loaded = zeros(Fp8(32))
     with pytest.raises(ValueError, match="stop_gradient"):
         jax.grad(lambda scales: replace(loaded, scales=scales).dequantize().sum())(loaded.scales)
+
+
+def test_from_arrays_takes_a_checkpoints_exponents():
+    values, exponents = np.ones((130, 256), jnp.float8_e4m3fn), np.uint8([[115, 120], [127, 130]])
+    scales, spec = exponents.view(jnp.float8_e8m0fnu), Fp8(scale_format="ue8m0", block_rows=128)
+    weight, ones = (
+        jaxnorm.Quantized.from_arrays(values, scales, spec),
+        jaxnorm.quantize(np.full((1, 256), 448.0)),
+    )
+    expected = 448 * 128 * (2.0 ** (np.int32(exponents) - 127)).sum(1).repeat(128)[None, :130]
+    np.testing.assert_allclose(jaxnorm.flex_gemm(ones, weight, lambda z: z, transpose_b=True), expected, 1e-3)
+    for arguments, remedy in [
+        ((scales, Fp8(block_rows=128)), "Pass scale_format"),
+        ((exponents, spec), "view"),
+    ]:
+        with pytest.raises(ValueError, match=remedy):
+            jaxnorm.Quantized.from_arrays(values, *arguments)
+
+
+KEPT = Fp8(32, keep_unquantized=True)
+X = np.linspace(-1, 1, 4 * 32, dtype=np.float32).reshape(4, 32)
+every_reader = pytest.mark.parametrize(
+    "total",
+    [lambda q: q.dequantize().sum(), lambda q: jaxnorm.flex_gemm(q, q, jnp.sum, transpose_b=True)],
+    ids=["dequantize", "flex_gemm"],
+)
+
+
+@every_reader
+@pytest.mark.parametrize("argnums", [1, (0, 1)])
+def test_the_gradient_of_replaced_scales_is_refused_and_not_zero(total, argnums):
+    def loss(x, factor):
+        q = jaxnorm.quantize(x, KEPT)
+        return total(replace(q, scales=q.scales * factor))
+
+    with pytest.raises(ValueError, match="by hand"):
+        jax.grad(jax.jit(loss), argnums)(X, 2.0)
+
+
+@every_reader
+def test_the_gradient_of_scales_beside_a_fixed_unquantized_is_refused(total):
+    q = jaxnorm.quantize(X, KEPT)
+    with pytest.raises(ValueError, match="by hand"):
+        jax.grad(lambda scales: total(jaxnorm.Quantized(q.values, scales, X, KEPT)))(q.scales)
+
+
+@pytest.mark.parametrize(
+    "rebuilt",
+    [
+        lambda q: jax.tree.map(jnp.flipud, q),
+        lambda q: replace(q, values=q.values[::-1], scales=q.scales[::-1], unquantized=q.unquantized[::-1]),
+        lambda q: replace(q, scales=jax.lax.stop_gradient(q.scales)),
+    ],
+)
+def test_a_quantized_that_is_rebuilt_as_a_whole_keeps_its_gradient(rebuilt):
+    gradient = jax.jit(jax.grad(lambda x: rebuilt(jaxnorm.quantize(x, KEPT)).dequantize().sum()))(X)
+    np.testing.assert_array_equal(gradient, 1)

@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec as P
+from jax.test_util import check_grads
 
 import jaxnorm
 from tests.support import opaque
@@ -183,6 +184,8 @@ def test_grad_of_grad(norm):
         pytest.param(jax.jacrev(jax.jacrev(loss, 1)), id="reverse over reverse"),
         pytest.param(jax.jacrev(jaxnorm.rms_norm, (0, 1)), id="jacobian"),
         pytest.param(lambda *a: jax.jvp(jax.grad(loss, (0, 1)), a, a), id="hessian-vector product"),
+        pytest.param(jax.jacfwd(jax.jacfwd(loss, 1)), id="forward over forward"),
+        pytest.param(jax.jacrev(jax.jacfwd(loss, 1)), id="reverse over forward"),
         pytest.param(jax.hessian(jax.checkpoint(loss)), id="hessian of a checkpoint"),
     ],
 )
@@ -225,12 +228,19 @@ def test_strict_promotion_and_leak_checks():
     assert (y.dtype, dx.dtype, dw.dtype) == (jnp.bfloat16, jnp.bfloat16, jnp.float32)
 
 
-def test_forward_mode_needs_the_reference():
-    x, dx = normal((3, N), (3, N))
-    with pytest.raises(TypeError, match="forward-mode"):
-        jax.jit(lambda x: jax.jvp(jaxnorm.rms_norm, (x,), (dx,)))(x)
-    tangent = on_reference(lambda x: jax.jvp(jaxnorm.rms_norm, (x,), (dx,))[1], x)
-    assert_close(tangent, jnp.tensordot(jax.jacrev(jaxnorm.rms_norm)(x), dx))
+def test_forward_mode_works_eagerly():
+    check_grads(jaxnorm.layer_norm, normal((3, N), (N,)), order=1, modes=["fwd"])
+
+
+@pytest.mark.parametrize("kind", MESH_KINDS)
+def test_forward_mode_on_a_mesh(kind):
+    def tangent(*arrays):
+        return jax.jvp(jaxnorm.rms_norm, arrays, jax.tree.map(jnp.cos, arrays))
+
+    mesh, arrays = make_mesh(kind), normal((4, 8, N), (N,))
+    assert_close(
+        Run(tangent, *placed(mesh, arrays, [P("a", "b"), P()])).results, on_reference(tangent, *arrays)
+    )
 
 
 @pytest.mark.parametrize("norm", [jaxnorm.fused_add_rms_norm, jaxnorm.fused_add_layer_norm])
@@ -244,22 +254,23 @@ def test_a_sum_beyond_float16_has_the_gradient_of_the_reference(norm):
     np.testing.assert_allclose(got, wanted, rtol=2**-9, atol=1e-6)
 
 
-def test_forward_over_reverse_needs_the_reference_for_a_norm_that_only_the_outer_derivative_reaches():
-    def loss(kernel, x, backend=None):
-        return jnp.sin(jaxnorm.rms_norm(x, backend=backend) @ kernel).sum()
+def test_forward_over_reverse_of_a_norm_that_only_the_outer_derivative_reaches():
+    def loss(kernel, x):
+        return jnp.sin(jaxnorm.rms_norm(x) @ kernel).sum()
 
-    kernel, x = normal((8, 2), (3, 8))
-    with pytest.raises(TypeError, match="forward-mode"):
-        jax.jacfwd(jax.grad(loss), 1)(kernel, x)
-    assert_close(
-        jax.jacrev(jax.grad(loss), 1)(kernel, x), jax.jacfwd(jax.grad(loss), 1)(kernel, x, "reference")
-    )
+    assert checked_run(jax.jacfwd(jax.grad(loss), 1), (N, 2), (3, N)).work.launches > 0
 
 
 @pytest.mark.parametrize("eps", [1e-6, np.float32(1e-5)])
-def test_an_eps_in_the_place_of_the_weight_warns(eps):
+def test_an_eps_in_the_place_of_a_parameter_is_refused(eps):
     x = np.ones((2, 8), np.float32)
-    for call in (lambda: jaxnorm.rms_norm(x, eps), lambda: jaxnorm.fused_add_rms_norm(x, x, eps)[0]):
-        with pytest.warns(UserWarning, match="weight got the number.*Pass eps=") as caught:
-            np.testing.assert_allclose(call(), x * eps, rtol=1e-5)
-        assert caught[0].filename == __file__
+    for call in (
+        lambda: jaxnorm.rms_norm(x, eps),
+        lambda: jaxnorm.layer_norm(x, x[0], eps),
+        lambda: jaxnorm.fused_add_rms_norm(x, x, eps),
+        lambda: jaxnorm.rms_norm_add(x, x, eps),
+        lambda: jaxnorm.epilogues.head_rms_norm(jnp.asarray(x), 8, eps),
+    ):
+        with pytest.raises(TypeError, match=r"got the number.*Pass eps="):
+            call()
+    np.testing.assert_allclose(jaxnorm.rms_norm(x, jnp.asarray(eps)), x * eps, rtol=1e-5)

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -26,6 +27,24 @@ def straight_through(value: jax.Array, carrier: jax.Array) -> jax.Array:
 @straight_through.defjvp
 def _straight_through_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     return straight_through(*primals), tangents[1].astype(primals[0].dtype)
+
+
+@jax.custom_jvp
+def beside_carrier(array: jax.Array, carrier: jax.Array | None) -> jax.Array:
+    """Values or scales, whose gradient `carrier` takes. Differentiating them without it raises."""
+    return array
+
+
+@partial(beside_carrier.defjvp, symbolic_zeros=True)
+def _beside_carrier_jvp(primals: Any, tangents: Any) -> Any:
+    moves, carrier_moves = (not isinstance(tangent, SymbolicZero | None) for tangent in tangents)
+    if moves and not carrier_moves:
+        raise ValueError(
+            "Cannot differentiate `values` or `scales` that were put into a jaxnorm.Quantized by hand, "
+            "because its gradient goes to `unquantized` alone. Apply a learned scale to the dequantised "
+            "array or in the epilogue, or apply jax.lax.stop_gradient where no gradient is meant to flow."
+        )
+    return beside_carrier(*primals), tangents[0]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))

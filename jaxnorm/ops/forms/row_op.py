@@ -45,7 +45,7 @@ def map_rows(
     """
     graph, captured, _ = Graph.closure_converted(function, *arrays)
     op, (first, *rest) = RowOp(graph, name, backend, fp8, fast_math), arrays
-    if backend == "reference" or graph.jaxpr.effects:  # plain JAX, which has forward mode too
+    if backend == "reference" or graph.jaxpr.effects:  # plain JAX, with its derivatives
         first = mark_reference(first, name, backend, "it has side effects or collectives")
         return op.reference([first, *rest, *captured])
     return op([*arrays, *captured])

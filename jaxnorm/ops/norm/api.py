@@ -40,8 +40,7 @@ def rms_norm(
         out_dtype: Of the result. By default that of `x`.
         round_before_weight: Round the normalised value to the dtype of `x`, as Llama does.
         quantize: Return a `Quantized` in this format.
-        backend: `"auto"`, `"cuda"`, `"ascend"` or `"reference"`. By default the ambient choice. Only
-            `"reference"` has forward mode (`jax.jvp`, `jax.jacfwd`).
+        backend: `"auto"`, `"cuda"`, `"ascend"` or `"reference"`. By default the ambient choice.
 
     Returns:
         An array of the shape of `x`, or a `Quantized`.

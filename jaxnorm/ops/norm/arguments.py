@@ -55,7 +55,7 @@ def call(
 
 def _apply(op: Norm, inputs: ForwardInputs[jax.Array]) -> ForwardOutputs[jax.Array]:
     inputs = aligned(inputs, inputs.activations)
-    if op.backend == "reference":  # plain JAX, which has forward mode too
+    if op.backend == "reference":  # plain JAX, with its derivatives
         return op.reference(inputs._replace(x=mark_reference(inputs.x, op.describe(inputs)[0], op.backend)))
     return op(varying_alike(inputs))
 
