@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from benchmarks import transformer
 from benchmarks.case import Case, Contender, Random, by_both_clocks
-from jaxnorm import fold
+from jaxnorm import fold, fuse
 
 CHAINS = {"narrow": (16384, 1024, 3072), "wide": (8192, 4096, 14336)}  # rows, width, projected width
 
@@ -39,7 +39,7 @@ def _chain(name):
     return Case(f"{name} chain", inputs, contenders)
 
 
-def loss(layers, stream, *, fused_swiglu=True, **options):
+def loss(layers, stream, **options):
     """The function of `transformer.loss`."""
     chain = functools.partial(fold.linear_norm_linear, **options)
     hidden = w_down = None
@@ -54,24 +54,21 @@ def loss(layers, stream, *, fused_swiglu=True, **options):
             is_causal=True,
             implementation="cudnn" if jax.default_backend() == "gpu" else "xla",
         ).reshape(stream.shape)
-        w_ins, w_down = (layer["gate"], layer["up"]), layer["down"]
-        if fused_swiglu:
-            hidden, stream = chain(attended, layer["out"], stream, layer["mlp_norm"], fold.SwiGLU(*w_ins))
-        else:
-            (gate, up), stream = chain(attended, layer["out"], stream, layer["mlp_norm"], w_ins)
-            hidden = jax.nn.silu(gate) * up
+        mlp, w_down = fold.SwiGLU(layer["gate"], layer["up"]), layer["down"]
+        hidden, stream = chain(attended, layer["out"], stream, layer["mlp_norm"], mlp)
     return jnp.square((stream + hidden @ w_down).astype(jnp.float32)).mean()
 
 
-def gradient(name, **options):
-    return Contender(name, jax.grad(functools.partial(loss, **options), (0, 1)))
+def gradient(name, function):
+    return Contender(name, jax.grad(function, (0, 1)))
 
 
 def _step(model):
     contenders = [
-        gradient("jaxnorm"),
-        gradient("jaxnorm, XLA's SwiGLU", fused_swiglu=False),
-        gradient("jaxnorm, separate norm", fold=False),
+        gradient("jaxnorm", fuse(loss)),
+        gradient("jaxnorm, no outer fuse", loss),
+        gradient("jaxnorm, separate norm", fuse(functools.partial(loss, fold=False))),
+        gradient("flax under fuse", fuse(functools.partial(transformer.loss, transformer.flax_norm))),
         transformer.gradient("flax", transformer.flax_norm),
     ]
     inputs = transformer.MODELS[model].inputs()

@@ -39,7 +39,7 @@ LAYER_SPECS |= dict.fromkeys(("out", "down"), P("tensor", "fsdp"))
 NORMS = {
     "fuse": "Flax's layers, through jaxnorm.fuse (the default)",
     "jaxnorm": "jaxnorm's norm layers",
-    "folded": "jaxnorm's folded chains",
+    "folded": "jaxnorm's folded chains, through jaxnorm.fuse",
     "flax": "Flax's layers alone",
 }
 
@@ -135,7 +135,7 @@ def make_step(options, mesh, norm):
         logits = nnx.merge(graph, parameters)(tokens)
         return optax.softmax_cross_entropy_with_integer_labels(logits, following).mean()
 
-    if norm == "fuse":
+    if norm in ("fuse", "folded"):
         loss = jaxnorm.fuse(loss)
 
     @functools.partial(jax.jit, donate_argnums=0, out_shardings=(shardings, None))

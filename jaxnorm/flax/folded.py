@@ -11,10 +11,9 @@ from flax.nnx.nn import dtypes
 
 from jaxnorm import fold
 from jaxnorm.flax.nnx_norms import RMSNorm
+from jaxnorm.fold.linear import linears
+from jaxnorm.fold.projections import Projection
 from jaxnorm.ops import checks
-from jaxnorm.ops.fold.gated import value_of
-from jaxnorm.ops.fold.linear import linears
-from jaxnorm.ops.fold.projections import Projection
 
 
 class HeadNorm(nnx.Module):
@@ -73,12 +72,10 @@ class LinearNormLinear(nnx.Module):
         self.fold, self.backend = fold, backend
 
     def __call__(self, x: jax.Array | fold.Gated, residual: jax.Array) -> tuple[Any, jax.Array]:
-        value = jnp.asarray(value_of(x))
-        linear = _linear(self.linear, value.dtype)
+        x = jnp.asarray(x.value if isinstance(x, fold.Gated) else x)
+        linear = _linear(self.linear, x.dtype)
         dtype, residual = linear.kernel.dtype, checks.float_array("residual", residual)
-        if not isinstance(x, fold.Gated) or value.dtype != dtype:
-            x = value.astype(dtype)
-        chain = partial(fold.linear_norm_linear, x, linear, fold=self.fold)
+        chain = partial(fold.linear_norm_linear, x.astype(dtype), linear, fold=self.fold)
         return _run(self, chain, residual.astype(jnp.promote_types(residual.dtype, dtype)), linear)
 
 

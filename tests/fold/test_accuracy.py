@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxnorm
 from jaxnorm import fold
 from tests.fold import model
 
@@ -57,6 +58,14 @@ STREAMS = {
 def test_bfloat16_is_within_half_again_of_the_unfused_error(stream, backend):
     drawn = (model.draw((1, 48), 256, 128, 128, jnp.bfloat16, seed=seed) for seed in range(48))
     assert_as_accurate(map(STREAMS[stream], drawn), fold=True, backend=backend)
+
+
+def test_the_emulated_kernels_are_as_accurate(emulated):
+    """`fuse` rounds in other places than XLA does."""
+    drawn = (model.draw((1, 48), 256, 128, 128, jnp.bfloat16, seed=seed) for seed in range(48))
+    with jaxnorm.use_backend("cuda"):
+        assert_as_accurate(map(STREAMS["one outlier"], drawn))
+    assert emulated
 
 
 @GPU

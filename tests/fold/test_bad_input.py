@@ -69,7 +69,6 @@ def test_a_gated_that_is_taken_for_an_array_points_to_its_value(use):
 
 
 def test_a_gated_value_cannot_be_replaced():
-    """The fused derivative would ignore the change."""
     hidden, _ = fold.norm_linear(ones(2, 8), ones(8), fold.SwiGLU(W, W))
     with pytest.raises(AttributeError, match="value"):
         hidden.value *= 2

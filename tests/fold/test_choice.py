@@ -13,8 +13,9 @@ from jaxnorm import fold
 from tests.fold import model
 
 FOLDED = [("flex_gemm", "cuda")] * 2
-SEPARATE = [("fused_add_rms_norm", "cuda")]
-UNFUSED = [("dot_general", "reference"), *SEPARATE, ("dot_general", "reference")]
+XLA = ("dot_general", "reference")
+SEPARATE = [("flex_gemm", "cuda"), ("rms_norm", "cuda"), XLA]
+UNFUSED = [XLA, ("fused_add_rms_norm", "cuda"), XLA]
 
 
 def chain_types(rows=16384, width=1024, dtype=jnp.bfloat16):
@@ -26,14 +27,21 @@ def chain_types(rows=16384, width=1024, dtype=jnp.bfloat16):
     ("arch", "types", "options", "expected", "reason"),
     [
         ("sm_90a", chain_types(), {}, FOLDED, "a kernel serves"),
+        ("sm_90a", chain_types(rows=8192, width=4096), {}, FOLDED, "a kernel serves"),
         ("sm_90a", chain_types(), {"fold": False}, SEPARATE, "a kernel serves"),
         ("sm_90a", chain_types(dtype=jnp.float16), {"fold": True}, SEPARATE, "a kernel serves"),
-        ("sm_90a", chain_types(dtype=jnp.float32), {}, UNFUSED, "the matrices are float32"),
+        ("sm_90a", chain_types(dtype=jnp.float32), {}, UNFUSED, "not float32"),
         ("sm_90a", chain_types(width=1028), {}, UNFUSED, "multiples of 8"),
-        ("sm_90a", chain_types(rows=8, width=8192), {}, UNFUSED, "XLA should be faster"),
+        (
+            "sm_90a",
+            chain_types(rows=8, width=8192),
+            {},
+            [XLA, ("rms_norm", "reference"), XLA],
+            "XLA should be faster",
+        ),
         ("sm_80", chain_types(), {}, UNFUSED, "is for Hopper"),
     ],
-    ids=["hopper", "on request", "float16", "float32", "unaligned", "decoding", "ampere"],
+    ids=["hopper", "wide", "on request", "float16", "float32", "unaligned", "decoding", "ampere"],
 )
 def test_auto_folds_only_where_the_gemm_kernel_runs(monkeypatch, arch, types, options, expected, reason):
     pytest.importorskip("cutlass")
@@ -46,7 +54,7 @@ def test_auto_folds_only_where_the_gemm_kernel_runs(monkeypatch, arch, types, op
 def test_float32_weights_beside_bfloat16_rows_are_explained(hopper):
     (*_, x, _, _), (*_, gain, kernel) = chain_types(), chain_types(dtype=jnp.float32)
     _, gemm = jaxnorm.explain(fold.norm_linear, x, gain, kernel, platform="cuda")
-    assert gemm.backend == "reference" and "the matrices are float32" in gemm.reason
+    assert gemm.backend == "reference" and "not float32" in gemm.reason
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto], ids=str)
@@ -73,11 +81,14 @@ def test_a_program_holds_each_kernel_once(hopper):
 def test_a_training_step_compiles_to_kernels(monkeypatch):
     pytest.importorskip("cutlass")
     monkeypatch.setenv("JAXNORM_CUDA_ARCH", "sm_90a")
-    step = model.with_gradients(partial(model.folded, backend="cuda"))
+    step = model.with_gradients(jaxnorm.fuse(partial(model.folded, backend="cuda"), "cuda"))
     problem = model.draw((2, 128), 256, 384, 128, jnp.bfloat16)
-    calls = [call.operation for call in jaxnorm.explain(step, *problem, platform="cuda")]
-    # The two heads' norms and the norm before them have a backward kernel; the norm before SwiGLU has none.
-    assert calls == ["flex_gemm"] * 7 + ["rms_norm_backward"] * 3 + ["flex_gemm"] * 2
+    calls = [call for call in jaxnorm.explain(step, *problem, platform="cuda") if call.backend == "cuda"]
+    # Only the heads' norms have kernels of their own, in the backward pass. Those scale by rstd too.
+    assert [call.operation for call in calls if call.operation != "flex_gemm"] == [
+        "fused_rms_norm_backward"
+    ] * 2
+    assert sum("logistic" in call.sizes for call in calls) == 2  # SwiGLU and its derivative
     text = step.trace(*problem).lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("custom_call @jaxnorm_cuda") >= len(calls) - 1  # the two residual GEMMs may share one
 

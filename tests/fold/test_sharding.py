@@ -77,9 +77,12 @@ def test_inside_shard_map(problem):
         model.assert_close(model.with_gradients(mapped)(*place(drawn, mesh, ROWS, P())), expected)
 
 
-@pytest.mark.parametrize("biases", [False, True])
-@pytest.mark.parametrize("width", [None, "fsdp"])
-def test_arrays_that_split_a_shared_axis_differently(biases, width):
+@pytest.mark.parametrize(
+    ("biases", "width", "choice"),
+    [(False, None, True), (True, None, None), (False, "fsdp", None), (True, "fsdp", True)],
+)
+def test_arrays_that_split_a_shared_axis_differently(emulated, biases, width, choice):
+    folded = partial(model.folded, fold=choice)
     drawn, mesh = model.draw(biases=biases), make_mesh(AxisType.Explicit)
     specs = {"out": P(None, "sequence"), "gate": P("sequence", "fsdp"), "up": P("fsdp", "sequence")}
     specs |= {"down": P("fsdp"), "q": P("fsdp", "sequence"), "k": P("sequence")}

@@ -11,6 +11,7 @@ import jaxnorm
 from jaxnorm import epilogues, fold
 from tests.fold import model
 
+pytestmark = pytest.mark.usefixtures("emulated")  # Without kernels `fuse` would only call the chain.
 folded = partial(model.folded, fold=True)
 
 
@@ -77,9 +78,9 @@ def test_scan_over_checkpointed_layers(problem):
 def test_a_checkpoint_policy_saves_the_gemms(problem):
     def gemms(policy):
         layer = model.with_gradients(jax.checkpoint(folded, policy=policy))
-        return sum(call.operation == "flex_gemm" for call in jaxnorm.explain(layer, *problem[0]))
+        return sum(", K = " in call.sizes for call in jaxnorm.explain(layer, *problem[0]))
 
-    forward, backward = 7, 2
+    forward, backward = 7, 14
     assert gemms(None) == 2 * forward + backward
     assert gemms(jax.checkpoint_policies.save_only_these_names("flex_gemm")) == forward + backward
 

@@ -67,6 +67,19 @@ def fp8_step(x, weight):
     return jaxnorm.flex_gemm(jaxnorm.quantize(x), weight, jax.nn.relu, transpose_b=True)
 
 
+def gated_step(hidden, stream, weight, matrix):
+    """It takes a `Gated` and returns one."""
+    return jaxnorm.fold.linear_norm_linear(
+        hidden, matrix, stream, weight, jaxnorm.fold.SwiGLU(matrix, -matrix)
+    )
+
+
+def gated_inputs():
+    x, weight, matrix = inputs()
+    hidden, _ = jaxnorm.fold.norm_linear(x, weight, jaxnorm.fold.SwiGLU(matrix / 8, matrix / 8))
+    return hidden, x, weight, matrix / 8
+
+
 class NnxModel(nnx.Module):
     """Every NNX module that holds parameters."""
 

@@ -4,7 +4,8 @@
     PYTHONPATH=../released python tests/released/record.py
 
 It needs no GPU, and writes only the files that are missing. It ran with JAX 0.10.2 and CuTeDSL 4.8.1, once
-with each of the latter's CUDA toolkits. The `fuse` and `fp8` exports are from 56ae72d, with CUDA 12 alone.
+with each of the latter's CUDA toolkits. The `fuse`, `fp8` and `gated` exports are from 56ae72d,
+with CUDA 12 alone.
 """
 
 import json
@@ -58,6 +59,7 @@ if __name__ == "__main__":
     export("fuse-cuda12", "cuda", "cuda", programs.fused_step, programs.model_inputs)
     export("fp8-cpu", "cpu", "auto", programs.fp8_step, programs.fp8_inputs)
     export("fp8-cuda12", "cuda", "cuda", programs.fp8_step, programs.fp8_inputs)
+    export("gated-cpu", "cpu", "auto", programs.gated_step, programs.gated_inputs)
     if not (DATA / "checkpoint.msgpack").exists():
         checkpoint()
         signatures()

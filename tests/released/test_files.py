@@ -60,6 +60,14 @@ def test_the_cpu_export_takes_a_weight_in_blocks():
         assert_multiplies_in_fp8(load("fp8-cpu"), tolerance=1e-6)
 
 
+def test_the_cpu_export_takes_and_returns_a_gated():
+    with jax.default_device(jax.devices("cpu")[0]):
+        inputs = programs.gated_inputs()
+        results = load("gated-cpu").call(*inputs)
+        assert isinstance(results[0], jaxnorm.fold.Gated)
+        assert_close(results, programs.gated_step(*inputs))
+
+
 @pytest.mark.parametrize(
     ("name", "step", "inputs", "kernels"),
     [

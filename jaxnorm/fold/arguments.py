@@ -3,9 +3,9 @@
 from typing import Any
 
 import jax
+from jax import lax
 
 from jaxnorm.ops import checks
-from jaxnorm.ops.fold.linear import Linear
 from jaxnorm.sharding import partitions, varying_alike, with_partitions
 
 
@@ -26,24 +26,8 @@ def rows(name: str, value: Any) -> jax.Array:
     return checked
 
 
-def linear(name: str, value: Any, k: int, dtype: Any = None) -> Linear:
-    """A `Linear` or a bare matrix, for rows of `k` elements."""
-    kernel, bias = (value.kernel, value.bias) if isinstance(value, Linear) else (value, None)
-    kernel = rows(name, kernel)
-    if kernel.shape[:-1] != (k,):
-        raise ValueError(f"{name} must have shape ({k}, N), got {kernel.shape}.")
-    if dtype is not None and kernel.dtype != dtype:
-        raise TypeError(
-            f"{name} must be {dtype} like the other factors, got {kernel.dtype}. Cast it with .astype."
-        )
-    return Linear(kernel, None if bias is None else array(f"the bias of {name}", bias, kernel.shape[1:]))
-
-
 def placed(activations: Any, parameters: Any) -> tuple[Any, Any]:
-    """Splits all rows alike, gathers FSDP parameters, and aligns `shard_map`'s varying axes.
-
-    Outside a `custom_vjp`, these transpose to the right reductions of the gradients.
-    """
+    """Splits all rows alike, gathers FSDP parameters, and aligns `shard_map`'s varying axes."""
     leaves = jax.tree.leaves(activations)
     leader = next((leaf for leaf in leaves if any(partitions(leaf)[:-1])), leaves[0])
     splits, mesh = partitions(leader)[:-1], jax.typeof(leader).sharding.mesh
@@ -57,3 +41,10 @@ def placed(activations: Any, parameters: Any) -> tuple[Any, Any]:
     )
     parameters = jax.tree.map(lambda p: with_partitions(p, tuple(map(free, partitions(p)))), parameters)
     return varying_alike((activations, parameters))
+
+
+def broadcastable(parameter: jax.Array, like: jax.Array) -> jax.Array:
+    """A gain or a bias in float32 and with the rank of `like`, gathered if the two are split differently."""
+    if partitions(parameter) != partitions(like)[-parameter.ndim :]:
+        parameter = with_partitions(parameter, (None,) * parameter.ndim)
+    return lax.broadcast_to_rank(parameter.astype("float32"), like.ndim)

@@ -1,1 +1,0 @@
-"""RMSNorm folded into the GEMMs on either side of it."""
