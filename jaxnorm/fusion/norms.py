@@ -86,8 +86,10 @@ def _reaches(norm: JaxprEqn) -> list[Reach]:
     def is_within_row(eqn: JaxprEqn) -> bool:
         if is_norm(eqn):
             return is_plain(eqn) and type_of(eqn.invars[0]).shape == type_of(norm.invars[0]).shape
-        if eqn.primitive.name == "reduce_sum":  # A bias's gradient is summed as the norm's own weight's is.
-            return has_rows(eqn.invars) and tuple(eqn.params["axes"]) == tuple(range(len(rows)))
+        if eqn.primitive.name == "reduce_sum":
+            # A bias's gradient is summed down the rows, and that of a row's or a token's scale along them.
+            axes = tuple(eqn.params["axes"])
+            return has_rows(eqn.invars) and (axes == tuple(range(len(rows))) or len(rows) in axes)
         if eqn.primitive.name in _REGROUPINGS:
             return has_rows([eqn.invars[0], *eqn.outvars])
         return has_rows(eqn.outvars) and (storage.is_elementwise(eqn) or is_constraint(eqn))

@@ -8,6 +8,7 @@ import jax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.compiler import decisions
+from jaxnorm.compiler.translate import MAX_GROUP_COLS
 from jaxnorm.fusion import storage
 from jaxnorm.fusion.body import (
     Body,
@@ -18,6 +19,7 @@ from jaxnorm.fusion.body import (
     replacement,
     size,
     traced,
+    type_of,
     variables,
 )
 from jaxnorm.fusion.norms import is_forward_norm
@@ -111,6 +113,7 @@ def _recomputed(forward: Body, linear: Body, is_looped: bool) -> set[Var]:
     free, in_memory = {*forward.invars, *forward.consts}, storage.read_from_memory(forward)
     with_views = dataclasses.replace(linear, eqns=[*filter(storage.is_view, forward.eqns), *linear.eqns])
     kept = set() if is_looped else in_memory & storage.read_from_memory(with_views)
+    kept -= {eqn.invars[0] for eqn in forward.eqns if _normalises_float32_heads(eqn)}
 
     def is_recomputable(eqn: JaxprEqn, var: Var) -> bool:
         if var in kept and not storage.is_view(eqn):
@@ -138,6 +141,14 @@ def _recomputed(forward: Body, linear: Body, is_looped: bool) -> set[Var]:
         for var in variables(rule.invars[: rule.params["num_res"]])
     ]
     return choose(decided_on) if decided_on else recomputed
+
+
+def _normalises_float32_heads(eqn: JaxprEqn) -> bool:
+    """Such a norm joins the kernel that makes its operand, so that operand is not in memory anyway."""
+    if not is_forward_norm(eqn):
+        return False
+    heads = type_of(eqn.invars[0])
+    return heads.dtype == "float32" and heads.shape[-1] in range(MAX_GROUP_COLS + 1)
 
 
 def _backward_decides(custom_lin: JaxprEqn) -> bool:
