@@ -10,7 +10,7 @@ from jax.interpreters import partial_eval
 
 from jaxnorm.compiler.graph import trace
 from jaxnorm.core import planning
-from jaxnorm.core.op import Composite, Op, expand, op_p
+from jaxnorm.core.op import Op, op_p
 from jaxnorm.core.planning import Plan, Target
 
 # Primitives that become ops only when lowered, with the jaxpr that an equation becomes on a target.
@@ -36,8 +36,9 @@ def planned_calls(function: Callable[..., Any], *args: Any) -> list[PlannedCall]
 def plan_all(jaxpr: Any, target: Target, outer_mesh: Any) -> Iterator[PlannedCall]:
     """In program order. `target` counts the devices outside any `shard_map` that is not in `outer_mesh`."""
     for equation, sources in equations(jaxpr, target):
-        if equation.primitive is op_p and not isinstance(op := equation.params["op"], Composite):
-            binding, avals = equation.params["binding"], [operand.aval for operand in equation.invars]
+        if equation.primitive is op_p:
+            op, binding = equation.params["op"], equation.params["binding"]
+            avals = [operand.aval for operand in equation.invars]
             mesh, types = planning.mesh_of(avals), binding.tree.unflatten(avals)
             manual = math.prod(mesh.shape[a] for a in mesh.manual_axes if a not in outer_mesh.manual_axes)
             plan = planning.plan(op, types, target._replace(devices=max(1, target.devices // manual)))
@@ -49,12 +50,6 @@ def equations(jaxpr: Any, target: Target | None = None) -> Iterator[tuple[Any, t
     for equation in jaxpr.eqns:
         params, own = equation.params, (equation.source_info,)
         yield equation, own
-        if equation.primitive is op_p and isinstance(params["op"], Composite):
-            with equation.ctx.manager:
-                body = expand(params["op"], params["binding"], [operand.aval for operand in equation.invars])
-            # That trace is cached, so its own sources may be another call's.
-            yield from ((inner, own) for inner, _ in equations(body.jaxpr, target))
-            continue
         is_expanded = target and equation.primitive in EXPANSIONS
         for body in (
             [EXPANSIONS[equation.primitive](equation, target)] if is_expanded else jaxprs_in_params(params)

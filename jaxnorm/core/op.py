@@ -12,17 +12,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
-from jaxnorm.compiler.graph import Graph
 from jaxnorm.core import lowering
 from jaxnorm.core.contexts import explaining, inside_derivative
-from jaxnorm.core.kernel_call import KernelCall, Plannable
+from jaxnorm.core.kernel_call import Plannable
 from jaxnorm.core.linear import linear_tangents
 
 # Errors and profiles then name the user's lines, not ours.
@@ -70,42 +69,6 @@ class Op(Plannable):
         return None
 
 
-class Composite(Op):
-    """An op whose reference calls other ops. It is lowered, and explained, as those."""
-
-    backend: ClassVar[str] = "auto"  # type: ignore[misc]
-
-    def describe(self, types: Any) -> tuple[str, str]:
-        raise NotImplementedError("A composite is explained through the ops that it calls.")
-
-    def kernel_call(self, types: Any, on_mesh: bool) -> KernelCall:
-        raise NotImplementedError("A composite has no kernel of its own.")
-
-    def batch(self, inputs: Any, mapped: Any, broadcast: Broadcast) -> tuple[Op, Any] | None:
-        return None
-
-    def pruned(self, used: Sequence[bool], types: Any) -> "_Traced":
-        def kept(inputs: Any) -> list[jax.Array]:
-            return list(compress(jax.tree.leaves(self.reference(inputs)), used))
-
-        return _Traced(Graph(kept, types))
-
-
-@dataclass(frozen=True)
-class _Traced(Composite):
-    """Part of a composite: some of its results, or its backward pass."""
-
-    graph: Graph
-    # A backward pass is linear in the cotangents as a whole, though its kernels also give other results.
-    is_pullback: bool = False
-
-    def reference(self, inputs: Any) -> Any:
-        return self.graph(*jax.tree.leaves(inputs))
-
-    def pruned(self, used: Sequence[bool], types: Any) -> "_Traced":
-        return _Traced(super().pruned(used, types).graph, self.is_pullback)
-
-
 @dataclass(frozen=True)
 class Binding:
     """The rest of what an equation holds beside its op."""
@@ -124,13 +87,6 @@ class Binding:
 
     def __repr__(self) -> str:
         return "with_vjp" if self.with_vjp else "bare"
-
-
-def expand(op: Op, binding: Binding, operands: Sequence[Any]) -> Any:
-    """The closed jaxpr of the reference on these arrays or types, without its dead code."""
-    closed = _trace(op, binding, *operands)[0]
-    jaxpr, _ = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)
-    return closed.replace(jaxpr=jaxpr)
 
 
 def _reference(op: Op, binding: Binding, *flat: Any) -> Any:
@@ -191,34 +147,22 @@ class _Backward:
     results: Any  # their tree
 
     def __call__(self, saved: Any, cotangents: Sequence[Any]) -> list[Any]:
-        op, tree, inputs = self.op, self.binding.tree, (saved, self.results.unflatten(cotangents))
-        present: list[int] = []
-
-        def pullback(inputs: Any) -> list[jax.Array]:
-            gradients = op.backward(inputs[0], inputs[1], tree.unflatten(self.wanted))
-            # None may stand for a whole part of the inputs.
-            whole = tree.unflatten([0] * tree.num_leaves)
-            flat = tree.flatten_up_to(jax.tree.broadcast(gradients, whole, lambda part: part is None))
-            present.extend(i for i, aval in enumerate(self.wanted) if aval and flat[i] is not None)
-            pairs = ((flat[i], self.wanted[i].dtype) for i in present)
-            return [array if array.dtype == dtype else array.astype(dtype) for array, dtype in pairs]
-
+        tree = self.binding.tree
         with jax.default_matmul_precision(self.binding.precision), inside_derivative(True):
-            is_composite = isinstance(op, Composite)
-            results = (_Traced(Graph(pullback, inputs), is_pullback=True) if is_composite else pullback)(
-                inputs
+            gradients = self.op.backward(
+                saved, self.results.unflatten(cotangents), tree.unflatten(self.wanted)
             )
-        gradients = dict(zip(present, results, strict=True))
-        return [gradients.get(i) for i, aval in enumerate(self.wanted) if aval]
+        # None may stand for a whole part of the inputs.
+        whole = tree.unflatten([0] * tree.num_leaves)
+        flat = tree.flatten_up_to(jax.tree.broadcast(gradients, whole, lambda part: part is None))
+        pairs = ((gradient, aval.dtype) for gradient, aval in zip(flat, self.wanted, strict=True) if aval)
+        return [g if g is None or g.dtype == dtype else g.astype(dtype) for g, dtype in pairs]
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, op: Op, binding: Binding) -> list[Any]:
     linear = {i: a.aval for i, a in enumerate(operands) if ad.is_undefined_primal(a)}
     function = _restricted(_flat_reference(op, binding), operands, list(linear))
-    if isinstance(op, _Traced) and op.is_pullback:  # a linear function is its own derivative, at any point
-        transposed = jax.vjp(function, *(ad.instantiate_zeros(ad.Zero(aval)) for aval in linear.values()))[1]
-    else:
-        transposed = jax.linear_transpose(function, *linear.values())
+    transposed = jax.linear_transpose(function, *linear.values())
     results = dict(zip(linear, transposed([ad.instantiate_zeros(c) for c in cotangents]), strict=True))
     return [results.get(i) for i in range(len(operands))]
 
@@ -261,8 +205,6 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, op: Op, binding: Binding) -> Any:
-    if isinstance(op, Composite):
-        return mlir.lower_fun(jaxpr_as_fun(expand(op, binding, ctx.avals_in)))(ctx, *operands)
     return lowering.lower(ctx, operands, op, binding.tree, _flat_reference(op, binding), binding.site)
 
 
