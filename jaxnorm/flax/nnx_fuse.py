@@ -36,13 +36,13 @@ def fuse(fn: Any = None, backend: str | None = None) -> Any:
     api.fuse(fn, backend)  # raises for a bad argument
     if fn is None:
         return functools.partial(fuse, backend=backend)
-    call_on_copies = api.fuse(_call_on_copies, backend)
+    call_fused = api.fuse(operator.call, backend)
 
     @functools.wraps(fn, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
         with nnx.update_context(_TAG):
-            states = nnx.to_tree((_with_modules_as_leaves(fn), args, kwargs), ctxtag=_TAG)
-            _, result = nnx.from_tree(call_on_copies(states), ctxtag=_TAG, is_inner=False)
+            states = _split((_with_modules_as_leaves(fn), args, kwargs))
+            _, result = _merged(call_fused(functools.partial(_call_on_copies, states)), is_inner=False)
         return result
 
     return fused
@@ -50,13 +50,29 @@ def fuse(fn: Any = None, backend: str | None = None) -> Any:
 
 def _call_on_copies(states: Any) -> Any:
     """A pure function, from the states of a call's modules to their new states and its result."""
-    fn, args, kwargs = call = nnx.from_tree(states, ctxtag=_TAG, is_inner=True)
+    fn, args, kwargs = call = _merged(states, is_inner=True)
     stateful = [leaf for leaf in jax.tree.leaves(call, is_leaf=_is_stateful) if _is_stateful(leaf)]
     before = [jax.tree.flatten(nnx.split(node)) for node in stateful]
     result = fn(*args, **kwargs)
     # NNX refuses any write to a module from outside the current transform, such as a frozen one under `grad`.
     changed = [node for node, old in zip(stateful, before, strict=True) if _has_changed(node, *old)]
-    return nnx.to_tree((changed, result), ctxtag=_TAG)
+    return _split((changed, result))
+
+
+def _split(tree: Any) -> Any:
+    """The states are bare arrays and `Ref`s. A copy of a variable would have a `Ref` of its own."""
+
+    def split(context: Any, path: Any, prefix: Any, node: Any) -> Any:
+        return nnx.NodeStates.from_split(*context.flatten(node, with_paths=False))
+
+    return nnx.to_tree(tree, split_fn=split, ctxtag=_TAG)
+
+
+def _merged(tree: Any, is_inner: bool) -> Any:
+    def merge(context: Any, path: Any, prefix: Any, node: Any) -> Any:
+        return context.unflatten(node.graphdef, *node.states)
+
+    return nnx.from_tree(tree, merge_fn=merge, ctxtag=_TAG, is_inner=is_inner)
 
 
 def _has_changed(node: Any, old_leaves: list[Any], old_structure: Any) -> bool:

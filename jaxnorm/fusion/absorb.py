@@ -11,15 +11,18 @@ from jax.interpreters import mlir
 
 from jaxnorm.backends import choice
 from jaxnorm.core import calls, lowering, planning
+from jaxnorm.core.contexts import explaining
 from jaxnorm.core.notes import note
 from jaxnorm.core.planning import Target
-from jaxnorm.fusion import gemms, norms, pins, scatters, sums, unmerged
+from jaxnorm.fusion import gemms, norms, pins, scatters, skipped, sums, unmerged
 from jaxnorm.fusion.body import Body, is_plain_call, replacement, traced, type_of, variables
 from jaxnorm.fusion.factors import without_transposes
 from jaxnorm.fusion.planner import GroupPlanner, Remark
 from jaxnorm.fusion.region import Settings, region_p
 from jaxnorm.fusion.residuals import with_forward_mode
+from jaxnorm.fusion.sealed import sealed, unsealed
 from jaxnorm.fusion.walk import Walk, inside_shard_map
+from jaxnorm.jax_internals import CUSTOM_CALLS, annotation
 
 # The GEMMs go first, since a kernel that is busy multiplying has memory bandwidth to spare.
 PASSES = (sums.absorb, gemms.absorb, norms.absorb, scatters.widen)
@@ -36,17 +39,21 @@ def absorbed(closed: Any, settings: Settings, target: Target) -> tuple[Body, lis
         if eqn.primitive is region_p:
             merged.append(eqn.params["settings"])
             return True
-        return is_plain_call(eqn) or eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
+        return is_plain_call(eqn) or (eqn in CUSTOM_CALLS and not annotation(eqn))
 
     body = with_forward_mode(Body.of(closed).inlined(is_inlined).pruned())
-    planner.remarks += (remark for part in merged for remark in part.remarks)
-    body = pins.rounded(without_transposes(body), any(part.is_repeated for part in merged))
+    body = sealed(pins.rounded(without_transposes(body), any(part.is_repeated for part in merged)))
+    if explaining.value:
+        planner.remarks += (
+            *(remark for part in merged for remark in part.remarks),
+            *skipped.remarks(body.eqns),
+        )
     for absorb in PASSES:
         body = absorb(body, planner).inlined(lambda _: False)
-    body = unmerged.kept_apart(pins.revealed(body), target.devices)
+    body = unmerged.kept_apart(body, target.devices)
     # A checkpoint's recomputation and its backward pass are two regions by now. As one, they fuse better.
     walk = Walk(settings.backend)
-    body.eqns = [walk.equation(eqn) for eqn in body.eqns]
+    body.eqns = [walk.equation(unsealed(eqn)) for eqn in body.eqns]
     return body, planner.remarks
 
 
@@ -78,7 +85,8 @@ def _explain(region: JaxprEqn, target: Target) -> Any:
 
 
 def _with_notes(region: JaxprEqn, target: Target) -> Any:
-    body, remarks = absorbed(region.params["call_jaxpr"], region.params["settings"], target)
+    with region.ctx.manager:
+        body, remarks = absorbed(region.params["call_jaxpr"], region.params["settings"], target)
     notes = [_note(remark, region) for remark in remarks]
     body.invars = [*body.invars, *(var for eqn in notes for var in variables(eqn.invars))]
     # Each note goes where the equation that it speaks of is.

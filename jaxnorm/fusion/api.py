@@ -8,14 +8,19 @@ from weakref import WeakKeyDictionary
 
 import jax
 
+from jaxnorm import jax_internals
 from jaxnorm.backends.choice import automatic_backend, requested_backend, use_backend
 from jaxnorm.core import planning
 from jaxnorm.core.calls import equations
 from jaxnorm.core.contexts import explaining
+from jaxnorm.core.notes import note
 from jaxnorm.fusion import absorb, transforms  # noqa: F401  They give regions their rules.
 from jaxnorm.fusion.body import Body, is_plain_call, replacement
+from jaxnorm.fusion.closures import StaleClosure
 from jaxnorm.fusion.planner import GroupPlanner, Remark
 from jaxnorm.fusion.recognise import recognise
+from jaxnorm.fusion.sealed import sealed
+from jaxnorm.fusion.tracing import trace_call
 from jaxnorm.fusion.walk import Walk
 
 Parameters = ParamSpec("Parameters")
@@ -61,40 +66,41 @@ def fuse(fn: Any = None, backend: str | None = None) -> Any:
             f"fuse takes a function, got {type(fn).__name__}. Write fuse(fn)(*args), not fuse(fn(*args))."
         )
 
+    if jax_internals.has_compiler_options(fn):  # Such a `jit` must stay outermost.
+        return jax_internals.jitted_like(fn, functools.partial(fuse, backend=backend))
+
     jitted: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
     @functools.wraps(fn, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
-        return _call(functools.partial(fn, *args, **kwargs), requested_backend(backend), jitted)
+        name = requested_backend(backend)
+        if name == "reference" or not (explaining.value or _has_kernels(name)):
+            return fn(*args, **kwargs)
+        try:
+            closed, as_result = trace_call(fn, args, kwargs)
+        except StaleClosure as error:
+            return _with_note(fn(*args, **kwargs), str(error))
+        return as_result(jax.core.eval_jaxpr(_rewritten(closed.jaxpr, name, jitted), closed.consts))
 
     return fused
 
 
-def _call(function: Callable[[], Any], backend: str, jitted: MutableMapping[Any, dict[str, Any]]) -> Any:
-    """The arguments are closed over, so they may be of any type. The trace finds the arrays among them."""
-    if backend == "reference" or not (explaining.value or _has_kernels(backend)):
-        return function()
-    returned: list[Any] = []  # the leaves of the result, with None for those that are traced, and its tree
-
-    def of_arrays() -> list[jax.Array]:
-        leaves, tree = jax.tree.flatten(function())
-        returned.extend(([None if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves], tree))
-        return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
-
-    closed = jax.make_jaxpr(of_arrays)()
-    jaxpr = _rewritten(closed.jaxpr, backend, jitted)
-    results, (leaves, tree) = iter(jax.core.eval_jaxpr(jaxpr, closed.consts)), returned
-    return tree.unflatten([next(results) if leaf is None else leaf for leaf in leaves])
+def _with_note(result: Any, reason: str) -> Any:
+    """The result of a function that was left as it is."""
+    leaves, tree = jax.tree.flatten(result)
+    if (first := next((i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)), None)) is not None:
+        leaves[first] = note(leaves[first], "fuse", reason)
+    return tree.unflatten(leaves)
 
 
 def _rewritten(jaxpr: Any, backend: str, jitted: MutableMapping[Any, dict[str, Any]]) -> Any:
     """A function that is jitted stays so. `jitted` keeps its new body, so that it compiles only once."""
-    is_jitted = [eqn.primitive.name for eqn in jaxpr.eqns] == ["jit"]
+    is_jitted = len(jaxpr.eqns) == 1 and jaxpr.eqns[0] in jax_internals.JITS
     bodies = jitted.setdefault(jaxpr.eqns[0].params["jaxpr"], {}) if is_jitted else {}
     # An older JAX takes whatever comes just before an `unreduced` type for a partial sum. If that is a
     # kernel's finished sum, it is counted once for each device. A kept body has passed this check already.
     if backend not in bodies and jax.__version_info__ < (0, 12, 1) and _has_partial_sums(jaxpr):
-        warnings.warn(_NEEDS_NEWER_JAX, stacklevel=4)
+        warnings.warn(_NEEDS_NEWER_JAX, stacklevel=3)
         return jaxpr
     walk = Walk(backend, functools.partial(_recognised, backend=backend))
     if not is_jitted:
@@ -119,7 +125,7 @@ def _has_kernels(backend: str) -> bool:
 def _recognised(body: Body, backend: str) -> tuple[Body, list[Remark]]:
     """The body with jaxnorm's ops in place of the hand-written norms and losses that a kernel would serve."""
     planner, replacements = GroupPlanner(backend, planning.likely_target()), []
-    matches, misses = recognise(body.eqns, body.outvars, body.consts)
+    matches, misses = recognise(sealed(body).eqns, body.outvars, body.consts)
     for match in matches:
         like = body.eqns[match.position].replace(source_info=match.source_info)
         with use_backend(backend):

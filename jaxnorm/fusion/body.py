@@ -17,6 +17,7 @@ from jax.extend import core, source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxnorm.core.contexts import explaining
+from jaxnorm.jax_internals import bind, body_of, is_plain_call, is_pure  # noqa: F401
 from jaxnorm.sharding import partitions
 
 Atom = Var | Literal
@@ -66,7 +67,7 @@ class Body:
                 invars = renamed(eqn.invars, names)
                 moved = eqn.replace(invars, outvars, source_info=_source(eqn, caller, is_ours))
                 if eqn.primitive is _replacement_p or is_inlined(eqn):
-                    inner = Body.of(eqn.params.get("call_jaxpr") or eqn.params["jaxpr"])
+                    inner = Body.of(body_of(eqn))
                     inner_names = dict(zip(inner.invars, moved.invars, strict=True))
                     for var, value in inner.consts.items():
                         inner_names[var] = own = Var(var.aval)
@@ -113,13 +114,6 @@ class Body:
         return (*key, *map(name, self.outvars))
 
 
-def bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> Sequence[Any]:
-    """Applies an equation's primitive to arrays, with some parameters changed."""
-    with source_info_util.user_context(eqn.source_info.traceback):
-        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params | changes))
-    return results if eqn.primitive.multiple_results else [results]
-
-
 def traced(function: Callable[..., Any], atoms: Sequence[Atom], like: JaxprEqn) -> Any:
     """The jaxpr of a function of these atoms, on the mesh and with the settings of the equation `like`."""
     with like.ctx.manager:
@@ -145,44 +139,10 @@ def has_types(types: Iterable[Any], outvars: Iterable[Var]) -> bool:
     return list(map(described, types)) == [described(var.aval) for var in outvars]
 
 
-def with_bodies(eqn: JaxprEqn, change: Callable[[Any], Any]) -> JaxprEqn:
-    """The equation with `change` applied to each open jaxpr among its parameters."""
-
-    def changed(value: Any) -> Any:
-        if isinstance(value, core.ClosedJaxpr):
-            return core.ClosedJaxpr(change(value.jaxpr), value.consts)
-        return change(value) if isinstance(value, core.Jaxpr) else value
-
-    params = {
-        name: tuple(map(changed, value)) if name == "branches" else changed(value)
-        for name, value in eqn.params.items()
-    }
-    return eqn.replace(params=params)
-
-
-def is_plain_call(eqn: JaxprEqn) -> bool:
-    """Whether an equation is a call that means no more than its body, so that it can be inlined."""
-    if eqn.primitive.name != "jit":
-        return eqn.primitive.name in ("closed_call", "eval_jaxpr")
-    placements = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
-    layouts = (*eqn.params["in_layouts"], *eqn.params["out_layouts"])
-    return not any(isinstance(p, jax.sharding.Sharding) for p in placements) and not any(layouts)
-
-
 def is_sum(eqn: JaxprEqn) -> bool:
     """Whether an equation adds two arrays of one shape."""
     types = {(type_of(operand).shape, type_of(operand).dtype) for operand in (*eqn.invars, *eqn.outvars)}
     return eqn.primitive.name in ("add", "add_any") and len(types) == 1
-
-
-def is_pure(eqn: JaxprEqn) -> bool:
-    """Whether an equation may move: it works on arrays, and its only effect is to name a mapped axis."""
-    types = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
-    return (
-        all(type(aval) is jax.core.ShapedArray for aval in types)
-        and all(type(effect).__name__ == "NamedAxisEffect" for effect in eqn.effects)
-        and not eqn.primitive.is_high(*types[: len(eqn.invars)], **eqn.params)
-    )
 
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:

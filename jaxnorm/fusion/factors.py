@@ -11,6 +11,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.fusion.body import Body, size, type_of
+from jaxnorm.jax_internals import TRANSPOSES, annotation
 from jaxnorm.sharding import partitions
 from jaxnorm.spec.work import DotWork
 
@@ -135,7 +136,7 @@ def without_transposes(body: Body) -> Body:
 def _reading_in_place(dot: JaxprEqn, makers: Mapping[Any, JaxprEqn]) -> JaxprEqn:
     operands, (contracted, batch) = list(dot.invars), map(list, dot.params["dimension_numbers"])
     for i, operand in enumerate(operands):
-        if (maker := makers.get(operand)) is not None and maker.primitive.name == "transpose":
+        if (maker := makers.get(operand)) is not None and maker in TRANSPOSES and not annotation(maker):
             source = maker.params["permutation"]
             free = [axis for j, axis in enumerate(source) if j not in (*contracted[i], *batch[i])]
             if free == sorted(free):  # Otherwise the product's axes would change places.

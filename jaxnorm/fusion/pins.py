@@ -10,16 +10,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn, Primitive, Var
+from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.compiler import decisions
 from jaxnorm.compiler.builder import is_pointwise
 from jaxnorm.core.op import op_p
 from jaxnorm.fusion import storage
 from jaxnorm.fusion.body import Atom, Body, renamed, type_of, variables
+from jaxnorm.fusion.sealed import seal
 from jaxnorm.spec.program import HALF_TYPES
-
-_for_xla_p = Primitive("jaxnorm_for_xla")  # It hides an equation from the kernels, and is never bound.
 
 
 def rounded(body: Body, is_repeated: bool) -> Body:
@@ -27,7 +26,7 @@ def rounded(body: Body, is_repeated: bool) -> Body:
 
     A checkpoint repeats a body, and nothing may be stored for the second run. Both runs must still decide
     alike. So if `is_repeated`, all that leads to a decision is rounded, whatever each run stores. The last
-    steps before it are hidden from the kernels if XLA would give other bits, until `revealed` is called.
+    steps before it are sealed, and so left to XLA, if a kernel would give other bits.
     """
     steps = decisions.steps_of(body.eqns)
     if not (values := decisions.pinned(steps)):
@@ -39,17 +38,6 @@ def rounded(body: Body, is_repeated: bool) -> Body:
         return _with_roundings(body, values, hidden=())
     earlier = decisions.leading_to(decisions.steps_of(body.eqns), values, lambda _: True)
     return _with_roundings(body, values | (earlier - set(body.invars)), _before_branches(body))
-
-
-def revealed(body: Body) -> Body:
-    """The body, with the equations that `rounded` hid in their own form again."""
-    eqns = [
-        eqn.replace(primitive=eqn.params["hidden"].primitive, params=eqn.params["hidden"].params)
-        if eqn.primitive is _for_xla_p
-        else eqn
-        for eqn in body.eqns
-    ]
-    return dataclasses.replace(body, eqns=eqns)
 
 
 def evaluate(body: Body, known: Mapping[Var, Any], apply: Callable[..., Sequence[Any]]) -> list[Any]:
@@ -101,7 +89,7 @@ def _with_roundings(body: Body, values: set[Var], hidden: Collection[JaxprEqn]) 
             unrounded.difference_update(eqn.outvars if is_exact else ())
             computes = (is_exact or storage.is_fused_by_xla(eqn) or eqn.primitive is op_p) and not is_rounding
             moved = eqn.replace(round_all(eqn.invars, eqn)) if computes else eqn
-        eqns.append(moved.replace(primitive=_for_xla_p, params={"hidden": eqn}) if eqn in hidden else moved)
+        eqns.append(seal(moved) if eqn in hidden else moved)
     outvars = round_all(body.outvars, body.eqns[-1])
     return dataclasses.replace(body, eqns=eqns, outvars=outvars)
 

@@ -9,25 +9,27 @@ import jax
 from jax.extend.core import JaxprEqn, Var
 from jax.extend.source_info_util import new_name_stack
 
-from jaxnorm.fusion import storage
-from jaxnorm.fusion.body import Body, is_plain_call, is_pure, variables, with_bodies
+from jaxnorm.core.contexts import explaining
+from jaxnorm.fusion import skipped, storage
+from jaxnorm.fusion.body import Body, renamed, variables
 from jaxnorm.fusion.planner import Remark
 from jaxnorm.fusion.region import Settings, as_region
 from jaxnorm.fusion.residuals import is_repeatable
+from jaxnorm.fusion.sealed import sealed
+from jaxnorm.jax_internals import (
+    CHECKPOINTS,
+    REBUILDABLE,
+    SCANS,
+    SHARD_MAPS,
+    WHILES,
+    annotation,
+    constant_count,
+    is_plain_call,
+    is_pure,
+    with_bodies,
+)
 
 Rewrite = Callable[[Body], tuple[Body, list[Remark]]]
-
-# For each equation whose bodies are entered: whether a loop stacks what they keep for the backward pass,
-# given whether that is so outside. A `custom_vjp` or `custom_jvp` is absent, so it stays as it was written.
-NESTING: dict[str, Callable[[bool], bool]] = {
-    "scan": lambda _: True,
-    "while": lambda _: False,
-    "checkpoint": lambda _: False,
-    "remat2": lambda _: False,
-    "cond": lambda is_looped: is_looped,
-    "jit": lambda is_looped: is_looped,
-    "shard_map": lambda is_looped: is_looped,
-}
 
 
 class Walk:
@@ -46,12 +48,15 @@ class Walk:
         return self._done[key]
 
     def equation(self, eqn: JaxprEqn, is_looped: bool = False) -> JaxprEqn:
-        if (rule := NESTING.get(eqn.primitive.name)) is None:
+        """A custom call is not entered, so it stays as it was written."""
+        if eqn not in REBUILDABLE or annotation(eqn):
             return eqn
-        if eqn.primitive.name == "shard_map" and self._rewrite:
+        if eqn in SHARD_MAPS and self._rewrite:
             return self._shard_map(eqn, is_looped)
-        constants = _scan_constants(eqn) if eqn.primitive.name == "scan" and self._rewrite else 0
-        return with_bodies(eqn, lambda jaxpr: self.jaxpr(jaxpr, rule(is_looped), constants))
+        # Whether a loop stacks what the bodies keep for the backward pass.
+        is_looped = eqn in SCANS or (is_looped and eqn not in WHILES and eqn not in CHECKPOINTS)
+        constants = constant_count(eqn) if eqn in SCANS and self._rewrite else 0
+        return with_bodies(eqn, lambda jaxpr: self.jaxpr(jaxpr, is_looped, constants))
 
     def _stretches(self, jaxpr: Any, is_looped: bool, constants: int) -> Iterator[JaxprEqn]:
         last_read = {var: i for i, eqn in enumerate(jaxpr.eqns) for var in variables(eqn.invars)}
@@ -60,8 +65,9 @@ class Walk:
         for are_pure, group in itertools.groupby(jaxpr.eqns, is_pure):
             eqns = list(group)
             end += len(eqns)
-            if not are_pure:
-                yield from (self.equation(eqn, is_looped) for eqn in eqns)
+            if not are_pure or all(map(annotation, eqns)):
+                for eqn in eqns:
+                    yield from self._with_remarks(self.equation(eqn, is_looped))
                 continue
             made = dict.fromkeys(var for eqn in eqns for var in eqn.outvars)
             inputs = dict.fromkeys(var for eqn in eqns for var in variables(eqn.invars) if var not in made)
@@ -70,8 +76,20 @@ class Walk:
                     Body(list(inputs), results, eqns), is_looped, jaxpr.invars[:constants]
                 )
 
+    def _with_remarks(self, eqn: JaxprEqn) -> list[JaxprEqn]:
+        """For an equation outside any region. An empty region before it carries its line in `explain`."""
+        if not (explaining.value and self._rewrite):
+            return [eqn]
+        remarks = tuple(skipped.remarks(sealed(Body([], [], [eqn])).eqns))
+        operand = next((x for x in variables(eqn.invars) if isinstance(x.aval, jax.core.ShapedArray)), None)
+        if not (remarks and operand):
+            return [eqn]
+        same, settings = Var(operand.aval), Settings(self._backend, remarks=remarks)
+        region = as_region(Body([operand], [operand], []), [operand], [same], settings, eqn)
+        return [region, eqn.replace(renamed(eqn.invars, {operand: same}))]
+
     def _regions(self, stretch: Body, is_looped: bool, constants: Sequence[Var]) -> Iterator[JaxprEqn]:
-        first = stretch.eqns[0]
+        first = next(itertools.filterfalse(annotation, stretch.eqns))  # Its settings are the whole region's.
         like = first.replace(source_info=first.source_info.replace(name_stack=new_name_stack()))
         body = stretch.inlined(is_plain_call).pruned()
         body, remarks = self._rewrite(body) if self._rewrite else (body, [])
@@ -116,8 +134,3 @@ def invariant_part(body: Body, constants: Collection[Var]) -> Body:
             stored = results if storage.is_view(eqn) else in_memory
             wanted += (var for var in eqn.outvars if var in stored or var in once or not is_repeatable(eqn))
     return Body([var for var in body.invars if var in constants], wanted, body.eqns, body.consts).pruned()
-
-
-def _scan_constants(scan: JaxprEqn) -> int:
-    params = scan.params  # JAX 0.11 replaced the count with a tree of the inputs.
-    return params["num_consts"] if "num_consts" in params else len(params["ft_in"].unpack()[0])

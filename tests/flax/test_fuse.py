@@ -104,6 +104,71 @@ def test_changing_a_module_that_is_only_closed_over_is_an_error():
     assert counter.count[...] == 0
 
 
+@pytest.mark.filterwarnings("ignore:This function is deprecated")
+@pytest.mark.parametrize("fuse", [fuse, jaxnorm.fuse], ids=["for NNX", "plain"])
+def test_state_in_refs_changes_in_place(fuse):
+    def train(wrap):
+        model = nnx.vars_as(nnx.Sequential(nnx.Dropout(0.5, rngs=nnx.Rngs(0)), Counter()), ref=True)
+        step = nnx.jit(wrap(lambda model: model.layers[1](model.layers[0](X).sum())))
+        return [step(model), step(model), model.layers[1].count[...]]
+
+    first, second, count = results = train(fuse)
+    assert_close(results, train(lambda fn: fn))
+    assert second == count != 2 * first
+
+
+def apply(x, model):
+    return model(x)
+
+
+TRANSFORMS = {
+    "jit": nnx.jit(apply),
+    "remat": nnx.remat(apply),
+    "remat in jit": nnx.jit(nnx.remat(apply)),
+    "cond": lambda x, model: nnx.cond(x[0, 0] < 9, apply, lambda x, model: x, x, model),
+    "loop": lambda x, model: nnx.fori_loop(0, 2, lambda _, pair: (apply(*pair), pair[1]), (x, model))[0],
+    "scan": nnx.scan(apply, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry),
+    "scan along axis 1": nnx.scan(apply, in_axes=(nnx.Carry, 1), out_axes=nnx.Carry),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_plain_fuse_takes_a_model_that_is_passed_to_a_transform(name):
+    def loss(model, frozen, x):
+        return jnp.sin(TRANSFORMS[name](x, model) * TRANSFORMS[name](x, frozen)).sum()
+
+    model = nnx.Sequential(nnx.Linear(16, 16, rngs=nnx.Rngs(0)), nnx.RMSNorm(16, rngs=nnx.Rngs(0)))
+    if name.startswith("scan"):
+        model = jax.tree.map(lambda array: jnp.stack([array, -array], int(name != "scan")), model)
+    frozen = jax.tree.map(np.asarray, model)
+
+    def step(loss):
+        return lambda model, x: jax.grad(loss)(model, frozen, x)
+
+    assert_close(*(jax.jit(step(wrap(loss)))(model, X) for wrap in (jaxnorm.fuse, jax.jit)))
+    assert "rms_norm_backward" in str(jaxnorm.explain(step(jaxnorm.fuse(loss)), model, X))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda counter: counter(1.0),
+        lambda counter: nnx.jit(Counter.__call__)(counter, 1.0),
+        lambda counter: nnx.remat(Counter.__call__)(counter, 1.0),
+        lambda counter: setattr(counter, "name", "new"),
+        lambda counter: counter.count.set_value(np.ones((), np.float32)),
+    ],
+    ids=["directly", "in jit", "in remat", "structure", "to a constant"],
+)
+def test_plain_fuse_refuses_to_lose_a_change_of_state(change):
+    counter = Counter()
+    with pytest.raises(ValueError, match=r"Use jaxnorm\.flax\.nnx\.fuse"):
+        jaxnorm.fuse(change)(counter)
+    assert counter.count[...] == 0
+    with pytest.raises(Exception, match=r"Use jaxnorm\.flax\.nnx\.fuse"):
+        jaxnorm.fuse(lambda: change(counter))()
+
+
 def test_bad_arguments_fail_at_once():
     with pytest.raises(TypeError, match="fuse takes a function"):
         fuse(X)
