@@ -74,9 +74,9 @@ class GroupPlanner:
             return error.reason
         except Unsupported as error:
             return str(error)
-        for call in calls:
-            if isinstance(call.op, Loss) and (
-                reason := self.why_slower(call.op.work(call.types, self.target.devices))
+        for op, types, *_ in calls:
+            if isinstance(op, Loss) and (
+                reason := self.why_slower(HeadWork(types.x.shape[-1], op.spec.vocabulary))
             ):
                 return reason
         if all(call.plan.choice.name == "reference" for call in calls):

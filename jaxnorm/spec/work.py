@@ -20,12 +20,10 @@ class DotWork(NamedTuple):
 
 
 class HeadWork(NamedTuple):
-    """A head and its loss."""
+    """A head and its loss, as the user has written them. An outer `vmap` may yet add tokens."""
 
-    tokens: int
     width: int
     vocabulary: int
-    transpose_weight: bool
 
 
 Work = GemmCall | NormWork | DotWork | HeadWork

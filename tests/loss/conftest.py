@@ -1,19 +1,25 @@
-"""The four ways by which the loss can run."""
+"""The ways by which the loss can run."""
 
 import functools
 
 import jax
 import pytest
 
+from jaxnorm.backends.cuda import costs
 from tests.loss import harness
 
 
 @pytest.fixture
-def path(request):
-    """One of "gpu", "emulated" (the kernel on the CPU), "xla" (its steps on XLA's GEMMs) or "reference"."""
-    if request.param == "emulated":
+def path(request, monkeypatch):
+    """One of "gpu", "emulated" (the kernel on the CPU), "xla" (its steps on XLA's GEMMs) or "reference".
+
+    A head of any size takes the steps of a large one, unless the name begins with "small-".
+    """
+    path = request.param.removeprefix("small-")
+    monkeypatch.setattr(costs, "is_small_head", lambda *sizes: path != request.param)
+    if path == "emulated":
         request.getfixturevalue("emulated")
-    with jax.default_device(jax.devices("cuda" if request.param == "gpu" else "cpu")[0]):
+    with jax.default_device(jax.devices("cuda" if path == "gpu" else "cpu")[0]):
         yield request.param
 
 

@@ -9,13 +9,15 @@ from jaxnorm import linear_cross_entropy
 
 # A back end that is asked for by name raises where its kernel does not run.
 BACKENDS = {"emulated": "cuda", "gpu": "cuda", "xla": "auto", "reference": "reference"}
+BACKENDS |= {f"small-{path}": backend for path, backend in BACKENDS.items()}
+GPU_PATHS = ("gpu", "small-gpu")
 QUICK = {"xla_backend_optimization_level": 0}
 
 
 def only_on(*paths):
     """Chooses the `path` fixture's values. The real kernel always takes part."""
     return pytest.mark.parametrize(
-        "path", [*paths, pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
+        "path", [*paths, *(pytest.param(path, marks=pytest.mark.gpu) for path in GPU_PATHS)], indirect=True
     )
 
 
@@ -35,13 +37,13 @@ def both_passes(problem, loss=linear_cross_entropy, **options):
 @functools.cache
 def _jitted(path, **options):
     function = functools.partial(both_passes, backend=BACKENDS[path], **options)
-    return jax.jit(function, compiler_options={"xla_gpu_autotune_level": 0} if path == "gpu" else QUICK)
+    return jax.jit(function, compiler_options={"xla_gpu_autotune_level": 0} if path in GPU_PATHS else QUICK)
 
 
 def run(path, problem, **options):
     with (
         jax.default_matmul_precision("highest" if problem.x.dtype == "float32" else None),
-        jax.numpy_dtype_promotion("strict" if path == "xla" else "standard"),
-        jax.numpy_rank_promotion("raise" if path == "xla" else "allow"),
+        jax.numpy_dtype_promotion("strict" if path.endswith("xla") else "standard"),
+        jax.numpy_rank_promotion("raise" if path.endswith("xla") else "allow"),
     ):
         return jax.device_get(_jitted(path, **options)(problem))

@@ -53,6 +53,8 @@ def assert_traffic(run, layout):
         ("xla", "explicit", "everything", {"label_smoothing": 0.1, "softcap": 50.0}),
         ("emulated", "mixed", "everything", {"return_lse": True}),
         ("reference", "explicit", "vocabulary", {}),
+        ("small-xla", "auto", "fsdp", {}),
+        ("small-emulated", "mixed", "everything", {"label_smoothing": 0.1, "softcap": 50.0}),
     ],
     indirect=["path"],
     ids=str,
@@ -72,6 +74,7 @@ def test_meshes(path, kind, layout, options):
     [
         ("xla", "everything", {"label_smoothing": 0.1, "return_lse": True}),
         ("xla", "vocabulary", {}),
+        ("small-xla", "vocabulary", {}),
         ("reference", "vocabulary", {}),
     ],
     indirect=["path"],
@@ -104,11 +107,12 @@ def test_shard_map(path, layout, options):
 
 
 @pytest.mark.parametrize(("kind", "layout"), [("auto", "fsdp"), ("mixed", "everything")])
-def test_a_mesh_whose_shardings_are_hidden(persistent_cache, kind, layout):
+@pytest.mark.parametrize("path", ["xla", "small-xla"], indirect=True)
+def test_a_mesh_whose_shardings_are_hidden(persistent_cache, path, kind, layout):
     """XLA then partitions the same arithmetic by itself."""
     problem, mesh = problem_with_a_huge_loss(), make_mesh(kind)
     with jax.set_mesh(mesh):
-        run = Run(both_passes, Problem(*placed(mesh, problem, specs(*LAYOUTS[layout]))))
+        run = Run(functools.partial(both_passes), Problem(*placed(mesh, problem, specs(*LAYOUTS[layout]))))
     check(jax.device_get(run.results), problem)
     # The weight may be gathered for the logits, for their redo and for dx, and its gradient is summed.
     # The labels' columns cross too, but the stored matrix must not.

@@ -15,7 +15,7 @@ EVERYTHING = {"logit_scale": 1.5, "softcap": 6.0, "label_smoothing": 0.1, "retur
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-@only_on("emulated", "reference")
+@only_on("emulated", "small-emulated", "reference")
 def test_all_options_at_once_on_an_odd_vocabulary(run, any_size_pays, recompute):
     problem = draw((3, 7), vocabulary=301)
     check(run(problem, transpose_weight=True, recompute=recompute, **EVERYTHING), problem, **EVERYTHING)
@@ -24,7 +24,7 @@ def test_all_options_at_once_on_an_odd_vocabulary(run, any_size_pays, recompute)
 @pytest.mark.parametrize(
     "options", [{"softcap": 4.0}, {"label_smoothing": 0.2, "logit_scale": -0.5}], ids=str
 )
-@only_on("xla")
+@only_on("xla", "small-xla")
 def test_a_softcap_or_smoothing_alone(run, options):
     problem = draw(vocabulary=136)._replace(bias=None)
     check(run(problem, **options), problem, **options)
@@ -34,10 +34,11 @@ def test_a_softcap_or_smoothing_alone(run, options):
     ("dtype", "weight_dtype", "recompute"),
     [(jnp.bfloat16, np.float32, False), (np.float16, np.float16, False), (np.float32, jnp.bfloat16, True)],
 )
-def test_dtypes(dtype, weight_dtype, recompute):
+@pytest.mark.parametrize("path", ["xla", "small-xla"], indirect=True)
+def test_dtypes(run, dtype, weight_dtype, recompute):
     problem = draw(dtype=dtype, width=20, vocabulary=257)
     problem = problem._replace(weight=draw(dtype=weight_dtype, width=20, vocabulary=257).weight)
-    found = harness.run("xla", problem, recompute=recompute)
+    found = run(problem, recompute=recompute)
     if weight_dtype == jnp.bfloat16:  # rounded once, at the end
         value = expected(problem)["weight"][0]
         np.testing.assert_allclose(np.float64(found.pop("weight")), value, rtol=2**-8, atol=1e-5)
@@ -53,7 +54,7 @@ def test_a_master_weight_gets_a_gradient_that_was_never_rounded(run):
 
 
 @pytest.mark.parametrize("spread", [1, 4])
-@only_on("emulated")
+@only_on("emulated", "small-emulated")
 def test_gradients_are_as_accurate_as_optax_on_bfloat16_logits(run, spread):
     """A spread of 1 and a cotangent of 1 are Optax's best case: little but the last rounding is left."""
     problem = draw((128,), vocabulary=1024, spread=spread)
@@ -80,7 +81,7 @@ def test_float64():
 
 
 @pytest.mark.parametrize(("tokens", "vocabulary"), [((2, 0), 16), ((), 1)])
-@only_on("xla")
+@only_on("xla", "small-xla")
 def test_no_tokens_and_one_token(run, tokens, vocabulary):
     problem = draw(tokens, vocabulary=vocabulary)
     check(run(problem, return_lse=True), problem, return_lse=True)
@@ -105,7 +106,7 @@ def test_narrow_labels_and_another_ignore_index():
 @pytest.mark.parametrize(
     ("vocabulary", "transposed", "recompute"), [(50257, True, False), (151936, False, True)]
 )
-@pytest.mark.parametrize("path", ["gpu"], indirect=True)
+@pytest.mark.parametrize("path", harness.GPU_PATHS, indirect=True)
 def test_real_vocabularies(run, vocabulary, transposed, recompute):
     problem = draw((203,), width=128, vocabulary=vocabulary)
     options = {"transpose_weight": transposed, "recompute": recompute}

@@ -28,7 +28,7 @@ _SMALL_NORM = 2**20  # elements, such as 256 tokens of width 4096
 _SMALL_DOT = 2**21
 _DECODE_ROWS = 256
 
-# The loss saves passes over the logits, so its own costs are counted in logits.
+# A large head's loss saves passes over the logits, so its own costs are counted in logits.
 _FIXED_LOGITS = 2**27  # for sorting the labels, and for the host's wait
 _LOGITS_PER_ELEMENT = 12  # of x, which is gathered and scaled
 
@@ -56,8 +56,8 @@ def why_slower(work: Work) -> str | None:
             return "with so few rows XLA is faster, by merging the GEMMs that share an input"
         case DotWork(elements) if elements <= _SMALL_DOT:
             return "it is so small that XLA is faster, since its own kernels are quicker to launch"
-        case HeadWork() if is_small_head(work):
-            return "it has so few logits that XLA is faster"
+        case HeadWork(width, vocabulary) if vocabulary <= _LOGITS_PER_ELEMENT * width:
+            return "its vocabulary is so small for its width that XLA is about as fast"
         case GemmCall() if not _gemm_pays(work):
             return (
                 "XLA should be faster: the tiles would leave much of the GPU idle, or fusing saves too little"
@@ -65,12 +65,14 @@ def why_slower(work: Work) -> str | None:
     return None
 
 
-def is_small_head(head: HeadWork) -> bool:
-    """Whether the loss's own costs outweigh the passes over the logits that it saves."""
-    cost = _FIXED_LOGITS + _LOGITS_PER_ELEMENT * head.tokens * head.width
-    if not head.transpose_weight:  # The labels' terms then take a pass over the weight's gradient.
-        cost += head.width * head.vocabulary
-    return head.tokens * head.vocabulary < cost
+def is_small_head(tokens: int, width: int, vocabulary: int, transpose_weight: bool) -> bool:
+    """Whether one pass over the logits costs less than the steps by which a large head avoids it."""
+    if not isinstance(tokens, int):
+        return False
+    cost = _FIXED_LOGITS + _LOGITS_PER_ELEMENT * tokens * width
+    if not transpose_weight:  # The labels' terms then take a pass over the weight's gradient.
+        cost += width * vocabulary
+    return tokens * vocabulary < cost
 
 
 def _gemm_pays(call: GemmCall) -> bool:

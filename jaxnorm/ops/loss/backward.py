@@ -14,7 +14,7 @@ from jax import lax
 from jaxnorm.backends.reference.loss import softcap_slope
 from jaxnorm.ops.loss import rare
 from jaxnorm.ops.loss.head import Head, extended
-from jaxnorm.spec.loss import Inputs, Outputs
+from jaxnorm.spec.loss import Inputs, Outputs, accumulator_dtype
 
 
 class _Coefficients(NamedTuple):
@@ -26,15 +26,15 @@ class _Coefficients(NamedTuple):
 
 
 def backward(head: Head, saved: Outputs, cotangents: Outputs, dtypes: Inputs) -> Inputs:
-    """The gradients for which `dtypes` has one. Those of `x` and of the bias are not yet rounded to it."""
+    """The gradients for which `dtypes` has one. Those of `x` and of the bias may not be rounded to it yet."""
     coefficients = _coefficients(head, saved, cotangents)
     is_silent = coefficients.factor[..., None] == 0
     head = dataclasses.replace(head, x=jnp.where(is_silent, 0, head.x))
     if saved.exponentials is None:
         gradients = _recomputed(head, saved.shift, coefficients, dtypes)
     else:
-        gradients = _from_stored(head, saved, coefficients, dtypes)
-    if gradients.x is None:
+        gradients = (_after_a_pass if head.is_small else _from_stored)(head, saved, coefficients, dtypes)
+    if gradients.x is None or (head.is_small and not head.may_be_sharded):
         return gradients
     # x is zero there. Naming it makes XLA shard dx like x, and not along D like an FSDP weight.
     return gradients._replace(x=jnp.where(is_silent, head.x if head.may_be_sharded else 0, gradients.x))
@@ -46,7 +46,7 @@ def _coefficients(head: Head, saved: Outputs, cotangents: Outputs) -> _Coefficie
             return jnp.zeros_like(saved.shift)
         return jnp.where(counts, cotangent * head.spec.logit_scale, 0)
 
-    is_kept = head.has_label | (not head.spec.skips_unlabelled)
+    is_kept = ~head.is_skipped
     g, h = scaled(cotangents.losses, head.has_label), scaled(cotangents.lse, is_kept)
     uniform = scaled(cotangents.mean_logit, is_kept) / head.spec.vocabulary
     own = jnp.exp(saved.label_logit - saved.shift)
@@ -59,6 +59,25 @@ def _coefficients(head: Head, saved: Outputs, cotangents: Outputs) -> _Coefficie
         jnp.where(is_silent, 0, numerator / total),
         jnp.where(is_silent, 0, h * (own / total) - g * (saved.others / total)),
         None if cotangents.mean_logit is None else uniform,
+    )
+
+
+def _after_a_pass(head: Head, saved: Outputs, coefficients: _Coefficients, dtypes: Inputs) -> Inputs:
+    """One pass turns the stored matrix into `dz`, and the two GEMMs then need nothing before or after."""
+    factor, at_label, uniform = jax.tree.map(lambda column: column[..., None], coefficients)
+    slope = softcap_slope(saved.label_logit, head.spec)[..., None]
+    is_label = head.label_columns[..., None] == head.columns
+    dz = jnp.where(is_label, at_label * slope, factor * saved.exponentials.astype(factor.dtype))
+    if uniform is not None:
+        dz += uniform if saved.slopes is None else uniform * saved.slopes.astype(factor.dtype)
+    return _gradients(head, jnp.where(factor == 0, 0, dz).astype(head.stored_dtype), dtypes, dtypes.x)
+
+
+def _gradients(head: Head, dz: jax.Array, dtypes: Inputs, dx_dtype: Any = None) -> Inputs:
+    return Inputs(
+        None if dtypes.x is None else head.x_gradient(dz, dx_dtype),
+        None if dtypes.weight is None else head.weight_gradient(dz, head.x, dtypes.weight),
+        None if dtypes.bias is None else dz.sum(head.token_axes, accumulator_dtype(dz.dtype)),
     )
 
 
@@ -125,16 +144,8 @@ def _recomputed(head: Head, shift: jax.Array, coefficients: _Coefficients, dtype
             dz *= softcap_slope(z, head.spec)
         return dz.astype(head.stored_dtype)
 
-    def gradients_of(chunk: Head) -> Inputs:
-        dz = chunk.map_logits(epilogue)
-        return Inputs(
-            None if dtypes.x is None else chunk.x_gradient(dz),
-            None if dtypes.weight is None else chunk.weight_gradient(dz, chunk.x, dtypes.weight),
-            None if dtypes.bias is None else dz.sum(head.token_axes, factor.dtype),
-        )
-
     def first(chunk: Head) -> Inputs:
-        dx, dweight, dbias, _ = gradients_of(chunk)
+        dx, dweight, dbias, _ = _gradients(chunk, chunk.map_logits(epilogue), dtypes)
         rest = head.width - chunk.width
         return Inputs(
             dx,
@@ -143,7 +154,7 @@ def _recomputed(head: Head, shift: jax.Array, coefficients: _Coefficients, dtype
         )
 
     def step(earlier: Inputs, chunk: Head, start: jax.Array) -> Inputs:
-        dx, dweight, dbias, _ = gradients_of(chunk)
+        dx, dweight, dbias, _ = _gradients(chunk, chunk.map_logits(epilogue), dtypes)
         update = lax.dynamic_update_slice_in_dim
         return Inputs(
             None if dx is None else earlier.x + dx,

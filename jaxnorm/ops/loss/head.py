@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorm.backends.reference.loss import logits
 from jaxnorm.ops.gemm.api import flex_gemm
@@ -30,6 +31,7 @@ class Head:
         end: The column of the whole vocabulary at which padding begins, or None if there is no padding.
         backend: What to ask of `flex_gemm`.
         may_be_sharded: Whether XLA may split these arrays further, on a mesh whose shardings it hides.
+        is_small: Whether to make a pass over the logits, in place of a sort and a wait by the host.
     """
 
     x: jax.Array
@@ -41,6 +43,7 @@ class Head:
     spec: LossSpec
     backend: str
     may_be_sharded: bool
+    is_small: bool
 
     @property
     def vocabulary_axis(self) -> int:
@@ -55,8 +58,18 @@ class Head:
         return tuple(range(self.labels.ndim))
 
     @property
+    def columns(self) -> jax.Array:
+        """Their numbers within this head, as a row."""
+        return self._as_row(jnp.arange(self.width, dtype=jnp.int32))
+
+    @property
     def has_label(self) -> jax.Array:
         return self.labels != NO_LABEL
+
+    @property
+    def is_skipped(self) -> jax.Array:
+        """The tokens whose results are all 0."""
+        return ~self.has_label & self.spec.skips_unlabelled
 
     @property
     def label_columns(self) -> jax.Array:
@@ -71,7 +84,7 @@ class Head:
     def map_logits(self, function: Callable[["Head", jax.Array], Any]) -> Any:
         """`function(head, logits)`, as the epilogue of their GEMM. It returns matrices and row statistics."""
         if self.backend != "reference" and self.width % KERNEL_COLUMNS:
-            results = self._padded().map_logits(function)
+            results = self.padded().map_logits(function)
             return jax.tree.map(lambda r: r[..., : self.width] if r.ndim == self.x.ndim else r, results)
         bias = None if self.bias is None else self._as_row(self.bias)
         if self.x.dtype == jnp.float64:  # flex_gemm's product is float32
@@ -87,18 +100,18 @@ class Head:
 
     def is_label(self) -> jax.Array:
         if self.backend == "reference":
-            return self.label_columns[..., None] == self._as_row(jnp.arange(self.width, dtype=jnp.int32))
+            return self.label_columns[..., None] == self.columns
         # Spelled by groups of columns, so that a thread of the kernel holds few column numbers.
         group = math.gcd(self.width, 32)
-        starts, places = (jnp.arange(n, dtype=jnp.int32) for n in (self.width // group, group))
+        arange: Any = np.arange if self.is_small else jnp.arange  # a constant saves a launch
+        starts, places = (arange(n, dtype=np.int32) for n in (self.width // group, group))
         offsets = (self.labels - self.first_column)[..., None] - self._as_row(starts * group)
         return (offsets[..., None] == self._as_row(places[None])).reshape(*self.labels.shape, self.width)
 
     def without_padding(self, matrix: jax.Array, fill: float = 0.0) -> jax.Array:
         if self.end is None:
             return matrix
-        is_real = jnp.arange(self.width, dtype=jnp.int32) < self.end - self.first_column
-        return jnp.where(self._as_row(is_real), matrix, fill)
+        return jnp.where(self.columns < self.end - self.first_column, matrix, fill)
 
     def row_sums(self, matrix: jax.Array) -> jax.Array:
         """By itself XLA cuts a long row into padded parts, and then sums it in a pass of its own."""
@@ -115,15 +128,14 @@ class Head:
         z = logits((self.x.astype(own.dtype) * own).sum(-1), bias, self.spec)
         return jnp.where((columns >= 0) & (columns < self.width), z, 0)
 
-    def x_gradient(self, dz: jax.Array) -> jax.Array:
-        """`dz @ weight.T`, not yet rounded."""
-        return _contract(dz, [dz.ndim - 1], self.weight, [self.vocabulary_axis], accumulator_dtype(dz.dtype))
+    def x_gradient(self, dz: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+        """`dz @ weight.T`. The GEMM rounds it to `dtype` if it can, and otherwise not at all."""
+        return _contract(dz, [dz.ndim - 1], self.weight, [self.vocabulary_axis], _result_dtype(dz, dtype))
 
     def weight_gradient(self, dz: jax.Array, x: jax.Array, dtype: DTypeLike) -> jax.Array:
         """`x.T @ dz`, laid out as the weight is."""
         a, b = (dz, x) if self.spec.transpose_weight else (x, dz)
-        unrounded = dtype if dtype == dz.dtype else accumulator_dtype(dz.dtype)
-        return _contract(a, self.token_axes, b, self.token_axes, unrounded).astype(dtype)
+        return _contract(a, self.token_axes, b, self.token_axes, _result_dtype(dz, dtype)).astype(dtype)
 
     def fold_chunks(
         self, first: Callable[["Head"], Carry], step: Callable[[Carry, "Head", Any], Carry]
@@ -143,6 +155,13 @@ class Head:
         carry = first(self._chunk(0, short))
         return lax.fori_loop(jnp.int32(0), jnp.int32(count), body, carry) if count else carry
 
+    def padded(self) -> "Head":
+        weight, bias = padded(self.weight, self.bias, self.spec)
+        end = self.first_column + self.width
+        # A label of the next head's would match a column of the padding, which is masked anyway.
+        end = end if self.end is None else jnp.minimum(self.end, end)
+        return dataclasses.replace(self, weight=weight, bias=bias, end=end)
+
     def _weights_of(self, columns: jax.Array) -> jax.Array:
         """Each token's D weights."""
         if self.spec.transpose_weight:
@@ -161,14 +180,7 @@ class Head:
             first_column=self.first_column + start,
         )
 
-    def _padded(self) -> "Head":
-        weight, bias = padded(self.weight, self.bias, self.spec)
-        end = self.first_column + self.width
-        # A label of the next head's would match a column of the padding, which is masked anyway.
-        end = end if self.end is None else jnp.minimum(self.end, end)
-        return dataclasses.replace(self, weight=weight, bias=bias, end=end)
-
-    def _as_row(self, array: jax.Array) -> jax.Array:
+    def _as_row(self, array: ArrayLike) -> jax.Array:
         return jnp.expand_dims(array, self.token_axes)
 
 
@@ -181,6 +193,10 @@ def padded(weight: jax.Array, bias: jax.Array | None, spec: LossSpec) -> tuple[j
 def extended(array: jax.Array, extra: int, axis: int) -> jax.Array:
     """With `extra` zeros at the end of an axis."""
     return jnp.pad(array, [(0, extra * (i == axis % array.ndim)) for i in range(array.ndim)])
+
+
+def _result_dtype(dz: jax.Array, wanted: DTypeLike | None) -> Any:
+    return dz.dtype if wanted is not None and wanted == dz.dtype else accumulator_dtype(dz.dtype)
 
 
 def _contract(a: jax.Array, a_axes: Any, b: jax.Array, b_axes: Any, dtype: DTypeLike) -> jax.Array:

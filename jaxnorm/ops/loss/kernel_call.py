@@ -1,5 +1,6 @@
 """How the loss is split over devices: by its tokens, and by its vocabulary. D stays whole."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from jax import lax
 from jax.core import ShapedArray
 
 from jaxnorm.backends.base import Backend
+from jaxnorm.backends.cuda import costs
 from jaxnorm.backends.reference.gemm import product_type
 from jaxnorm.compiler.graph import Graph
 from jaxnorm.core.kernel_call import Buffer, KernelCall, Launch, Shard, Split, per_shard
@@ -20,6 +22,7 @@ from jaxnorm.ops.loss.forward import forward
 from jaxnorm.ops.loss.head import KERNEL_COLUMNS, Head
 from jaxnorm.sharding import mesh_axes
 from jaxnorm.spec.loss import Inputs, LossSpec, Outputs, accumulator_dtype, only, stored_dtype
+from jaxnorm.spec.work import DotWork
 
 _VOCABULARY, _HIDDEN = "vocabulary", "hidden"
 
@@ -73,6 +76,9 @@ class _LossCall(KernelCall):
 
     def local(self, backend: Backend, shard: Shard) -> Launch:
         self._ask_for_kernel(backend, shard)
+        if shard.automatic:
+            tokens, width, vocabulary = self._sizes(shard)
+            backend.check_faster(DotWork((tokens + vocabulary) * width + tokens * vocabulary, tokens))
         return self._launch(shard, "cuda")
 
     def shard_reference(self, shard: Shard) -> Launch:
@@ -81,12 +87,15 @@ class _LossCall(KernelCall):
     def _launch(self, shard: Shard, gemm_backend: str) -> Launch:
         axes = shard.split.get(_VOCABULARY, ())
         is_padded = self._outputs.exponentials.shape[-1] != self._spec.vocabulary
+        is_small = not self._spec.recompute and costs.is_small_head(
+            *self._sizes(shard), self._spec.transpose_weight
+        )
 
         def of_example(inputs: Inputs, *rest: Outputs) -> Any:
             width = inputs.weight.shape[self._spec.vocabulary_axis]
             first_column = lax.axis_index(axes) * width if axes else 0
             end = self._spec.vocabulary if is_padded else None
-            head = Head(*inputs, first_column, end, self._spec, gemm_backend, shard.devices > 1)
+            head = Head(*inputs, first_column, end, self._spec, gemm_backend, shard.devices > 1, is_small)
             with jax.default_matmul_precision(self._spec.precision):
                 return self._run(head, shard.split, *rest)
 
@@ -94,6 +103,11 @@ class _LossCall(KernelCall):
         for _ in range(self._examples):
             run = jax.vmap(run)
         return lambda *flat: jax.tree.leaves(run(*self._operand_tree.unflatten(flat)))
+
+    def _sizes(self, shard: Shard) -> tuple[int, int, int]:
+        """One device's tokens, D and V. The tokens of all the examples of a `vmap` count."""
+        x, weight = shard.operands[:2]
+        return math.prod(x.shape[:-1]) // shard.devices, x.shape[-1], weight.shape[self._spec.vocabulary_axis]
 
     def _ask_for_kernel(self, backend: Backend, shard: Shard) -> None:
         """Raises `Unsupported` unless the GEMM kernel would serve this shard's logits."""
@@ -136,7 +150,10 @@ class BackwardCall(_LossCall):
     def _run(self, head: Head, split: Split, *rest: Outputs) -> Inputs:
         """dx crosses devices before it is rounded. The weight's gradient is large, so it crosses after."""
         saved, cotangents = rest
-        dx, dweight, dbias, _ = backward(head, saved, cotangents, self._dtypes)
+        dtypes = self._dtypes
+        if dtypes.x is not None and (split.get(_VOCABULARY) or head.may_be_sharded):
+            dtypes = dtypes._replace(x=accumulator_dtype(dtypes.x))
+        dx, dweight, dbias, _ = backward(head, saved, cotangents, dtypes)
         token_axes = sum((split.get(factor, ()) for factor in self._tokens[self._examples :]), ())
         if head.may_be_sharded and token_axes and dweight is not None:
             # Under a partial shard_map, XLA's CPU compiler aborts on a sum in bfloat16.

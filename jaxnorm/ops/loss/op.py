@@ -13,7 +13,6 @@ from jaxnorm.core.op import Broadcast, Op
 from jaxnorm.ops.loss.kernel_call import BackwardCall, ForwardCall
 from jaxnorm.sharding import varying_alike
 from jaxnorm.spec.loss import Inputs, LossSpec, Outputs, only
-from jaxnorm.spec.work import HeadWork
 
 NAME = "linear_cross_entropy"
 
@@ -32,11 +31,6 @@ class Loss(Op):
 
     def describe(self, types: Inputs) -> tuple[str, str]:
         return NAME, sizes(self.spec)
-
-    def work(self, types: Inputs, devices: int) -> HeadWork:
-        """One device's share, if they split the tokens."""
-        tokens, width = types.labels.size // devices, types.x.shape[-1]
-        return HeadWork(tokens, width, self.spec.vocabulary, self.spec.transpose_weight)
 
     def kernel_call(self, types: Inputs, on_mesh: bool) -> ForwardCall:
         return ForwardCall(types, self.spec, self.outputs)
