@@ -33,7 +33,7 @@ class LossSpec:
         return -2 if self.transpose_weight else -1
 
 
-class Inputs(NamedTuple):
+class LossInputs(NamedTuple):
     """Arrays, or their types or gradients. The labels are int32, and each is valid or `NO_LABEL`.
 
     The leading axes that `vmap` gives the weight are those of the bias too, and the first of `x`.
@@ -45,7 +45,7 @@ class Inputs(NamedTuple):
     labels: Any = None
 
 
-class Outputs(NamedTuple):
+class LossOutputs(NamedTuple):
     """The results of the forward pass. Those that nothing reads are None.
 
     The first three are differentiable, and the others are what the backward pass needs. All hold one number
@@ -63,8 +63,8 @@ class Outputs(NamedTuple):
     slopes: Any = None  # the softcap's slope alone
 
 
-def only(outputs: Outputs, names: Collection[str]) -> Outputs:
-    return Outputs(**{name: getattr(outputs, name) for name in names})
+def only(outputs: LossOutputs, names: Collection[str]) -> LossOutputs:
+    return LossOutputs(**{name: getattr(outputs, name) for name in names})
 
 
 def accumulator_dtype(x_dtype: Any) -> Any:

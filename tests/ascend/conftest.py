@@ -32,7 +32,7 @@ def backend(request):
 
 @pytest.fixture
 def tamper(monkeypatch):
-    """`tamper(field=function)` passes that field of each kernel's `Source` through the function."""
+    """`tamper(field=function)` passes that field of each kernel's `KernelSource` through the function."""
 
     def install(**edits):
         def tampered(kernel):

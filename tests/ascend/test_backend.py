@@ -12,6 +12,7 @@ from jaxnorm.backends import choice
 from jaxnorm.backends.ascend import backend as ascend
 from jaxnorm.backends.ascend.backend import AscendBackend
 from jaxnorm.backends.ascend.runtime import Handler, Runtime
+from tests.ascend import counters
 from tests.ascend.test_conformance import PLAIN
 from tests.conformance.harness import BF16, F16, F32, Case, Sample, check
 
@@ -49,9 +50,9 @@ def test_auto_never_takes_the_emulator(emulator):
 
 def test_auto_takes_the_kernel_after_one_self_test(emulator, cpu_as_npu):
     for expected_launches in (3, 1):  # the self-test has a forward and a backward
-        before = emulator.launches()
+        before = counters.launches()
         check(FORWARD, "auto")
-        assert emulator.launches() - before == expected_launches
+        assert counters.launches() - before == expected_launches
 
 
 def test_explain_says_how_far_the_kernels_are_verified(cpu_as_npu):
@@ -82,10 +83,10 @@ def test_a_failed_self_test_leaves_the_reference(emulator, cpu_as_npu, monkeypat
 def test_another_chip_is_given_no_kernel(emulator, cpu_as_npu, monkeypatch):
     assert emulator.handler().chip_name() == "Ascend950 (emulated)"
     monkeypatch.setattr(Handler, "chip_name", lambda _: "Ascend910B3")
-    before = emulator.launches()
+    before = counters.launches()
     with pytest.warns(UserWarning, match="need an Ascend 950, but this NPU is an Ascend910B3"):
         check(FORWARD, "auto")
-    assert emulator.launches() == before
+    assert counters.launches() == before
 
 
 def test_a_kernel_that_does_not_compile_is_an_error(emulator, cpu_as_npu, tamper):

@@ -6,6 +6,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxnorm
+from tests.ascend import counters
 from tests.conformance import test_fp8, test_guarantees, test_known_faults
 from tests.conformance.harness import F32, Case, Sample, assert_quantized, check
 from tests.conformance.oracle import Oracle
@@ -101,7 +102,7 @@ def test_sharded_rows_run_on_their_own_devices(emulator, axis_type):
             run(arrays | {"x": x}, (sharded_dy, None), "ascend-emulator")
         )
 
-    assert emulator.bytes_moved()[0] == x.nbytes // 8
+    assert counters.bytes_moved()[0] == x.nbytes // 8
     expected = Oracle(arrays, {}, center=False)
     expected.y.admits("y", np.asarray(y))
     for name, bound in expected.gradients(dy).items():

@@ -7,6 +7,7 @@ import pytest
 
 from jaxnorm.backends.ascend import calls, toolchain
 from jaxnorm.backends.ascend.planner import ub_bytes
+from tests.ascend import counters
 from tests.ascend.test_conformance import CASES
 from tests.conformance.harness import Sample
 
@@ -70,7 +71,7 @@ def test_the_forward_moves_each_array_once(emulator, name):
     y, stream = jax.block_until_ready(case.call(arrays, "ascend-emulator"))
     results = [y, stream] if "quantize" not in case.options else [y.unquantized, stream, y.values, y.scales]
     reads = [a.nbytes * (cores if name in ("weight", "bias") else 1) for name, a in arrays.items()]
-    assert emulator.bytes_moved() == reads + [result.nbytes for result in results if result is not None]
+    assert counters.bytes_moved() == reads + [result.nbytes for result in results if result is not None]
 
 
 def test_the_backward_moves_each_array_once(emulator):
@@ -79,4 +80,4 @@ def test_the_backward_moves_each_array_once(emulator):
     rows, width = 3 * 67, 777
     activation, statistic, weight, partial_sums = rows * width * 2, rows * 4, width * 2, cores * width * 4
     operands = [activation, activation, statistic, statistic, activation, cores * weight]
-    assert emulator.bytes_moved() == [*operands, activation, activation, partial_sums, partial_sums]
+    assert counters.bytes_moved() == [*operands, activation, activation, partial_sums, partial_sums]

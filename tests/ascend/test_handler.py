@@ -10,6 +10,7 @@ import pytest
 
 from jaxnorm.backends.ascend import toolchain
 from jaxnorm.backends.ascend.runtime import AclError, Argument, Handler, Kind
+from tests.ascend import counters
 from tests.ascend.test_conformance import PLAIN
 from tests.conformance.harness import Sample, assert_same_bits
 
@@ -30,12 +31,12 @@ def test_threads_load_a_binary_once_for_each_device(emulator, monkeypatch, array
     monkeypatch.setattr(emulator, "binary", lambda source: binary(source) + suffix)  # one never loaded yet
     placed = [jax.device_put(arrays, device) for device in jax.devices("cpu")[:4]]
     calls = [(norm().lower(a).compile(), a) for a in placed] * 8
-    loads, launches = emulator.binaries_loaded(), emulator.launches()
+    loads, launches = counters.binaries_loaded(), counters.launches()
 
     with ThreadPoolExecutor(16) as pool:
         results = list(pool.map(lambda call: call[0](call[1]).block_until_ready(), calls))
 
-    assert (emulator.binaries_loaded() - loads, emulator.launches() - launches) == (4, 32)
+    assert (counters.binaries_loaded() - loads, counters.launches() - launches) == (4, 32)
     for result in results:
         assert_same_bits(result, expected)
 

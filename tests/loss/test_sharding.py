@@ -132,3 +132,11 @@ def test_a_reduced_weight_gets_an_unreduced_gradient(path):
     with jax.set_mesh(mesh):
         results = jax.jit(step)(Problem(*placed(mesh, problem, specs(P("a", None), P(None, None)))))
     check(jax.device_get(results), problem)
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_numpy_arrays_join_an_explicit_mesh_with_no_set_mesh_and_no_jit(backend):
+    problem = draw((BATCH, 2), WIDTH, 32)
+    x, weight = placed(make_mesh("explicit"), problem[:2], (P("a"), P(None, "b")))
+    found = both_passes(problem._replace(x=x, weight=weight), backend=backend, return_lse=True)
+    check(jax.device_get(found), problem, return_lse=True)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 import jaxnorm
 from jaxnorm import linear_cross_entropy
@@ -106,7 +107,8 @@ def test_explain_lists_both_passes(hopper):
     ("argnums", "recompute", "stores", "dots"),
     [((), False, False, 0), ((0,), False, True, 1), ((0, 1), True, False, 4)],
 )
-def test_only_what_is_asked_for_is_computed(emulated, argnums, recompute, stores, dots):
+@pytest.mark.parametrize("path", ["emulated", "small-emulated"], indirect=True)
+def test_only_what_is_asked_for_is_computed(emulated, path, argnums, recompute, stores, dots):
     loss = total(linear_cross_entropy, backend="cuda", recompute=recompute)
     text = jax.jit(jax.grad(loss, argnums) if argnums else loss).lower(*large(64, 32, 2048)).as_text()
     assert any((1, 64, 1, 2048) in call.result_shapes for call in emulated) == stores
@@ -120,3 +122,19 @@ def test_recompute_saves_memory_with_no_kernel(backend):
     with jax.default_device(jax.devices("cpu")[0]):
         compiled = jax.jit(step).lower(*large(width=32)).compile(QUICK)
     assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 50257 * 2
+
+
+@pytest.mark.parametrize("is_fused", [False, True], ids=["direct", "fused"])
+def test_checkify_reports_a_nan_only_for_a_label_out_of_range(emulated, is_fused):
+    def indexed(x, weight, labels):
+        return optax.softmax_cross_entropy_with_integer_labels(jnp.float32(x @ weight), labels)
+
+    loss = jaxnorm.fuse(indexed, backend="cuda") if is_fused else linear_cross_entropy
+    step, arrays = (
+        jax.value_and_grad(total(loss), (0, 1)),
+        (X.astype(jnp.bfloat16), WEIGHT.astype(jnp.bfloat16)),
+    )
+    assert "cuda" in {call.backend for call in jaxnorm.explain(step, *arrays)} or not is_fused
+    checked = jax.jit(checkify.checkify(step, checkify.float_checks), compiler_options=QUICK)
+    assert checked(*arrays, LABELS)[0].get() is None
+    assert "nan" in checked(*arrays, LABELS + 16)[0].get()

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxnorm.backends.ascend.description import FLOAT32, Kernel
+from jaxnorm.backends.ascend.description import FLOAT32, KernelSpec
 from jaxnorm.backends.ascend.runtime import Argument, Kind, Runtime
 from jaxnorm.backends.ascend.toolchain import lowered
 from jaxnorm.backends.base import Type
@@ -16,7 +16,7 @@ _EVERY_CORE = Argument(Kind.VECTOR_CORES)
 
 def forward(
     runtime: Runtime,
-    kernel: Kernel,
+    kernel: KernelSpec,
     rows: Rows,
     inputs: ForwardInputs[jax.Array],
     results: ForwardOutputs[Type],
@@ -31,7 +31,7 @@ def forward(
 
 def backward(
     runtime: Runtime,
-    kernel: Kernel,
+    kernel: KernelSpec,
     rows: Rows,
     inputs: BackwardInputs[jax.Array],
     results: BackwardOutputs[Type],

@@ -5,13 +5,12 @@ A slow development tool that `"auto"` never takes. Its checks are in ffi/emulato
 
 import ctypes
 import functools
-import itertools
 from typing import Any
 
 from jaxnorm.backends.ascend import toolchain
 from jaxnorm.backends.ascend.backend import AscendBackend
 from jaxnorm.backends.ascend.runtime import Handler, Runtime
-from jaxnorm.backends.ascend.toolchain import Source
+from jaxnorm.backends.ascend.toolchain import KernelSource
 
 _INCLUDE = ("-std=c++20", "-I", str(toolchain.FFI / "emulator/include"))
 _KERNEL_FLAGS = (
@@ -30,7 +29,7 @@ class Emulator(Runtime):
     def missing(self) -> list[str]:
         return toolchain.missing_host_tools()
 
-    def binary(self, source: Source) -> bytes:
+    def binary(self, source: KernelSource) -> bytes:
         text = f"// {toolchain.tilelang_version()}\n{source.text}"  # its headers are compiled in too
         headers = f"{toolchain.tilelang_folder()}/src"
         flags = (*_INCLUDE, "-I", headers, *_KERNEL_FLAGS, f"-DKERNEL_ENTRY={source.entry}")
@@ -43,18 +42,6 @@ class Emulator(Runtime):
         self._library.emulator_set_handler(handler.entry_point)
         return self._library.emulator_execute
 
-    def launches(self) -> int:
-        """How many have succeeded."""
-        return self._count("emulator_launches")
-
-    def binaries_loaded(self) -> int:
-        return self._count("emulator_binaries_loaded")
-
-    def bytes_moved(self) -> list[int]:
-        """The last launch's traffic through global memory, for each operand and then each result."""
-        counts = (self._count("emulator_bytes_moved", ctypes.c_size_t(n)) for n in itertools.count())
-        return list(itertools.takewhile(lambda count: count >= 0, counts))
-
     @functools.cached_property
     def _path(self) -> str:
         sources = ["emulator/acl.cc", "emulator/platform.cc"]
@@ -63,11 +50,6 @@ class Emulator(Runtime):
     @functools.cached_property
     def _library(self) -> ctypes.CDLL:
         return ctypes.CDLL(self._path)
-
-    def _count(self, name: str, *arguments: Any) -> int:
-        function = getattr(self._library, name)
-        function.restype = ctypes.c_int64
-        return function(*arguments)
 
 
 class EmulatorBackend(AscendBackend):

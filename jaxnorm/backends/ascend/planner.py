@@ -29,14 +29,14 @@ class Role(Enum):
 
 
 @dataclass(frozen=True)
-class Tiling:
+class UbTiling:
     rows: int  # in a tile
     stages: int  # tiles in flight: with three, copying in, computing and copying out all overlap
     resident: bool
 
 
 @dataclass(frozen=True)
-class Buffer:
+class UbBuffer:
     """A UB buffer. Unless it is scratch, resident or padding, it mirrors the global array of its name."""
 
     name: str
@@ -45,24 +45,24 @@ class Buffer:
     role: Role
     per_row_scalar: bool = False  # a row statistic, which is not padded to whole registers
 
-    def shape(self, tiling: Tiling) -> tuple[int, int]:
+    def shape(self, tiling: UbTiling) -> tuple[int, int]:
         """Of one version."""
         if self.per_row_scalar:
             return round_up(tiling.rows, _BLOCK_BYTES // self.dtype.itemsize), 1
         per_tile = self.role in (Role.INPUT, Role.OUTPUT, Role.SCRATCH)
         return tiling.rows if per_tile else 1, round_up(self.columns, LANES)
 
-    def versions(self, tiling: Tiling) -> int:
+    def versions(self, tiling: UbTiling) -> int:
         if self.role is Role.RESIDENT:
             return int(tiling.resident)
         return tiling.stages if self.role in (Role.INPUT, Role.OUTPUT) else 1
 
 
-def ub_bytes(buffers: Sequence[Buffer], tiling: Tiling) -> int:
+def ub_bytes(buffers: Sequence[UbBuffer], tiling: UbTiling) -> int:
     return sum(math.prod(b.shape(tiling)) * b.dtype.itemsize * b.versions(tiling) for b in buffers)
 
 
-def choose_tiling(buffers: Sequence[Buffer]) -> Tiling:
+def choose_tiling(buffers: Sequence[UbBuffer]) -> UbTiling:
     """The most preferred tiling that fits. Raises `Unsupported` if none does."""
     width = max(buffer.columns for buffer in buffers)
     for tiling in _by_preference(width):
@@ -77,11 +77,11 @@ def round_up(value: int, step: int) -> int:
     return -(-value // step) * step
 
 
-def _by_preference(width: int) -> Iterator[Tiling]:
+def _by_preference(width: int) -> Iterator[UbTiling]:
     """Overlap of copies with arithmetic comes first, then rows, then a third stage, then residency."""
     row_counts = (*(rows for rows in _ROWS_IF_NARROW if rows * width <= _NARROW_TILE), *_ROWS)
     for stage_counts in ((3, 2), (1,)):
         for rows in row_counts:
             for stages in stage_counts:
-                yield Tiling(rows, stages, resident=True)
-                yield Tiling(rows, stages, resident=False)
+                yield UbTiling(rows, stages, resident=True)
+                yield UbTiling(rows, stages, resident=False)

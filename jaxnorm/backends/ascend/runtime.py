@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxnorm.backends.ascend import toolchain
-from jaxnorm.backends.ascend.toolchain import Source
+from jaxnorm.backends.ascend.toolchain import KernelSource
 from jaxnorm.backends.base import Type
 from jaxnorm.backends.custom_call import custom_call
 
@@ -81,7 +81,7 @@ class Runtime:
     def missing(self) -> list[str]:
         return toolchain.missing_host_tools() + toolchain.missing_cann()
 
-    def binary(self, source: Source) -> bytes:
+    def binary(self, source: KernelSource) -> bytes:
         return toolchain.device_binary(source)
 
     def acl_path(self) -> str:
@@ -105,7 +105,7 @@ class Runtime:
 
     def launch(
         self,
-        source: Source,
+        source: KernelSource,
         operands: Mapping[str, jax.Array],
         results: Mapping[str, Type],
         integers: Mapping[str, Argument],

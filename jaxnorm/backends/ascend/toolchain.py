@@ -20,7 +20,7 @@ import jaxlib.version
 
 import jaxnorm.spec
 from jaxnorm.backends import cache
-from jaxnorm.backends.ascend.description import Kernel
+from jaxnorm.backends.ascend.description import KernelSpec
 
 _HERE = Path(__file__).parent
 # A wheel has the C++ sources inside the package; a checkout has them at its top.
@@ -29,7 +29,7 @@ _MFD_CLOEXEC = 1
 
 
 @dataclass(frozen=True)
-class Source:
+class KernelSource:
     """A kernel as AscendC."""
 
     text: str
@@ -64,7 +64,7 @@ def acl_path() -> Path | None:
     return next(filter(Path.is_file, paths), None)
 
 
-def lowered(kernel: Kernel) -> Source:
+def lowered(kernel: KernelSpec) -> KernelSource:
     def lower() -> bytes:
         from jaxnorm.backends.ascend.kernels.lower import lower
 
@@ -72,10 +72,12 @@ def lowered(kernel: Kernel) -> Source:
 
     sources = (_HERE / "kernels", _HERE / "description.py", _HERE / "planner.py")
     version = cache.source_digest(*sources, Path(jaxnorm.spec.__file__).parent)
-    return Source(**json.loads(cache.cached(f"{kernel!r} {tilelang_version()} source {version}", lower)))
+    return KernelSource(
+        **json.loads(cache.cached(f"{kernel!r} {tilelang_version()} source {version}", lower))
+    )
 
 
-def device_binary(source: Source) -> bytes:
+def device_binary(source: KernelSource) -> bytes:
     def compile_source() -> bytes:
         from jaxnorm.backends.ascend.kernels.lower import compile_for_device
 

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxnorm.backends.reference.gemm import product
 from jaxnorm.sharding import explicit_sharding, partitions, shard_counts
-from jaxnorm.spec.loss import NO_LABEL, Inputs, LossSpec, Outputs, accumulator_dtype, stored_dtype
+from jaxnorm.spec.loss import NO_LABEL, LossInputs, LossOutputs, LossSpec, accumulator_dtype, stored_dtype
 
 _CHUNKS = 16
 
@@ -26,7 +26,7 @@ def softcap_slope(z: jax.Array, spec: LossSpec) -> jax.Array:
     return jnp.ones_like(z) if spec.softcap is None else 1 - jnp.square(z * (1 / spec.softcap))
 
 
-def forward(inputs: Inputs, spec: LossSpec) -> Outputs:
+def forward(inputs: LossInputs, spec: LossSpec) -> LossOutputs:
     x, weight, bias, labels = inputs
     has_label = labels != NO_LABEL
     # Even when it holds for no token, this mask makes XLA shard dx by tokens and not like an FSDP weight.
@@ -55,7 +55,7 @@ def forward(inputs: Inputs, spec: LossSpec) -> Outputs:
 
     slopes = jnp.where(is_real, softcap_slope(z, spec), 0)
     matrices = ((exponentials * slopes).astype(stored_dtype(x.dtype)), slopes.astype(stored_dtype(x.dtype)))
-    return Outputs(
+    return LossOutputs(
         jnp.where(has_label, losses, 0),
         jnp.where(is_skipped, 0, shift + log_total),
         jnp.where(is_skipped, 0, jnp.where(is_real, z, 0).sum(-1) / spec.vocabulary),
@@ -63,7 +63,7 @@ def forward(inputs: Inputs, spec: LossSpec) -> Outputs:
     )
 
 
-def forward_in_chunks(inputs: Inputs, spec: LossSpec) -> Outputs:
+def forward_in_chunks(inputs: LossInputs, spec: LossSpec) -> LossOutputs:
     """The differentiable results, for every sixteenth token at a time. Their logits are not saved."""
     x, weight, bias, labels = inputs
     if not labels.ndim or not labels.size:
@@ -75,7 +75,7 @@ def forward_in_chunks(inputs: Inputs, spec: LossSpec) -> Outputs:
         count = min(tokens, _CHUNKS) if shards == 1 else math.gcd(tokens // shards, _CHUNKS)
     extra = (tokens + count - 1) // count * count - tokens  # a symbolic sum is then known to divide
 
-    def dealt(array: jax.Array, fill: int) -> jax.Array:
+    def interleaved(array: jax.Array, fill: int) -> jax.Array:
         if extra != 0:
             array = jnp.pad(
                 array, [(0, extra * (i == axis)) for i in range(array.ndim)], constant_values=fill
@@ -92,7 +92,7 @@ def forward_in_chunks(inputs: Inputs, spec: LossSpec) -> Outputs:
     weight, bias = jax.tree.map(lambda array: array.astype(accumulator_dtype(x.dtype)), (weight, bias))
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def of_chunk(chunk: tuple[jax.Array, jax.Array]) -> Outputs:
-        return Outputs(*forward(Inputs(chunk[0], weight, bias, chunk[1]), spec)[:3])
+    def of_chunk(chunk: tuple[jax.Array, jax.Array]) -> LossOutputs:
+        return LossOutputs(*forward(LossInputs(chunk[0], weight, bias, chunk[1]), spec)[:3])
 
-    return jax.tree.map(gathered, lax.map(of_chunk, (dealt(x, 0), dealt(labels, NO_LABEL))))
+    return jax.tree.map(gathered, lax.map(of_chunk, (interleaved(x, 0), interleaved(labels, NO_LABEL))))

@@ -23,8 +23,8 @@ from jaxnorm.spec.norm import (
 def forward(
     inputs: ForwardInputs[jax.Array], spec: NormSpec, statistics: bool = False
 ) -> ForwardOutputs[jax.Array]:
-    dtype, wide = inputs.x.dtype, compute_dtype(inputs, spec)
-    x, x2, residual, weight, bias = jax.tree.map(lambda a: a.astype(wide), inputs)
+    dtype, computed_in = inputs.x.dtype, compute_dtype(inputs, spec)
+    x, x2, residual, weight, bias = jax.tree.map(lambda a: a.astype(computed_in), inputs)
 
     v = x
     if x2 is not None:

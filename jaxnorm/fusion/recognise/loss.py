@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Var
 
-import jaxnorm
 from jaxnorm.core.calls import equations
 from jaxnorm.fusion.recognise.axes import Operand, can_restore, from_source, to_source
 from jaxnorm.fusion.recognise.body import FLOATS, Body, Equation, evaluate, variables
@@ -19,6 +18,7 @@ from jaxnorm.fusion.recognise.head import Head, find_head
 from jaxnorm.fusion.recognise.match import Match, NearMiss
 from jaxnorm.fusion.recognise.polynomial import Polynomial
 from jaxnorm.fusion.recognise.softmax import Result, SoftmaxWalk, library_call
+from jaxnorm.ops.loss.api import linear_cross_entropy, nan_where
 from jaxnorm.sharding import partitions, with_partitions
 
 _NAME = "linear_cross_entropy"
@@ -131,7 +131,7 @@ class _Call:
         clipped = jnp.broadcast_to(jnp.clip(labels, 0, last).astype(jnp.int32), head["x"].shape[:-1])
 
         rows: dict[str, jax.Array] = {}
-        loss = functools.partial(jaxnorm.linear_cross_entropy, labels=clipped, ignore_index=None, **head)
+        loss = functools.partial(linear_cross_entropy, labels=clipped, ignore_index=None, **head)
         if self.symbols & {"lse", "stopped lse"}:
             rows["loss"], rows["lse"] = loss(return_lse=True)
         else:
@@ -141,6 +141,7 @@ class _Call:
         rows |= {name: self._per_row(o, values).astype(jnp.float32) for name, o in self.operands.items()}
         rows = {name: _like(row, rows["loss"]) for name, row in rows.items()}
         is_valid = _like((labels >= 0) & (labels <= last), rows["loss"])
+        rows["nan"] = nan_where(~is_valid, jnp.zeros_like(rows["loss"]))
 
         outputs = []
         for var, result in self.results.items():
@@ -165,7 +166,7 @@ def _evaluate(polynomial: Polynomial, rows: dict[str, jax.Array]) -> jax.Array:
     def read(name: str) -> Any:
         if name.startswith("stopped "):
             return lax.stop_gradient(read(name.removeprefix("stopped ")))
-        return jnp.nan if name.startswith("nan") else rows[name]
+        return rows["nan" if name.startswith("nan") else name]
 
     total = jnp.zeros_like(rows["loss"])
     for names, coefficient in polynomial.terms.items():

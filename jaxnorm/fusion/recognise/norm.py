@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Var
 
-import jaxnorm
 from jaxnorm.fusion.recognise.axes import Axes, Operand, can_restore, from_source, named, own_axes, to_source
 from jaxnorm.fusion.recognise.body import FLOATS, Atom, Body, Equation, is_cast, rounds, variables
 from jaxnorm.fusion.recognise.match import Match, NearMiss
 from jaxnorm.fusion.recognise.polynomial import Polynomial, fit_float32, number, symbol, tidy
 from jaxnorm.fusion.recognise.walk import Value, Walk, exponent, summed_dimensions
+from jaxnorm.ops.norm.api import layer_norm, rms_norm
 
 X, ABS, MEAN, MEAN_SQUARE = map(symbol, ("x", "abs", "mean", "mean square"))
 VARIANCE = MEAN_SQUARE - MEAN * MEAN
@@ -181,7 +181,7 @@ class _Call:
             bias = jnp.float32(bias_constant) if bias_constant else None
         elif (bias_factor, bias_constant) != (1, 0):
             bias = bias.astype(jnp.float32) * bias_factor + bias_constant
-        y = (jaxnorm.layer_norm if self.root.center else jaxnorm.rms_norm)(
+        y = (layer_norm if self.root.center else rms_norm)(
             x,
             weight,
             bias,

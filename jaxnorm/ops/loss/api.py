@@ -18,7 +18,7 @@ from jaxnorm.ops.loss import arguments, manual
 from jaxnorm.ops.loss.head import KERNEL_COLUMNS, padded
 from jaxnorm.ops.loss.op import NAME, Loss, sizes
 from jaxnorm.sharding import partitions, shard_counts, varying_alike, with_partitions
-from jaxnorm.spec.loss import NO_LABEL, Inputs, LossSpec, Outputs, only
+from jaxnorm.spec.loss import NO_LABEL, LossInputs, LossOutputs, LossSpec, only
 
 
 class _Options(TypedDict, total=False):
@@ -74,8 +74,8 @@ def linear_cross_entropy(
     """Each token's softmax cross-entropy, in float32, from a language model's last hidden state.
 
     The logits are `z = (x @ weight + bias) * logit_scale` in float32, then `softcap * tanh(z / softcap)`.
-    The loss and both gradients take three GEMMs, and no pass over the logits. That pays with a large
-    vocabulary: on a small head, plain JAX is faster.
+    The loss and both gradients take three GEMMs. A large head makes no pass over the logits, and a small
+    one makes one.
 
     Args:
         x: Of shape `(..., D)`.
@@ -108,11 +108,28 @@ def linear_cross_entropy(
         recompute=checks.switch("recompute", recompute),
         precision=jax.default_matmul_precision.value,
     )
+    # With no `set_mesh`, only a jitted call can place a NumPy array on the other arguments' mesh.
+    mesh = planning.mesh_of([jax.typeof(array) for array in jax.tree.leaves(inputs)])
+    is_off_mesh = jax.sharding.get_abstract_mesh().empty and mesh.explicit_axes
+    return (_jitted_results if is_off_mesh else _results)(
+        inputs, spec, arguments.ignore_index(ignore_index), smoothing, return_lse, axes, backend
+    )
+
+
+def _results(
+    inputs: LossInputs,
+    spec: LossSpec,
+    ignore_index: int | None,
+    smoothing: float,
+    return_lse: bool,
+    axes: tuple[Hashable, ...],
+    backend: str,
+) -> Any:
     needs = {"losses": True, "lse": return_lse or smoothing or axes, "mean_logit": smoothing}
     wanted = tuple(name for name, is_needed in needs.items() if is_needed)
 
     inputs = _sharded_alike(inputs, spec)
-    is_ignored = _equals(inputs.labels, arguments.ignore_index(ignore_index))
+    is_ignored = _equals(inputs.labels, ignore_index)
     has_label = ~is_ignored & _lies_below(inputs.labels, spec.vocabulary * _axis_size(axes))
     labels = jnp.where(has_label, inputs.labels.astype(jnp.int32), NO_LABEL)
     if not spec.skips_unlabelled:
@@ -130,16 +147,19 @@ def linear_cross_entropy(
     losses = outputs.losses
     if smoothing:
         losses = (1 - smoothing) * losses + smoothing * (outputs.lse - outputs.mean_logit)
-    losses = _nan_where(~(has_label | is_ignored), jnp.where(has_label, losses, 0))
-    return (losses, _nan_where(is_spoiled, outputs.lse)) if return_lse else losses
+    losses = nan_where(~(has_label | is_ignored), jnp.where(has_label, losses, 0))
+    return (losses, nan_where(is_spoiled, outputs.lse)) if return_lse else losses
 
 
-def _nan_where(condition: jax.Array, array: jax.Array) -> jax.Array:
-    """A constant NaN would set off `jax_debug_nans` even where the condition never holds."""
+_jitted_results = jax.jit(_results, static_argnums=range(1, 7), inline=True)
+
+
+def nan_where(condition: jax.Array, array: jax.Array) -> jax.Array:
+    """A constant NaN would set off `jax_debug_nans` and `checkify` even where the condition never holds."""
     return jnp.where(condition, jnp.log(jnp.where(condition, -1.0, 1.0)), array)
 
 
-def _outputs(inputs: Inputs, spec: LossSpec, wanted: tuple[str, ...], backend: str) -> Outputs:
+def _outputs(inputs: LossInputs, spec: LossSpec, wanted: tuple[str, ...], backend: str) -> LossOutputs:
     inputs = varying_alike(inputs)
     if backend == "reference":  # plain JAX, which has forward mode too
         inputs = inputs._replace(x=mark_reference(inputs.x, NAME, backend, sizes=sizes(spec)))
@@ -154,7 +174,7 @@ def _outputs(inputs: Inputs, spec: LossSpec, wanted: tuple[str, ...], backend: s
     return Loss(spec, wanted, backend)(inputs)
 
 
-def _gains_from_padding(inputs: Inputs, spec: LossSpec, wanted: tuple[str, ...]) -> bool:
+def _gains_from_padding(inputs: LossInputs, spec: LossSpec, wanted: tuple[str, ...]) -> bool:
     """The op would pad for the kernel by itself, but it would then copy the stored matrix to cut it back."""
     if not isinstance(spec.vocabulary, int) or spec.vocabulary % KERNEL_COLUMNS == 0 or spec.recompute:
         return False
@@ -166,7 +186,7 @@ def _gains_from_padding(inputs: Inputs, spec: LossSpec, wanted: tuple[str, ...])
     return plan.choice.name != "reference"
 
 
-def _sharded_alike(inputs: Inputs, spec: LossSpec) -> Inputs:
+def _sharded_alike(inputs: LossInputs, spec: LossSpec) -> LossInputs:
     """On an Explicit mesh, the labels are sharded like the logits' rows and the bias like their columns."""
     x, weight, bias, labels = inputs
     logits = product_type(*varying_alike((x, weight.astype(x.dtype))), spec.transpose_weight)
@@ -174,7 +194,7 @@ def _sharded_alike(inputs: Inputs, spec: LossSpec) -> Inputs:
         return inputs
     *rows, columns = partitions(logits)
     bias = None if bias is None else with_partitions(bias, (columns,), mesh)
-    return Inputs(x, weight, bias, with_partitions(labels, tuple(rows), mesh))
+    return LossInputs(x, weight, bias, with_partitions(labels, tuple(rows), mesh))
 
 
 def _equals(labels: jax.Array, number: int | None) -> jax.Array:
@@ -186,8 +206,9 @@ def _equals(labels: jax.Array, number: int | None) -> jax.Array:
 
 
 def _lies_below(labels: jax.Array, vocabulary: Any) -> jax.Array:
-    wide = labels if labels.dtype.itemsize >= 4 else labels.astype(jnp.int32)
-    return (wide >= 0) & (wide < vocabulary)
+    if labels.dtype.itemsize < 4:
+        labels = labels.astype(jnp.int32)
+    return (labels >= 0) & (labels < vocabulary)
 
 
 def _axis_size(axes: tuple[Hashable, ...]) -> int:

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxnorm.ops import checks
-from jaxnorm.spec.loss import Inputs
+from jaxnorm.spec.loss import LossInputs
 
 
-def arrays(x: Any, weight: Any, bias: Any, labels: Any, transpose_weight: bool) -> Inputs:
+def arrays(x: Any, weight: Any, bias: Any, labels: Any, transpose_weight: bool) -> LossInputs:
     x, weight = checks.float_array("x", x), checks.float_array("weight", weight)
     if x.ndim == 0:
         raise ValueError("x must have shape (..., D), got a scalar.")
@@ -28,7 +28,7 @@ def arrays(x: Any, weight: Any, bias: Any, labels: Any, transpose_weight: bool) 
         raise ValueError(f"weight must have a vocabulary of at least one entry, got shape {weight.shape}.")
     if bias is not None and (bias := checks.float_array("bias", bias)).shape != (vocabulary,):
         raise ValueError(f"bias must have shape ({vocabulary},), one for each logit, got {bias.shape}.")
-    return Inputs(x, weight, bias, _labels(labels, x.shape))
+    return LossInputs(x, weight, bias, _labels(labels, x.shape))
 
 
 def _labels(value: Any, x_shape: tuple[Any, ...]) -> jax.Array:

@@ -13,8 +13,8 @@ from jax import lax
 
 from jaxnorm.backends.reference.loss import softcap_slope
 from jaxnorm.ops.loss import rare
-from jaxnorm.ops.loss.head import Head, extended
-from jaxnorm.spec.loss import Inputs, Outputs, accumulator_dtype
+from jaxnorm.ops.loss.head import HeadShard, extended
+from jaxnorm.spec.loss import LossInputs, LossOutputs, accumulator_dtype
 
 
 class _Coefficients(NamedTuple):
@@ -25,7 +25,7 @@ class _Coefficients(NamedTuple):
     uniform: jax.Array | None
 
 
-def backward(head: Head, saved: Outputs, cotangents: Outputs, dtypes: Inputs) -> Inputs:
+def backward(head: HeadShard, saved: LossOutputs, cotangents: LossOutputs, dtypes: LossInputs) -> LossInputs:
     """The gradients for which `dtypes` has one. Those of `x` and of the bias may not be rounded to it yet."""
     coefficients = _coefficients(head, saved, cotangents)
     is_silent = coefficients.factor[..., None] == 0
@@ -40,7 +40,7 @@ def backward(head: Head, saved: Outputs, cotangents: Outputs, dtypes: Inputs) ->
     return gradients._replace(x=jnp.where(is_silent, head.x if head.may_be_sharded else 0, gradients.x))
 
 
-def _coefficients(head: Head, saved: Outputs, cotangents: Outputs) -> _Coefficients:
+def _coefficients(head: HeadShard, saved: LossOutputs, cotangents: LossOutputs) -> _Coefficients:
     def scaled(cotangent: jax.Array | None, counts: jax.Array) -> jax.Array:
         if cotangent is None:
             return jnp.zeros_like(saved.shift)
@@ -62,7 +62,9 @@ def _coefficients(head: Head, saved: Outputs, cotangents: Outputs) -> _Coefficie
     )
 
 
-def _after_a_pass(head: Head, saved: Outputs, coefficients: _Coefficients, dtypes: Inputs) -> Inputs:
+def _after_a_pass(
+    head: HeadShard, saved: LossOutputs, coefficients: _Coefficients, dtypes: LossInputs
+) -> LossInputs:
     """One pass turns the stored matrix into `dz`, and the two GEMMs then need nothing before or after."""
     factor, at_label, uniform = jax.tree.map(lambda column: column[..., None], coefficients)
     slope = softcap_slope(saved.label_logit, head.spec)[..., None]
@@ -73,15 +75,17 @@ def _after_a_pass(head: Head, saved: Outputs, coefficients: _Coefficients, dtype
     return _gradients(head, jnp.where(factor == 0, 0, dz).astype(head.stored_dtype), dtypes, dtypes.x)
 
 
-def _gradients(head: Head, dz: jax.Array, dtypes: Inputs, dx_dtype: Any = None) -> Inputs:
-    return Inputs(
+def _gradients(head: HeadShard, dz: jax.Array, dtypes: LossInputs, dx_dtype: Any = None) -> LossInputs:
+    return LossInputs(
         None if dtypes.x is None else head.x_gradient(dz, dx_dtype),
         None if dtypes.weight is None else head.weight_gradient(dz, head.x, dtypes.weight),
         None if dtypes.bias is None else dz.sum(head.token_axes, accumulator_dtype(dz.dtype)),
     )
 
 
-def _from_stored(head: Head, saved: Outputs, coefficients: _Coefficients, dtypes: Inputs) -> Inputs:
+def _from_stored(
+    head: HeadShard, saved: LossOutputs, coefficients: _Coefficients, dtypes: LossInputs
+) -> LossInputs:
     """Two plain GEMMs on the stored matrix. Each row lacks its factor, which commutes with both."""
     matrix, (factor, at_label, uniform) = saved.exponentials, coefficients
     if head.backend == "reference" and jax.default_backend() == "cpu":
@@ -114,11 +118,11 @@ def _from_stored(head: Head, saved: Outputs, coefficients: _Coefficients, dtypes
         dx = factor * head.x_gradient(matrix)
     if dtypes.bias is not None:
         dbias = (factor * matrix.astype(factor.dtype)).sum(head.token_axes)
-    gradients = Inputs(dx, dweight, dbias)
+    gradients = LossInputs(dx, dweight, dbias)
     return gradients if uniform is None else _plus_uniform(gradients, head, x, uniform[..., None])
 
 
-def _plus_uniform(gradients: Inputs, head: Head, x: jax.Array, uniform: jax.Array) -> Inputs:
+def _plus_uniform(gradients: LossInputs, head: HeadShard, x: jax.Array, uniform: jax.Array) -> LossInputs:
     """A term of `dz` that is the same in every column has rank one, and needs no GEMM."""
     dx, dweight, dbias, _ = gradients
     if dx is not None:
@@ -128,15 +132,17 @@ def _plus_uniform(gradients: Inputs, head: Head, x: jax.Array, uniform: jax.Arra
         dweight = (dweight.astype(column.dtype) + column).astype(dweight.dtype)
     if dbias is not None:
         dbias += uniform.sum()
-    return Inputs(dx, dweight, dbias)
+    return LossInputs(dx, dweight, dbias)
 
 
-def _recomputed(head: Head, shift: jax.Array, coefficients: _Coefficients, dtypes: Inputs) -> Inputs:
+def _recomputed(
+    head: HeadShard, shift: jax.Array, coefficients: _Coefficients, dtypes: LossInputs
+) -> LossInputs:
     """Three GEMMs for each chunk of columns. Only dx is a sum over the chunks."""
     factor, at_label, uniform = jax.tree.map(lambda column: column[..., None], coefficients)
     shift = jnp.where(factor == 0, jnp.inf, shift[..., None])
 
-    def epilogue(chunk: Head, z: jax.Array) -> jax.Array:
+    def epilogue(chunk: HeadShard, z: jax.Array) -> jax.Array:
         dz = jnp.where(chunk.is_label(), at_label, factor * jnp.exp(z - shift))
         if uniform is not None:
             dz += uniform
@@ -144,19 +150,19 @@ def _recomputed(head: Head, shift: jax.Array, coefficients: _Coefficients, dtype
             dz *= softcap_slope(z, head.spec)
         return dz.astype(head.stored_dtype)
 
-    def first(chunk: Head) -> Inputs:
+    def first(chunk: HeadShard) -> LossInputs:
         dx, dweight, dbias, _ = _gradients(chunk, chunk.map_logits(epilogue), dtypes)
         rest = head.width - chunk.width
-        return Inputs(
+        return LossInputs(
             dx,
             None if dweight is None else extended(dweight, rest, head.vocabulary_axis),
             None if dbias is None else extended(dbias, rest, 0),
         )
 
-    def step(earlier: Inputs, chunk: Head, start: jax.Array) -> Inputs:
+    def step(earlier: LossInputs, chunk: HeadShard, start: jax.Array) -> LossInputs:
         dx, dweight, dbias, _ = _gradients(chunk, chunk.map_logits(epilogue), dtypes)
         update = lax.dynamic_update_slice_in_dim
-        return Inputs(
+        return LossInputs(
             None if dx is None else earlier.x + dx,
             None if dweight is None else update(earlier.weight, dweight, start, head.vocabulary_axis),
             None if dbias is None else update(earlier.bias, dbias, start, 0),

@@ -1,7 +1,7 @@
 """The forward pass on one device: one GEMM, whose epilogue exponentiates the logits and sums them.
 
 Softmax is usually shifted by the row's maximum, which a tile of the GEMM cannot know. There are two ways
-round that, and both give the same `Outputs`.
+round that, and both give the same `LossOutputs`.
 
 A large head takes the label's logit, which is known beforehand. It does as well, unless a loss is so large
 that the exponentials leave their range. Then the maximum is found, and the GEMM is run again.
@@ -18,8 +18,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxnorm.backends.reference.loss import softcap_slope
-from jaxnorm.ops.loss.head import Head
-from jaxnorm.spec.loss import Outputs
+from jaxnorm.ops.loss.head import HeadShard
+from jaxnorm.spec.loss import LossOutputs
 
 # The backward pass multiplies x by a cotangent over the row's total. Up to this total, which is a loss of
 # 44 nats, half of float32's exponents are left for those two.
@@ -42,13 +42,13 @@ class _Pass(NamedTuple):
         return self.others + jnp.exp(label_logit - self.shift)
 
 
-def forward(head: Head, wanted: Collection[str], axes: tuple[Hashable, ...]) -> Outputs:
-    """At least the `wanted` fields of `Outputs`. The mesh's `axes` shard the vocabulary."""
+def forward(head: HeadShard, wanted: Collection[str], axes: tuple[Hashable, ...]) -> LossOutputs:
+    """At least the `wanted` fields of `LossOutputs`. The mesh's `axes` shard the vocabulary."""
     has_label, is_skipped = head.has_label, head.is_skipped
     label_logit, found = (_shifted_by_maxima if head.is_small else _shifted_by_label)(head, wanted, axes)
     shift = found.shift
     log_total = jnp.where(shift == label_logit, jnp.log1p(found.others), jnp.log(found.total(label_logit)))
-    return Outputs(
+    return LossOutputs(
         losses=jnp.where(has_label, shift - label_logit + log_total, 0),
         lse=jnp.where(is_skipped, 0, shift + log_total),
         mean_logit=jnp.where(is_skipped, 0, found.logit_sum / head.spec.vocabulary)
@@ -63,7 +63,7 @@ def forward(head: Head, wanted: Collection[str], axes: tuple[Hashable, ...]) -> 
 
 
 def _shifted_by_label(
-    head: Head, wanted: Collection[str], axes: tuple[Hashable, ...]
+    head: HeadShard, wanted: Collection[str], axes: tuple[Hashable, ...]
 ) -> tuple[jax.Array, _Pass]:
     guess = _guess_shift(head, axes)
     label_logit = jnp.where(head.has_label, guess, -jnp.inf)
@@ -91,7 +91,7 @@ def _shifted_by_label(
 
 
 def _shifted_by_maxima(
-    head: Head, wanted: Collection[str], axes: tuple[Hashable, ...]
+    head: HeadShard, wanted: Collection[str], axes: tuple[Hashable, ...]
 ) -> tuple[jax.Array, _Pass]:
     width, tokens = head.width, head.labels.shape
     if head.backend != "reference" and width % _GROUP:
@@ -101,7 +101,7 @@ def _shifted_by_maxima(
     def grouped(matrix: jax.Array) -> jax.Array:
         return matrix.reshape(*tokens, head.width // group, group)
 
-    def epilogue(part: Head, z: jax.Array) -> tuple[jax.Array, _Pass]:
+    def epilogue(part: HeadShard, z: jax.Array) -> tuple[jax.Array, _Pass]:
         groups, is_label = grouped(part.without_padding(z, -jnp.inf)), part.is_label()
         maxima = jnp.maximum(groups.max(-1), jnp.finfo(z.dtype).min)  # a bias may mask a whole group
         exponentials = jnp.where(is_label, 0, jnp.exp(groups - maxima[..., None]).reshape(z.shape))
@@ -127,7 +127,7 @@ def _shifted_by_maxima(
     return jnp.where(head.has_label, label_logit, -jnp.inf), _Pass(shift, others, logit_sum, *matrices)
 
 
-def _is_blank(head: Head, probe: jax.Array) -> jax.Array:
+def _is_blank(head: HeadShard, probe: jax.Array) -> jax.Array:
     """The rows that are stored as zeros, so that a NaN in a token that is masked later spoils no gradient."""
     return head.is_skipped | jnp.isnan(probe)
 
@@ -136,7 +136,7 @@ def _largest(maximum: jax.Array, axes: tuple[Hashable, ...]) -> jax.Array:
     return lax.pmax(maximum, axes) if axes else maximum
 
 
-def _guess_shift(head: Head, axes: tuple[Hashable, ...]) -> jax.Array:
+def _guess_shift(head: HeadShard, axes: tuple[Hashable, ...]) -> jax.Array:
     """The label's logit. A token with no label borrows the lowest label, which tends to be a common word."""
     has_label = head.has_label
     lowest = jnp.where(has_label, head.labels, head.spec.vocabulary).min() % head.spec.vocabulary
@@ -145,7 +145,7 @@ def _guess_shift(head: Head, axes: tuple[Hashable, ...]) -> jax.Array:
 
 
 def _epilogue(
-    head: Head, z: jax.Array, shift: jax.Array, is_blank: jax.Array, wanted: Collection[str]
+    head: HeadShard, z: jax.Array, shift: jax.Array, is_blank: jax.Array, wanted: Collection[str]
 ) -> _Pass:
     is_blank = is_blank[..., None]
     exponentials = head.without_padding(
@@ -155,7 +155,7 @@ def _epilogue(
 
 
 def _extras(
-    head: Head, z: jax.Array, exponentials: jax.Array, wanted: Collection[str], is_blank: Any = False
+    head: HeadShard, z: jax.Array, exponentials: jax.Array, wanted: Collection[str], is_blank: Any = False
 ) -> tuple[Any, Any, Any]:
     """The last three fields of `_Pass`, where they are wanted."""
     slopes = None
@@ -169,7 +169,9 @@ def _extras(
     )
 
 
-def _over_columns(head: Head, epilogue: Callable[[Head, jax.Array], Any], combine: Callable[..., Any]) -> Any:
+def _over_columns(
+    head: HeadShard, epilogue: Callable[[HeadShard, jax.Array], Any], combine: Callable[..., Any]
+) -> Any:
     """XLA's GEMM writes out the logits, so to save that memory it takes a chunk of columns at a time."""
     if head.backend != "reference" or not head.spec.recompute:
         return head.map_logits(epilogue)

@@ -24,7 +24,7 @@ _WIDEST_CHUNK = 16384  # enough columns to keep all three GEMMs at full speed
 
 
 @dataclasses.dataclass(frozen=True)
-class Head:
+class HeadShard:
     """The `width` columns of the vocabulary that begin at `first_column`.
 
     Attributes:
@@ -81,7 +81,7 @@ class Head:
     def stored_dtype(self) -> Any:
         return stored_dtype(self.x.dtype)
 
-    def map_logits(self, function: Callable[["Head", jax.Array], Any]) -> Any:
+    def map_logits(self, function: Callable[["HeadShard", jax.Array], Any]) -> Any:
         """`function(head, logits)`, as the epilogue of their GEMM. It returns matrices and row statistics."""
         if self.backend != "reference" and self.width % KERNEL_COLUMNS:
             results = self.padded().map_logits(function)
@@ -138,7 +138,7 @@ class Head:
         return _contract(a, self.token_axes, b, self.token_axes, _result_dtype(dz, dtype)).astype(dtype)
 
     def fold_chunks(
-        self, first: Callable[["Head"], Carry], step: Callable[[Carry, "Head", Any], Carry]
+        self, first: Callable[["HeadShard"], Carry], step: Callable[[Carry, "HeadShard", Any], Carry]
     ) -> Carry:
         """Visits the columns in chunks: `first(chunk)`, and then `step(carry, chunk, where it starts)`.
 
@@ -155,7 +155,7 @@ class Head:
         carry = first(self._chunk(0, short))
         return lax.fori_loop(jnp.int32(0), jnp.int32(count), body, carry) if count else carry
 
-    def padded(self) -> "Head":
+    def padded(self) -> "HeadShard":
         weight, bias = padded(self.weight, self.bias, self.spec)
         end = self.first_column + self.width
         # A label of the next head's would match a column of the padding, which is masked anyway.
@@ -172,7 +172,7 @@ class Head:
         indices = jnp.broadcast_to(columns.ravel(), (len(self.weight), columns.size))
         return jnp.take_along_axis(self.weight, indices, axis=1, mode="clip").T.reshape(self.x.shape)
 
-    def _chunk(self, start: Any, size: int) -> "Head":
+    def _chunk(self, start: Any, size: int) -> "HeadShard":
         return dataclasses.replace(
             self,
             weight=lax.dynamic_slice_in_dim(self.weight, start, size, self.vocabulary_axis),

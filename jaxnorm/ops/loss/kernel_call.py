@@ -19,21 +19,21 @@ from jaxnorm.errors import Unsupported
 from jaxnorm.ops.gemm.op import Gemm, GemmInputs
 from jaxnorm.ops.loss.backward import backward
 from jaxnorm.ops.loss.forward import forward
-from jaxnorm.ops.loss.head import KERNEL_COLUMNS, Head
+from jaxnorm.ops.loss.head import KERNEL_COLUMNS, HeadShard
 from jaxnorm.sharding import mesh_axes
-from jaxnorm.spec.loss import Inputs, LossSpec, Outputs, accumulator_dtype, only, stored_dtype
+from jaxnorm.spec.loss import LossInputs, LossOutputs, LossSpec, accumulator_dtype, only, stored_dtype
 from jaxnorm.spec.work import DotWork
 
 _VOCABULARY, _HIDDEN = "vocabulary", "hidden"
 
 
 class _LossCall(KernelCall):
-    """What both passes share. Their first operands are the leaves of `Inputs`."""
+    """What both passes share. Their first operands are the leaves of `LossInputs`."""
 
     _operand_tree: Any
     _result_tree: Any
 
-    def __init__(self, types: Inputs, spec: LossSpec) -> None:
+    def __init__(self, types: LossInputs, spec: LossSpec) -> None:
         x, weight, bias, labels = types
         if not all(isinstance(extent, int) for extent in weight.shape):
             raise Unsupported("the weight's shape is symbolic")
@@ -41,7 +41,7 @@ class _LossCall(KernelCall):
         self._tokens = tokens = tuple(f"tokens{axis}" for axis in range(labels.ndim))
         examples = tokens[: self._examples]
         matrix = (_VOCABULARY, _HIDDEN) if spec.transpose_weight else (_HIDDEN, _VOCABULARY)
-        self._inputs = Inputs(
+        self._inputs = LossInputs(
             Buffer(x.shape, x.dtype, (*tokens, _HIDDEN)),
             Buffer(weight.shape, x.dtype, (*examples, *matrix)),
             bias and Buffer(bias.shape, bias.dtype, (*examples, _VOCABULARY)),
@@ -50,7 +50,7 @@ class _LossCall(KernelCall):
         logits = product_type(x, weight.update(dtype=x.dtype), spec.transpose_weight)
         row = Buffer(labels.shape, accumulator_dtype(x.dtype), tokens, complete=True)
         stored = Buffer(logits.shape, stored_dtype(x.dtype), (*tokens, _VOCABULARY))
-        self._outputs = Outputs._make([row] * 6 + [stored] * 2)
+        self._outputs = LossOutputs._make([row] * 6 + [stored] * 2)
         self.whole = {_HIDDEN: "D is sharded, so XLA sums the partial logits"}
         self.explicit = dict(zip((*tokens, _VOCABULARY), mesh_axes(logits), strict=True))
 
@@ -63,7 +63,7 @@ class _LossCall(KernelCall):
         self.key = repr((self._spec, options, self._operand_tree))
 
     @abstractmethod
-    def _run(self, head: Head, split: Split, *rest: Outputs) -> Any:
+    def _run(self, head: HeadShard, split: Split, *rest: LossOutputs) -> Any:
         """One example's results on one device."""
 
     def before(self, inputs: Any) -> list[jax.Array]:
@@ -91,11 +91,13 @@ class _LossCall(KernelCall):
             *self._sizes(shard), self._spec.transpose_weight
         )
 
-        def of_example(inputs: Inputs, *rest: Outputs) -> Any:
+        def of_example(inputs: LossInputs, *rest: LossOutputs) -> Any:
             width = inputs.weight.shape[self._spec.vocabulary_axis]
             first_column = lax.axis_index(axes) * width if axes else 0
             end = self._spec.vocabulary if is_padded else None
-            head = Head(*inputs, first_column, end, self._spec, gemm_backend, shard.devices > 1, is_small)
+            head = HeadShard(
+                *inputs, first_column, end, self._spec, gemm_backend, shard.devices > 1, is_small
+            )
             with jax.default_matmul_precision(self._spec.precision):
                 return self._run(head, shard.split, *rest)
 
@@ -121,19 +123,24 @@ class _LossCall(KernelCall):
         per_shard(call, backend, {}, {}, shard.devices, shard.automatic)
 
 
-class ForwardCall(_LossCall):
-    def __init__(self, types: Inputs, spec: LossSpec, outputs: tuple[str, ...]) -> None:
+class LossForwardCall(_LossCall):
+    def __init__(self, types: LossInputs, spec: LossSpec, outputs: tuple[str, ...]) -> None:
         super().__init__(types, spec)
         self._wanted = outputs
         self._set_buffers((self._inputs,), only(self._outputs, outputs), outputs)
 
-    def _run(self, head: Head, split: Split, *rest: Outputs) -> Outputs:
+    def _run(self, head: HeadShard, split: Split, *rest: LossOutputs) -> LossOutputs:
         return only(forward(head, self._wanted, split.get(_VOCABULARY, ())), self._wanted)
 
 
-class BackwardCall(_LossCall):
+class LossBackwardCall(_LossCall):
     def __init__(
-        self, types: Inputs, saved: Outputs, cotangents: Outputs, spec: LossSpec, dtypes: Inputs
+        self,
+        types: LossInputs,
+        saved: LossOutputs,
+        cotangents: LossOutputs,
+        spec: LossSpec,
+        dtypes: LossInputs,
     ) -> None:
         super().__init__(types, spec)
         self._dtypes = dtypes
@@ -145,9 +152,9 @@ class BackwardCall(_LossCall):
             None if dtype is None else buffer._replace(dtype=dtype, complete=True)
             for buffer, dtype in zip(self._inputs, dtypes, strict=True)
         )
-        self._set_buffers((self._inputs, *rest), Inputs(*gradients), dtypes)
+        self._set_buffers((self._inputs, *rest), LossInputs(*gradients), dtypes)
 
-    def _run(self, head: Head, split: Split, *rest: Outputs) -> Inputs:
+    def _run(self, head: HeadShard, split: Split, *rest: LossOutputs) -> LossInputs:
         """dx crosses devices before it is rounded. The weight's gradient is large, so it crosses after."""
         saved, cotangents = rest
         dtypes = self._dtypes
@@ -158,5 +165,5 @@ class BackwardCall(_LossCall):
         if head.may_be_sharded and token_axes and dweight is not None:
             # Under a partial shard_map, XLA's CPU compiler aborts on a sum in bfloat16.
             dweight = dweight.astype(accumulator_dtype(dweight.dtype))
-        sums = Inputs(lax.psum(dx, split.get(_VOCABULARY, ())), *lax.psum((dweight, dbias), token_axes))
+        sums = LossInputs(lax.psum(dx, split.get(_VOCABULARY, ())), *lax.psum((dweight, dbias), token_axes))
         return jax.tree.map(lambda gradient, dtype: gradient.astype(dtype), sums, self._dtypes)

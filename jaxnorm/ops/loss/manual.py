@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxnorm.spec.loss import Outputs
+from jaxnorm.spec.loss import LossOutputs
 
 
-def combined(part: Outputs, holds_label: jax.Array, axis_name: tuple[Hashable, ...]) -> Outputs:
+def combined(part: LossOutputs, holds_label: jax.Array, axis_name: tuple[Hashable, ...]) -> LossOutputs:
     """The results over the whole vocabulary. Only the device that holds a token's label has a loss for it."""
     top = lax.pmax(lax.stop_gradient(part.lse), axis_name)
     # The label's device is summed apart from the others, so that a tiny loss keeps its digits.
@@ -27,4 +27,4 @@ def combined(part: Outputs, holds_label: jax.Array, axis_name: tuple[Hashable, .
     ratio = others * jnp.exp(-jnp.where(gap == 0, gap, 0))
     losses = own_loss + jnp.where(gap == 0, jnp.log1p(ratio), log_total - gap)
     mean_logit = None if part.mean_logit is None else lax.pmean(part.mean_logit, axis_name)
-    return Outputs(losses, top + log_total, mean_logit)
+    return LossOutputs(losses, top + log_total, mean_logit)

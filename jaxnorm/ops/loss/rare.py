@@ -8,18 +8,20 @@ A common word's terms stay in the GEMM, where they largely cancel its softmax te
 import jax
 import jax.numpy as jnp
 
-from jaxnorm.ops.loss.head import Head
+from jaxnorm.ops.loss.head import HeadShard
 
 _MOST_TOKENS = 4  # that a rare label has
 
 
-def has_rare_label(head: Head) -> jax.Array:
+def has_rare_label(head: HeadShard) -> jax.Array:
     columns = head.label_columns
     counts = jnp.zeros(head.width + 1, jnp.int32).at[columns].add(1)
     return (columns < head.width) & (counts[columns] <= _MOST_TOKENS)
 
 
-def with_label_terms(dweight: jax.Array, head: Head, is_rare: jax.Array, at_label: jax.Array) -> jax.Array:
+def with_label_terms(
+    dweight: jax.Array, head: HeadShard, is_rare: jax.Array, at_label: jax.Array
+) -> jax.Array:
     """Adds `at_label * x` to the column of each rare label, in a fixed order and with no atomic adds."""
     columns = jnp.where(is_rare, head.label_columns, head.width).ravel()
     places = jnp.arange(columns.size, dtype=jnp.int32)

@@ -4,11 +4,11 @@ import tilelang.ascend.language as T
 from tilelang.ascend.language import simd
 
 from jaxnorm.backends.ascend.kernels import arithmetic
-from jaxnorm.backends.ascend.kernels.tile import Index, Tile, Vector, finish_stores, rounded, scaled
+from jaxnorm.backends.ascend.kernels.tile import Index, UbTile, Vector, finish_stores, rounded, scaled
 
 
 @T.macro
-def backward(tile: Tile) -> None:
+def backward(tile: UbTile) -> None:
     if tile.has("dx") or tile.has("dresidual"):
         arithmetic.store_row_means(tile, "mean_dh_h", _dh_times_h)
         if tile.kernel.spec.center:
@@ -22,7 +22,7 @@ def backward(tile: Tile) -> None:
 
 
 @T.macro
-def store_input_gradients(tile: Tile) -> None:
+def store_input_gradients(tile: UbTile) -> None:
     for row in T.serial(tile.rows):
         for chunk in tile.chunks():
             along_h = simd.vmul(_h(tile, row, chunk), tile.broadcast("mean_dh_h", row))
@@ -39,7 +39,7 @@ def store_input_gradients(tile: Tile) -> None:
 
 
 @T.macro
-def accumulate_columns(tile: Tile, name: str, term: arithmetic.Term) -> None:
+def accumulate_columns(tile: UbTile, name: str, term: arithmetic.Term) -> None:
     """Adds the tile's rows of `term` to this core's partial sums."""
     sums = simd.alloc_var("float32")
     for chunk in tile.chunks():
@@ -49,21 +49,21 @@ def accumulate_columns(tile: Tile, name: str, term: arithmetic.Term) -> None:
         tile.store(name, 0, chunk, sums)
 
 
-def _dy(tile: Tile, row: Index, chunk: Index) -> Vector:
+def _dy(tile: UbTile, row: Index, chunk: Index) -> Vector:
     return tile.load("dy", row, chunk)
 
 
-def _h(tile: Tile, row: Index, chunk: Index) -> Vector:
+def _h(tile: UbTile, row: Index, chunk: Index) -> Vector:
     return arithmetic.normalized(tile, row, tile.load("prenorm", row, chunk), "mean")
 
 
-def _dh(tile: Tile, row: Index, chunk: Index) -> Vector:
+def _dh(tile: UbTile, row: Index, chunk: Index) -> Vector:
     return arithmetic.weighted(tile, chunk, _dy(tile, row, chunk))
 
 
-def _dh_times_h(tile: Tile, row: Index, chunk: Index) -> Vector:
+def _dh_times_h(tile: UbTile, row: Index, chunk: Index) -> Vector:
     return simd.vmul(_dh(tile, row, chunk), _h(tile, row, chunk))
 
 
-def _dy_times_h(tile: Tile, row: Index, chunk: Index) -> Vector:
+def _dy_times_h(tile: UbTile, row: Index, chunk: Index) -> Vector:
     return simd.vmul(_dy(tile, row, chunk), rounded(_h(tile, row, chunk), tile.kernel.rounded_to))

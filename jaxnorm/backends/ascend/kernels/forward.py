@@ -5,11 +5,19 @@ from tilelang.ascend.language import simd
 
 from jaxnorm.backends.ascend.kernels import arithmetic
 from jaxnorm.backends.ascend.kernels.fp8 import quantize
-from jaxnorm.backends.ascend.kernels.tile import Index, Tile, Vector, constant, finish_stores, rounded, scaled
+from jaxnorm.backends.ascend.kernels.tile import (
+    Index,
+    UbTile,
+    Vector,
+    constant,
+    finish_stores,
+    rounded,
+    scaled,
+)
 
 
 @T.macro
-def forward(tile: Tile) -> None:
+def forward(tile: UbTile) -> None:
     if tile.has("new_residual") or tile.has("sum"):
         add_inputs(tile)
         finish_stores()
@@ -27,7 +35,7 @@ def forward(tile: Tile) -> None:
 
 
 @T.macro
-def add_inputs(tile: Tile) -> None:
+def add_inputs(tile: UbTile) -> None:
     for row in T.serial(tile.rows):
         for chunk in tile.chunks():
             total = _sum_of_inputs(tile, row, chunk)
@@ -37,13 +45,13 @@ def add_inputs(tile: Tile) -> None:
 
 
 @T.macro
-def store_rstd(tile: Tile) -> None:
+def store_rstd(tile: UbTile) -> None:
     for row in T.serial(tile.rows):
         tile.store_scalar("rstd", row, _rstd(tile, arithmetic.row_mean(tile, row, _square)))
 
 
 @T.macro
-def store_centered_statistics(tile: Tile) -> None:
+def store_centered_statistics(tile: UbTile) -> None:
     """One pass sums the deviations from the rough mean and their squares. The first sum corrects both."""
     sums = simd.alloc_var("float32")
     squares = simd.alloc_var("float32")
@@ -65,7 +73,7 @@ def store_centered_statistics(tile: Tile) -> None:
 
 
 @T.macro
-def normalize(tile: Tile) -> None:
+def normalize(tile: UbTile) -> None:
     for row in T.serial(tile.rows):
         for chunk in tile.chunks():
             h = arithmetic.normalized(tile, row, _prenorm(tile, row, chunk), "rough_mean", "correction")
@@ -75,7 +83,7 @@ def normalize(tile: Tile) -> None:
             tile.store("y", row, chunk, y)
 
 
-def _sum_of_inputs(tile: Tile, row: Index, chunk: Index) -> Vector:
+def _sum_of_inputs(tile: UbTile, row: Index, chunk: Index) -> Vector:
     total, x_scale = tile.load("x", row, chunk), tile.kernel.spec.x_scale
     if tile.has("x2"):
         total = rounded(simd.vadd(total, tile.load("x2", row, chunk)), tile.dtype("x"))
@@ -86,16 +94,16 @@ def _sum_of_inputs(tile: Tile, row: Index, chunk: Index) -> Vector:
     return total
 
 
-def _prenorm(tile: Tile, row: Index, chunk: Index) -> Vector:
+def _prenorm(tile: UbTile, row: Index, chunk: Index) -> Vector:
     """The value that gets normalised. `sum` exists only where the other two differ from it."""
     return tile.load(next(filter(tile.has, ("sum", "new_residual", "x"))), row, chunk)
 
 
 @T.macro
-def _square(tile: Tile, row: Index, chunk: Index) -> Vector:
+def _square(tile: UbTile, row: Index, chunk: Index) -> Vector:
     value = _prenorm(tile, row, chunk)
     return simd.vmul(value, value)
 
 
-def _rstd(tile: Tile, variance: Vector) -> Vector:
+def _rstd(tile: UbTile, variance: Vector) -> Vector:
     return simd.vdiv(constant(1), simd.vsqrt(simd.vadds(variance, T.float32(tile.kernel.spec.eps))))

@@ -8,7 +8,7 @@ from tilelang.ascend.language import simd
 
 from jaxnorm.backends.ascend.kernels.tile import (
     Index,
-    Tile,
+    UbTile,
     Vector,
     chunks_of,
     constant,
@@ -24,7 +24,7 @@ _MIN_AMAX_BITS = int(np.float32(MIN_AMAX).view(np.uint32))
 
 
 @T.macro
-def quantize(tile: Tile) -> None:
+def quantize(tile: UbTile) -> None:
     store_amax(tile)
     finish_stores()
     store_scales(tile)
@@ -33,7 +33,7 @@ def quantize(tile: Tile) -> None:
 
 
 @T.macro
-def store_amax(tile: Tile) -> None:
+def store_amax(tile: UbTile) -> None:
     for row in T.serial(tile.rows):
         if _fp8(tile).group_size == 128:
             for group in T.serial(_groups(tile)):
@@ -50,7 +50,7 @@ def store_amax(tile: Tile) -> None:
 
 
 @T.macro
-def store_scales(tile: Tile) -> None:
+def store_scales(tile: UbTile) -> None:
     """Here a lane is a group."""
     for row in T.serial(tile.rows):
         for chunk in chunks_of(_groups(tile)):
@@ -63,7 +63,7 @@ def store_scales(tile: Tile) -> None:
 
 
 @T.macro
-def _store_power_of_two_scales(tile: Tile, row: Index, chunk: Index, amax: Vector) -> None:
+def _store_power_of_two_scales(tile: UbTile, row: Index, chunk: Index, amax: Vector) -> None:
     bits = simd.vmins(_as_bits(scaled(amax, 1 / FP8_MAX)), T.uint32(_INFINITY_BITS))
     carried = simd.vadds(bits, T.uint32((1 << _MANTISSA_BITS) - 1))  # any fraction raises the exponent
     real_groups = mask_of(_groups(tile), chunk)  # the rest become zero, which pads the packed layouts
@@ -75,7 +75,7 @@ def _store_power_of_two_scales(tile: Tile, row: Index, chunk: Index, amax: Vecto
 
 
 @T.macro
-def store_values(tile: Tile) -> None:
+def store_values(tile: UbTile) -> None:
     """No product exceeds 448 by more than a rounding error, so the conversion needs no clamp."""
     for row in T.serial(tile.rows):
         for chunk in tile.chunks():
@@ -84,7 +84,7 @@ def store_values(tile: Tile) -> None:
 
 
 @T.macro
-def _inverse_scales(tile: Tile, row: Index, chunk: Index) -> Vector:
+def _inverse_scales(tile: UbTile, row: Index, chunk: Index) -> Vector:
     if _fp8(tile).group_size == 128:
         return tile.broadcast("inverse_scales", row, chunk // 2)
     low = simd.pset(32, "PAT_VL32")
@@ -92,7 +92,7 @@ def _inverse_scales(tile: Tile, row: Index, chunk: Index) -> Vector:
     return simd.vsel(first, tile.broadcast("inverse_scales", row, 2 * chunk + 1), low)
 
 
-def _magnitude(tile: Tile, row: Index, chunk: Index) -> Vector:
+def _magnitude(tile: UbTile, row: Index, chunk: Index) -> Vector:
     """The bits of `|y|`. They order like the values, with NaN above infinity, so a maximum keeps NaN."""
     return _as_bits(simd.vabs(tile.load("y", row, chunk)))
 
@@ -105,9 +105,9 @@ def _as_float(bits: Vector) -> Vector:
     return T.reinterpret(bits, "float32x64")
 
 
-def _fp8(tile: Tile) -> Any:
+def _fp8(tile: UbTile) -> Any:
     return tile.kernel.spec.quantize
 
 
-def _groups(tile: Tile) -> int:
+def _groups(tile: UbTile) -> int:
     return tile.kernel.width // _fp8(tile).group_size

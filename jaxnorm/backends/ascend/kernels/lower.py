@@ -6,7 +6,7 @@ import tilelang
 from tilelang import tvm
 from tilelang.ascend.backend import tilelang_callback_ascend_compile
 
-from jaxnorm.backends.ascend.description import Kernel
+from jaxnorm.backends.ascend.description import KernelSpec
 from jaxnorm.backends.ascend.kernels.program import program
 
 _PASS_CONFIG = {
@@ -16,8 +16,8 @@ _PASS_CONFIG = {
 _PROLOGUE = "  asc_init();\n"
 
 
-def lower(kernel: Kernel) -> dict[str, Any]:
-    """The fields of a `toolchain.Source`. This needs no CANN."""
+def lower(kernel: KernelSpec) -> dict[str, Any]:
+    """The fields of a `toolchain.KernelSource`. This needs no CANN."""
     target = tvm.target.Target("ascend")
     with tvm.transform.PassContext(opt_level=3, config=_PASS_CONFIG), target:
         artifact = tilelang.lower(program(kernel), target=target)

@@ -7,7 +7,7 @@ import numpy as np
 import tilelang.ascend.language as T
 from tilelang.ascend.language import simd
 
-from jaxnorm.backends.ascend.description import FLOAT32, Kernel
+from jaxnorm.backends.ascend.description import FLOAT32, KernelSpec
 from jaxnorm.backends.ascend.planner import LANES
 
 Arrays: TypeAlias = dict[str, Any]  # in global memory or in the UB, by name
@@ -18,10 +18,10 @@ _STORE_MODES = {4: "NORM_B32", 2: "PK_B32", 1: "PK4_B32"}  # by the bytes kept o
 
 
 @dataclass(frozen=True)
-class Tile:
+class UbTile:
     """Rows are padded to whole registers. The padding holds garbage, which reductions must mask."""
 
-    kernel: Kernel
+    kernel: KernelSpec
     ub: Arrays
     rows: Index  # the last tile may have fewer than planned
 

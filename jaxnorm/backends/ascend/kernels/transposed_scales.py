@@ -2,13 +2,13 @@
 
 import tilelang.ascend.language as T
 
-from jaxnorm.backends.ascend.kernels.tile import Arrays, Index, Tile
+from jaxnorm.backends.ascend.kernels.tile import Arrays, Index, UbTile
 
 _SEQUENCES, _WORDS, _PADDED_ROWS, _SCALES_PER_WORD = range(4)  # their axes in global memory
 
 
 @T.macro
-def copy_out(tile: Tile, gm: Arrays, first_row: Index) -> None:
+def copy_out(tile: UbTile, gm: Arrays, first_row: Index) -> None:
     for row in T.serial(tile.rows):
         sequence = T.truncdiv(first_row + row, _sequence_rows(gm))
         column = T.truncmod(first_row + row, _sequence_rows(gm))
@@ -16,7 +16,7 @@ def copy_out(tile: Tile, gm: Arrays, first_row: Index) -> None:
 
 
 @T.macro
-def pad(tile: Tile, gm: Arrays, block: Index, blocks: Index) -> None:
+def pad(tile: UbTile, gm: Arrays, block: Index, blocks: Index) -> None:
     """Zeroes the columns past each sequence's last row. The cores take the sequences in turn."""
     for turn in T.serial(T.truncdiv(_extent(gm, _SEQUENCES) - block + blocks - 1, blocks)):
         for column in T.serial(_sequence_rows(gm), _extent(gm, _PADDED_ROWS)):
@@ -24,7 +24,7 @@ def pad(tile: Tile, gm: Arrays, block: Index, blocks: Index) -> None:
 
 
 @T.macro
-def _copy_column(tile: Tile, name: str, row: Index, gm: Arrays, sequence: Index, column: Index) -> None:
+def _copy_column(tile: UbTile, name: str, row: Index, gm: Arrays, sequence: Index, column: Index) -> None:
     """The DMA engine scatters a row of the UB down a column, one word at a time."""
     scales = tile.ub[name][row, : _extent(gm, _WORDS) * _extent(gm, _SCALES_PER_WORD)]
     T.copy(scales, gm["scales"][sequence, :, column, :])
