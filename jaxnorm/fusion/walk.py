@@ -13,7 +13,7 @@ from jaxnorm.core.contexts import explaining
 from jaxnorm.fusion import skipped, storage
 from jaxnorm.fusion.body import Body, renamed, variables
 from jaxnorm.fusion.planner import Remark
-from jaxnorm.fusion.region import Settings, as_region
+from jaxnorm.fusion.region import Settings, as_region, region_p
 from jaxnorm.fusion.residuals import is_repeatable
 from jaxnorm.fusion.sealed import sealed
 from jaxnorm.jax_internals import (
@@ -91,7 +91,7 @@ class Walk:
     def _regions(self, stretch: Body, is_looped: bool, constants: Sequence[Var]) -> Iterator[JaxprEqn]:
         first = next(itertools.filterfalse(annotation, stretch.eqns))  # Its settings are the whole region's.
         like = first.replace(source_info=first.source_info.replace(name_stack=new_name_stack()))
-        body = stretch.inlined(is_plain_call).pruned()
+        body = stretch.inlined(_is_inlined if self._rewrite else is_plain_call).pruned()
         body, remarks = self._rewrite(body) if self._rewrite else (body, [])
         body.eqns = [self.equation(eqn, is_looped) for eqn in body.eqns]
         if constants and (invariant := invariant_part(body, set(constants))).outvars:
@@ -110,6 +110,13 @@ class Walk:
                 lambda: self.jaxpr(eqn.params["jaxpr"], is_looped), mesh, axes, check_vma
             )
         return eqn.replace(params=eqn.params | {"jaxpr": walked})
+
+
+def _is_inlined(eqn: JaxprEqn) -> bool:
+    """The work of an inner `fuse` joins the outer one's, which then chooses what the backward pass keeps."""
+    if eqn.primitive is not region_p:
+        return is_plain_call(eqn)
+    return not (eqn.params["settings"].is_linear or eqn.params["settings"].is_repeated)
 
 
 def inside_shard_map(function: Callable[[], Any], mesh: Any, axes: Any, check_vma: bool) -> Any:

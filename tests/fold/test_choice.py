@@ -93,6 +93,15 @@ def test_a_training_step_compiles_to_kernels(monkeypatch):
     assert text.count("custom_call @jaxnorm_cuda") >= len(calls) - 1  # the two residual GEMMs may share one
 
 
+def test_an_outer_fuse_keeps_a_product_but_not_its_scaled_copy(emulated, any_size_pays):
+    def layer(*arrays):
+        return jax.nn.gelu(fold.linear_norm_linear(*arrays)[0])
+
+    types = chain_types(rows=32, width=64)
+    kept = jax.tree.leaves(jax.eval_shape(lambda *arrays: jax.vjp(jaxnorm.fuse(layer), *arrays)[1], *types))
+    assert [array.shape for array in kept].count((32, 192)) == 1
+
+
 def test_the_reference_norm_is_listed():
     *_, x, gain, kernel = chain_types()
     (call,) = jaxnorm.explain(partial(fold.norm_linear, backend="reference"), x, gain, kernel)
