@@ -8,7 +8,8 @@ comes from one `t` and `1 / t` from another, the guard lets a zero through. So d
     All readers of a variable that a decision reads see the same bits.
 
 Such a variable is *pinned*. It is rounded to its dtype before anything reads it. It is computed only once,
-unless it is an exact copy of other pinned variables.
+unless it is an exact copy of other pinned variables. The logits of a softmax are pinned even if it takes no
+maximum, so that its terms add up to its sum.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -52,7 +53,7 @@ def pinned(steps: Sequence[Step], also: Iterable[Any] = ()) -> set[Any]:
 
     `also` names values on which something outside `steps` decides.
     """
-    found = {*also, *read_by(steps, decides)}
+    found = {*also, *read_by(steps, decides), *_summed_exponents(steps)}
     if not found:
         return found
     firsts = first_spellings(steps)
@@ -114,6 +115,14 @@ def is_reproducible(eqn: JaxprEqn) -> bool:
     name = eqn.primitive.name
     is_narrow_product = name in ("mul", "square") and _dtypes(eqn)[1].itemsize == 2
     return is_exact(eqn) or _is_cast(eqn) or is_narrow_product or name in ("add", "add_any", "sub")
+
+
+def _summed_exponents(steps: Sequence[Step]) -> set[Any]:
+    """The `z` of each `sum(exp(z))`, perhaps masked. Rounding a large `z` moves its term by percents."""
+    sums = read_by(steps, lambda eqn: eqn.primitive.name == "reduce_sum")
+    terms = leading_to(steps, sums, lambda eqn: is_exact(eqn) or _is_cast(eqn) or eqn.primitive.name == "mul")
+    summed = [step for step in steps if not terms.isdisjoint(step.outputs)]
+    return read_by(summed, lambda eqn: eqn.primitive.name in ("exp", "exp2"))
 
 
 def _branches(eqn: JaxprEqn) -> bool:

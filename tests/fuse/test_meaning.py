@@ -96,6 +96,23 @@ def test_the_gradient_of_a_saturated_softmax_is_small(emulated):
     assert np.abs(dw).max() < 1e-4 and emulated
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize("mask", [1, np.arange(320) % 7 != 0], ids=["whole", "masked"])
+def test_a_softmax_with_no_shift_adds_up_to_one(emulated, dtype, mask):
+    def probabilities(x, w, bias):
+        terms = jnp.exp((x @ w + bias).astype(dtype)) * mask
+        return terms / terms.sum(-1, keepdims=True)
+
+    def both_passes(*arrays):
+        result, pullback = jax.vjp(fuse(probabilities), *arrays)
+        return result, pullback(result)
+
+    arrays = normal(0, 64, 32), normal(1, 32, 320), normal(2, 320)
+    for result in (jax.jit(fuse(probabilities))(*arrays), jax.jit(both_passes)(*arrays)[0]):
+        np.testing.assert_allclose(np.float64(result).sum(-1), 1, atol=3 * 2**-8)  # three roundings
+    assert emulated
+
+
 def test_an_overflow_of_float16_is_seen(emulated):
     def layer(x, w):
         z = x @ w * 2
