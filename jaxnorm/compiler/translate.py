@@ -150,7 +150,10 @@ class _Translator:
             )
         results = tuple(Matrix(dtype, kept[source].varies) for source, dtype in distinct)
         sources, dtype = tuple(source for source, _ in distinct), product_dtype(self.epilogue)
-        program = Program(tuple(kept), tuple(matrices), results, sources, self.frame.halves, dtype)
+        must_round = any(operation.name == "reduce_precision" for operation in self.operations)
+        program = Program(
+            tuple(kept), tuple(matrices), results, sources, self.frame.halves, dtype, must_round
+        )
         return Translation(program, self.frame, operands, placed)
 
     def apply(self, operation: Operation) -> list[_Held]:

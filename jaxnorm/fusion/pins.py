@@ -66,7 +66,7 @@ def evaluate(body: Body, known: Mapping[Var, Any], apply: Callable[..., Sequence
 def _with_roundings(body: Body, values: set[Var], hidden: Collection[JaxprEqn]) -> Body:
     """Each rounding comes as late as it can. A view needs none, and a GEMM reads rounded factors anyway."""
     unrounded = {var for var in values if type_of(var).dtype.name in HALF_TYPES}
-    eqns, names = list[JaxprEqn](), dict[Var, Var]()
+    eqns, names, readers = list[JaxprEqn](), dict[Var, Var](), body.readers()
 
     def round_all(atoms: Iterable[Atom], like: JaxprEqn) -> list[Atom]:
         for var in variables(atoms):
@@ -76,19 +76,24 @@ def _with_roundings(body: Body, values: set[Var], hidden: Collection[JaxprEqn]) 
                 eqns.append(like.replace([var], [names[var]], lax.reduce_precision_p, params, set()))
         return renamed(atoms, names)
 
+    def is_lone_relu(eqn: JaxprEqn) -> bool:
+        """It gives the same whether it comes before a rounding or after, and cuBLAS can only do it before."""
+        operands = variables(eqn.invars)
+        is_alone = len(operands) == 1 and readers[operands[0]] == [eqn] and operands[0] not in body.outvars
+        return eqn.primitive is lax.max_p and is_alone
+
     for eqn in body.eqns:
-        is_rounding = eqn.primitive is lax.reduce_precision_p
-        if storage.is_view(eqn) and not is_rounding:
-            if unrounded.isdisjoint(variables(eqn.invars)):
-                unrounded.difference_update(eqn.outvars)
-            else:
-                unrounded.update(eqn.outvars)
-            moved = eqn
-        else:
-            is_exact = decisions.is_exact(eqn)
-            unrounded.difference_update(eqn.outvars if is_exact else ())
-            computes = (is_exact or storage.is_fused_by_xla(eqn) or eqn.primitive is op_p) and not is_rounding
-            moved = eqn.replace(round_all(eqn.invars, eqn)) if computes else eqn
+        moved = eqn
+        if eqn.primitive is lax.reduce_precision_p:
+            unrounded.difference_update(eqn.outvars)
+        elif storage.is_view(eqn):
+            is_rounded = unrounded.isdisjoint(variables(eqn.invars))
+            (unrounded.difference_update if is_rounded else unrounded.update)(eqn.outvars)
+        elif decisions.is_exact(eqn) and not is_lone_relu(eqn):
+            unrounded.difference_update(eqn.outvars)
+            moved = eqn.replace(round_all(eqn.invars, eqn))
+        elif not decisions.is_exact(eqn) and (storage.is_fused_by_xla(eqn) or eqn.primitive is op_p):
+            moved = eqn.replace(round_all(eqn.invars, eqn))
         eqns.append(seal(moved) if eqn in hidden else moved)
     outvars = round_all(body.outvars, body.eqns[-1])
     return dataclasses.replace(body, eqns=eqns, outvars=outvars)

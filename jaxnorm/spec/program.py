@@ -84,7 +84,8 @@ class Program:
     """Steps in order of evaluation; `results[i]` is stored from the step numbered `stored[i]`.
 
     Storing rounds to the result's dtype. `product_dtype` is a 16-bit type if the epilogue rounds the product
-    to it before anything else, so that an unfused GEMM could store it in that type. No kernel reads it.
+    to it before anything else, so that an unfused GEMM could store it in that type. `must_round`
+    tells that XLA would have to keep a rounding, which cuBLAS's epilogues cannot. No kernel reads these two.
     """
 
     steps: tuple[Step, ...]
@@ -93,6 +94,7 @@ class Program:
     stored: tuple[int, ...]
     halves: int = 1
     product_dtype: str = "float32"
+    must_round: bool = False
 
     @property
     def crossed(self) -> Bits:

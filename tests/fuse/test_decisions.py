@@ -277,3 +277,17 @@ def test_a_norm_form_s_backward_mask_is_its_forward_one(anywhere):
     # Near zero the two terms differ only by their roundings.
     p = {"gate": normal(0, 256, 64, scale=1e-3, dtype=jnp.float32), "probe": jnp.ones((256, 64))}
     check_masked(*run(both_passes(layer), p))
+
+
+def test_a_relu_that_only_cublas_reads_is_left_to_it(hopper):
+    """A checkpoint needs the same roundings in both runs, which cuBLAS's own bias and ReLU would skip."""
+
+    def layer(x, w, bias):
+        return jax.nn.relu(x @ w + bias)
+
+    def choices(function):
+        types = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((8192, 1024), (1024, 4096), (4096,)))
+        return [call.backend for call in jaxnorm.explain(function, *types, platform="cuda")]
+
+    assert choices(jaxnorm.fuse(layer)) == ["reference"]
+    assert choices(lambda *args: jax.vjp(jax.checkpoint(jaxnorm.fuse(layer)), *args)[0]) == ["cuda"]

@@ -118,5 +118,5 @@ def _cublas_has(program: Program) -> bool:
     """Whether the epilogue is at most a bias and a ReLU, in the dtype of the product."""
     ops = [step.op for step in program.steps if step.op not in ("acc", "narrow", "constant", "load")]
     whole, bias = (Matrix(program.product_dtype, varies) for varies in (Bits(-1, 0, -1), Bits(cols=-1)))
-    has_known_steps = ops in ([], ["add"], ["max"], ["add", "max"])
+    has_known_steps = ops in ([], ["add"], ["max"], ["add", "max"]) and not program.must_round
     return has_known_steps and program.results == (whole,) and program.operands == (bias,) * ("add" in ops)
