@@ -15,6 +15,7 @@ class LossSpec:
 
     Attributes:
         vocabulary: V. Any columns of the weight beyond it are padding, and hold zeros.
+        logit_scale: 1 if it is traced, and so is among the inputs.
         skips_unlabelled: Whether all results of a token with no label are 0, and not only its loss.
         precision: The call's `jax.default_matmul_precision`, which may have ended when its GEMMs are traced.
     """
@@ -43,18 +44,22 @@ class LossInputs(NamedTuple):
     weight: Any
     bias: Any = None
     labels: Any = None
+    scale: Any = None  # a traced `logit_scale`, repeated for each token
 
 
 class LossOutputs(NamedTuple):
     """The results of the forward pass. Those that nothing reads are None.
 
-    The first three are differentiable, and the others are what the backward pass needs. All hold one number
-    a token, but for the last two, which are tokens x V.
+    The first four are differentiable, and those from `shift` on are what the backward pass needs. All hold
+    one number a token, but for the last two, which are tokens x V.
     """
 
     losses: Any = None  # with no label smoothing
     lse: Any = None
     mean_logit: Any = None  # label smoothing is made from this
+    entropy: Any = None
+    predicted: Any = None  # the int32 column of the largest logit
+    top_logit: Any = None  # that logit, by which the parts of a `shard_map` are compared
     shift: Any = None  # any number that keeps exp(z - shift) in range
     label_logit: Any = None  # minus infinity where there is no label
     # The sum of exp(z - shift) over all columns but the label's. So 1 - p is exact however near p is to 1.

@@ -23,15 +23,21 @@ def only_on(*paths):
 
 def both_passes(problem, loss=linear_cross_entropy, **options):
     """The results and the gradients, by the names of `oracle.expected`."""
-    transposed, return_lse = options.get("transpose_weight"), options.get("return_lse")
+    switches = {"lse": "return_lse", "entropy": "return_entropy", "predicted": "return_argmax"}
+    names = ["losses", *(name for name, switch in switches.items() if options.get(switch))]
+    each = {"losses": problem.g, "lse": problem.h, "entropy": problem.k}
+    cotangents = {name: each[name] for name in names if each.get(name) is not None}
 
-    def function(x, weight, bias):
-        return loss(x, weight.T if transposed else weight, problem.labels, bias=bias, **options)
+    def function(x, weight, bias, scale):
+        weight = weight.T if options.get("transpose_weight") else weight
+        traced = {} if scale is None else {"logit_scale": scale}
+        results = loss(x, weight, problem.labels, bias=bias, **options, **traced)
+        found = dict(zip(names, results if len(names) > 1 else [results], strict=True))
+        return {name: found[name] for name in cotangents}, found
 
-    results, pullback = jax.vjp(function, *problem[:3])
-    gradients = pullback((problem.g, problem.h) if return_lse else problem.g)
-    found = dict(zip(("losses", "lse"), results if return_lse else [results], strict=False))
-    return found | {name: g for name, g in zip(problem._fields, gradients, strict=False) if g is not None}
+    _, pullback, found = jax.vjp(function, *problem[:3], problem.scale, has_aux=True)
+    gradients = zip(("x", "weight", "bias", "scale"), pullback(cotangents), strict=True)
+    return found | {name: gradient for name, gradient in gradients if gradient is not None}
 
 
 @functools.cache

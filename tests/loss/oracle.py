@@ -7,7 +7,10 @@ import numpy as np
 
 
 class Problem(NamedTuple):
-    """`g` and `h` are the cotangents of the losses and of the logsumexp. The weight is always (D, V)."""
+    """`g`, `h` and `k` are the cotangents of the losses, the logsumexp and the entropy.
+
+    The weight is always (D, V). `scale` is a `logit_scale` that is traced.
+    """
 
     x: Any
     weight: Any
@@ -15,6 +18,8 @@ class Problem(NamedTuple):
     labels: Any
     g: Any
     h: Any
+    k: Any = None
+    scale: Any = None
 
 
 def draw(tokens=(24,), width=64, vocabulary=384, dtype=jnp.bfloat16, spread=2.0, seed=0):
@@ -32,7 +37,8 @@ def draw(tokens=(24,), width=64, vocabulary=384, dtype=jnp.bfloat16, spread=2.0,
 
 
 def expected(problem, logit_scale=1.0, softcap=None, label_smoothing=0.0, return_lse=False, **_):
-    """`(value, bound)` by name, for the losses, the logsumexp and the three gradients."""
+    """`(value, bound)` by name, for the results and the gradients. For `predicted` it is the logits."""
+    logit_scale = logit_scale if problem.scale is None else float(problem.scale)
     dtype, shape = problem.x.dtype, problem.labels.shape
     x, weight = (
         np.float64(problem.x).reshape(-1, len(problem.weight)),
@@ -43,9 +49,12 @@ def expected(problem, logit_scale=1.0, softcap=None, label_smoothing=0.0, return
     is_label, counts = np.arange(len(bias)) == labels, labels != -100
     g, h = np.float64(problem.g).reshape(-1, 1) * counts, np.float64(problem.h).reshape(-1, 1) * return_lse
 
-    z, slope = (x @ weight + bias) * logit_scale, logit_scale
+    k = 0 if problem.k is None else np.float64(problem.k).reshape(-1, 1)
+
+    products = x @ weight + bias
+    z, slope = products * logit_scale, 1.0
     if softcap:
-        z, slope = softcap * np.tanh(z / softcap), logit_scale / np.cosh(z / softcap) ** 2
+        z, slope = softcap * np.tanh(z / softcap), 1 / np.cosh(z / softcap) ** 2
     top = z.max(-1, keepdims=True)
     lse = top + np.log(np.exp(z - top).sum(-1, keepdims=True))
     p = np.exp(z - lse)
@@ -55,12 +64,16 @@ def expected(problem, logit_scale=1.0, softcap=None, label_smoothing=0.0, return
     if label_smoothing:
         losses = (1 - label_smoothing) * losses + label_smoothing * (lse - z.mean(-1, keepdims=True))
     losses = np.where(counts, losses, 0)
+    surprise = np.where(p > 0, lse - z, 0)
+    entropy = (p * surprise).sum(-1, keepdims=True)
     terms = (
         g * (1 - label_smoothing) * np.where(is_label, -miss, p),
         (h + g * label_smoothing) * p,
         -g * label_smoothing / len(bias) * np.ones_like(p),
+        k * p * (surprise - entropy),
     )
-    dz = sum(terms) * slope
+    products = np.where(np.isfinite(products), products, 0)
+    dscale, dz = (sum(terms) * slope * products).sum(), sum(terms) * slope * logit_scale
 
     # A logit is a float32 sum of D products. An error in it is a relative error in a probability.
     sizes = (np.abs(x) @ np.abs(weight) + np.where(np.isfinite(bias), np.abs(bias), 0)) * abs(logit_scale)
@@ -68,13 +81,21 @@ def expected(problem, logit_scale=1.0, softcap=None, label_smoothing=0.0, return
     logit_error += 2.0**-22 * 32 * ~counts  # the shift of a token with no label lies 32 higher
     # A term of a gradient is rounded four times at most: as stored, as the label's entry, in x, and summed.
     unit = float(jnp.finfo(dtype).eps) / 2
-    slope_error = 2.0**-21 * abs(logit_scale) * bool(softcap)
-    dz_error = sum(map(np.abs, terms)) * (np.abs(slope) * (4 * unit + 2 * logit_error) + slope_error)
+    # The entropy is a difference of two means of z - shift, and the shift may be 44 from the largest logit.
+    entropy_error = 2 * logit_error * (1 + entropy) + 2.0**-21 * 44
+    sizes, slope_error = sum(map(np.abs, terms)), 2.0**-21 * bool(softcap)
+    unrounded_error = (
+        sizes * (slope * 2 * logit_error + slope_error) + 2 * np.abs(k) * p * slope * entropy_error
+    )
+    dz_error = (unrounded_error + sizes * slope * 4 * unit) * abs(logit_scale)
     floor = float(jnp.finfo(dtype).smallest_normal) * (unit if dtype == np.float16 else 2.0**20)
     loss_error = 2 * logit_error * (1 if label_smoothing else np.minimum(losses, 1)) + 2.0**-22 * losses
     return {
         "losses": (losses.reshape(shape), loss_error.reshape(shape) + 1e-36),
         "lse": (lse.reshape(shape), logit_error.reshape(shape)),
+        "entropy": (entropy.reshape(shape), entropy_error.reshape(shape)),
+        "predicted": (z.reshape(*shape, len(bias)), logit_error.reshape(shape)),
+        "scale": (np.array(dscale), np.array((unrounded_error * np.abs(products)).sum())),
         "x": (
             (dz @ weight.T).reshape(problem.x.shape),
             (dz_error @ np.abs(weight).T).reshape(problem.x.shape) + floor,
@@ -89,10 +110,16 @@ def check(found, problem, **options):
     wanted = expected(problem, **options)
     for name, array in found.items():
         value, bound = wanted[name]
+        if name == "predicted":  # Two logits within their error of each other may change places.
+            assert (array.shape, array.dtype) == (bound.shape, np.int32)
+            assert np.all(
+                np.take_along_axis(value, array[..., None], -1)[..., 0] >= value.max(-1) - 2 * bound
+            )
+            continue
         assert array.shape == value.shape, name
-        assert array.dtype == (np.float32 if name in ("losses", "lse") else getattr(problem, name).dtype), (
-            name
-        )
+        assert array.dtype == (
+            np.float32 if name in ("losses", "lse", "entropy") else getattr(problem, name).dtype
+        ), name
         array, is_finite = np.float64(array), np.isfinite(value)
         np.testing.assert_array_equal(array[~is_finite], value[~is_finite], name)
         excess = np.abs(array[is_finite] - value[is_finite]) / bound[is_finite]

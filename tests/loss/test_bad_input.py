@@ -34,6 +34,8 @@ GOOD = {
         ({"label_smoothing": 1.5}, ValueError, r"label_smoothing must lie in \[0, 1\]"),
         ({"ignore_index": 0.0}, TypeError, "ignore_index must be a Python integer"),
         ({"return_lse": 1}, TypeError, "return_lse must be True or False"),
+        ({"return_entropy": None}, TypeError, "return_entropy must be True or False"),
+        ({"return_argmax": 1}, TypeError, "return_argmax must be True or False"),
         ({"recompute": "yes"}, TypeError, "recompute must be True or False"),
         ({"axis_name": "model"}, ValueError, "axis_name must name axes of an enclosing shard_map"),
         ({"backend": "triton"}, ValueError, "backend must be one of"),
@@ -45,8 +47,13 @@ def test_bad_arguments(change, error, message):
 
 
 def test_a_traced_option():
-    with pytest.raises(TypeError, match="logit_scale must be a Python number"):
-        jax.jit(lambda scale: linear_cross_entropy(**GOOD, logit_scale=scale))(2.0)
+    with pytest.raises(TypeError, match="softcap must be a Python number"):
+        jax.jit(lambda cap: linear_cross_entropy(**GOOD, softcap=cap))(2.0)
+    scaled = jax.jit(lambda scale: linear_cross_entropy(**GOOD, logit_scale=scale))
+    with pytest.raises(ValueError, match=r"logit_scale must be a scalar.*\(3,\)"):
+        scaled(np.ones(3))
+    with pytest.raises(TypeError, match="logit_scale must be a real number, got bool"):
+        scaled(True)
 
 
 def test_a_named_back_end_does_not_fall_back(emulated):

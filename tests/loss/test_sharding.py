@@ -30,7 +30,12 @@ def problem_with_a_huge_loss():
 
 
 def specs(tokens, weight):
-    return Problem(tokens, weight, P(weight[1]), tokens, tokens, tokens)
+    return Problem(tokens, weight, P(weight[1]), tokens, tokens, tokens, tokens, P())
+
+
+def on_mesh(mesh, problem, specs):
+    pairs = zip(problem, specs, strict=True)
+    return Problem._make(None if array is None else placed(mesh, [array], [spec])[0] for array, spec in pairs)
 
 
 def assert_traffic(run, layout):
@@ -61,7 +66,7 @@ def assert_traffic(run, layout):
 )
 def test_meshes(path, kind, layout, options):
     problem, mesh = problem_with_a_huge_loss(), make_mesh(kind)
-    arrays = Problem(*placed(mesh, problem, specs(*LAYOUTS[layout])))
+    arrays = on_mesh(mesh, problem, specs(*LAYOUTS[layout]))
     with jax.set_mesh(mesh):
         run = Run(functools.partial(both_passes, backend=BACKENDS[path], **options), arrays)
     check(jax.device_get(run.results), problem, **options)
@@ -101,7 +106,7 @@ def test_shard_map(path, layout, options):
     x = problem.x.copy()
     if not options.get("return_lse"):
         x[problem.labels == -100] = np.nan  # it must reach no gradient
-    run = Run(function, Problem(*placed(mesh, problem._replace(x=x), in_specs)))
+    run = Run(function, on_mesh(mesh, problem._replace(x=x), in_specs))
     check(jax.device_get(run.results), problem, **options)
     assert_traffic(run, layout)
 
@@ -112,7 +117,7 @@ def test_a_mesh_whose_shardings_are_hidden(persistent_cache, path, kind, layout)
     """XLA then partitions the same arithmetic by itself."""
     problem, mesh = problem_with_a_huge_loss(), make_mesh(kind)
     with jax.set_mesh(mesh):
-        run = Run(functools.partial(both_passes), Problem(*placed(mesh, problem, specs(*LAYOUTS[layout]))))
+        run = Run(functools.partial(both_passes), on_mesh(mesh, problem, specs(*LAYOUTS[layout])))
     check(jax.device_get(run.results), problem)
     # The weight may be gathered for the logits, for their redo and for dx, and its gradient is summed.
     # The labels' columns cross too, but the stored matrix must not.
@@ -130,7 +135,7 @@ def test_a_reduced_weight_gets_an_unreduced_gradient(path):
 
     problem, mesh = draw((BATCH, LENGTH), WIDTH, VOCABULARY), make_mesh("explicit")
     with jax.set_mesh(mesh):
-        results = jax.jit(step)(Problem(*placed(mesh, problem, specs(P("a", None), P(None, None)))))
+        results = jax.jit(step)(on_mesh(mesh, problem, specs(P("a", None), P(None, None))))
     check(jax.device_get(results), problem)
 
 

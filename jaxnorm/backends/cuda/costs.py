@@ -56,13 +56,18 @@ def why_slower(work: Work) -> str | None:
             return "with so few rows XLA is faster, by merging the GEMMs that share an input"
         case DotWork(elements) if elements <= _SMALL_DOT:
             return "it is so small that XLA is faster, since its own kernels are quicker to launch"
-        case HeadWork(width, vocabulary) if vocabulary <= _LOGITS_PER_ELEMENT * width:
+        case HeadWork(width, vocabulary) if has_few_classes(width, vocabulary):
             return "its vocabulary is so small for its width that XLA is about as fast"
         case GemmCall() if not _gemm_pays(work):
             return (
                 "XLA should be faster: the tiles would leave much of the GPU idle, or fusing saves too little"
             )
     return None
+
+
+def has_few_classes(width: int, vocabulary: int) -> bool:
+    """Whether a head is small with any number of tokens."""
+    return vocabulary <= _LOGITS_PER_ELEMENT * width
 
 
 def is_small_head(tokens: int, width: int, vocabulary: int, transpose_weight: bool) -> bool:

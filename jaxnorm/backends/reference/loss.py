@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +15,12 @@ from jaxnorm.spec.loss import NO_LABEL, LossInputs, LossOutputs, LossSpec, accum
 _CHUNKS = 16
 
 
-def logits(products: jax.Array, bias: jax.Array | None, spec: LossSpec) -> jax.Array:
-    z = products if bias is None else products + bias.astype(products.dtype)
+def biased(products: jax.Array, bias: jax.Array | None) -> jax.Array:
+    return products if bias is None else products + bias.astype(products.dtype)
+
+
+def logits(z: jax.Array, spec: LossSpec) -> jax.Array:
+    """From the biased products, times any traced scale."""
     if spec.softcap is not None:
         return spec.softcap * jnp.tanh(z * (spec.logit_scale / spec.softcap))
     return z if spec.logit_scale == 1 else z * spec.logit_scale
@@ -27,22 +32,25 @@ def softcap_slope(z: jax.Array, spec: LossSpec) -> jax.Array:
 
 
 def forward(inputs: LossInputs, spec: LossSpec) -> LossOutputs:
-    x, weight, bias, labels = inputs
+    x, weight, bias, labels, scale = inputs
     has_label = labels != NO_LABEL
     # Even when it holds for no token, this mask makes XLA shard dx by tokens and not like an FSDP weight.
     is_skipped = labels < (0 if spec.skips_unlabelled else NO_LABEL)
     x = jnp.where(is_skipped[..., None], 0, x)
     if bias is not None:
         bias = jnp.expand_dims(bias, range(bias.ndim - 1, x.ndim - 1))
-    z = logits(
-        product(x, weight.astype(x.dtype), spec.transpose_weight, accumulator_dtype(x.dtype)), bias, spec
-    )
+    z = biased(product(x, weight.astype(x.dtype), spec.transpose_weight, accumulator_dtype(x.dtype)), bias)
+    if scale is not None:  # A masked entry would give the scale a gradient of 0 times infinity.
+        scale, is_masked = scale[..., None], jnp.isinf(z)
+        z = jnp.where(is_masked, z * lax.stop_gradient(scale), jnp.where(is_masked, 0, z) * scale)
+    z = logits(z, spec)
 
     sharding = explicit_sharding(partitions(z), z)
     columns = lax.broadcasted_iota(jnp.int32, z.shape, labels.ndim, out_sharding=sharding)
     is_real, is_label = columns < spec.vocabulary, columns == labels[..., None]
-    shift = lax.stop_gradient(jnp.where(is_real, z, -jnp.inf).max(-1))
-    shift = jnp.where(shift == -jnp.inf, 0, shift)  # a bias may mask all of one device's columns
+    top = lax.stop_gradient(jnp.where(is_real, z, -jnp.inf).max(-1))
+    predicted = jnp.where(is_real & (z == top[..., None]), columns, spec.vocabulary - 1).min(-1)
+    shift = jnp.where(top == -jnp.inf, 0, top)  # a bias may mask all of one device's columns
     exponentials = jnp.exp(jnp.where(is_real & ~is_label, z - shift[..., None], -jnp.inf))
     label_logit = jnp.where(has_label, jnp.where(is_label, z, 0).sum(-1), -jnp.inf)
     others = exponentials.sum(-1)
@@ -52,6 +60,10 @@ def forward(inputs: LossInputs, spec: LossSpec) -> LossOutputs:
     total = others + jnp.exp(label_logit - shift)
     log_total = jnp.where(total == 0, -jnp.inf, jnp.log(jnp.where(total == 0, 1, total)))
     losses = jnp.where(is_largest, jnp.log1p(ratio), shift - label_logit + log_total)
+    gaps = jnp.where(is_real & (z != -jnp.inf), z - shift[..., None], 0)  # A gap of 0 adds nothing.
+    entropy = jnp.where(
+        total == 0, 0, log_total - (jnp.exp(gaps) * gaps).sum(-1) / jnp.where(total == 0, 1, total)
+    )
 
     slopes = jnp.where(is_real, softcap_slope(z, spec), 0)
     matrices = ((exponentials * slopes).astype(stored_dtype(x.dtype)), slopes.astype(stored_dtype(x.dtype)))
@@ -59,13 +71,15 @@ def forward(inputs: LossInputs, spec: LossSpec) -> LossOutputs:
         jnp.where(has_label, losses, 0),
         jnp.where(is_skipped, 0, shift + log_total),
         jnp.where(is_skipped, 0, jnp.where(is_real, z, 0).sum(-1) / spec.vocabulary),
-        *lax.stop_gradient((shift, label_logit, others, *matrices)),
+        jnp.where(is_skipped, 0, entropy),
+        predicted,
+        *lax.stop_gradient((top, shift, label_logit, others, *matrices)),
     )
 
 
 def forward_in_chunks(inputs: LossInputs, spec: LossSpec) -> LossOutputs:
-    """The differentiable results, for every sixteenth token at a time. Their logits are not saved."""
-    x, weight, bias, labels = inputs
+    """The results before `shift`, for every sixteenth token at a time. Their logits are not saved."""
+    x, weight, bias, labels, scale = inputs
     if not labels.ndim or not labels.size:
         return forward(inputs, spec)
     tokens, shards, axis = labels.shape[-1], shard_counts(labels)[-1], labels.ndim - 1
@@ -92,7 +106,13 @@ def forward_in_chunks(inputs: LossInputs, spec: LossSpec) -> LossOutputs:
     weight, bias = jax.tree.map(lambda array: array.astype(accumulator_dtype(x.dtype)), (weight, bias))
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def of_chunk(chunk: tuple[jax.Array, jax.Array]) -> LossOutputs:
-        return LossOutputs(*forward(LossInputs(chunk[0], weight, bias, chunk[1]), spec)[:3])
+    def of_chunk(chunk: tuple[Any, ...]) -> LossOutputs:
+        outputs = forward(LossInputs(chunk[0], weight, bias, *chunk[1:]), spec)
+        return LossOutputs(*outputs[: LossOutputs._fields.index("shift")])
 
-    return jax.tree.map(gathered, lax.map(of_chunk, (interleaved(x, 0), interleaved(labels, NO_LABEL))))
+    chunks = (
+        interleaved(x, 0),
+        interleaved(labels, NO_LABEL),
+        None if scale is None else interleaved(scale, 1),
+    )
+    return jax.tree.map(gathered, lax.map(of_chunk, chunks))

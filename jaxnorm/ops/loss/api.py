@@ -24,7 +24,7 @@ from jaxnorm.spec.loss import NO_LABEL, LossInputs, LossOutputs, LossSpec, only
 class _Options(TypedDict, total=False):
     transpose_weight: bool
     bias: ArrayLike | None
-    logit_scale: float
+    logit_scale: ArrayLike
     softcap: float | None
     ignore_index: int | None
     label_smoothing: float
@@ -40,6 +40,8 @@ def linear_cross_entropy(
     labels: ArrayLike,
     *,
     return_lse: Literal[False] = False,
+    return_entropy: Literal[False] = False,
+    return_argmax: Literal[False] = False,
     **options: Unpack[_Options],
 ) -> jax.Array: ...
 @overload
@@ -49,11 +51,20 @@ def linear_cross_entropy(
     labels: ArrayLike,
     *,
     return_lse: Literal[True],
+    return_entropy: Literal[False] = False,
+    return_argmax: Literal[False] = False,
     **options: Unpack[_Options],
 ) -> tuple[jax.Array, jax.Array]: ...
 @overload
 def linear_cross_entropy(
-    x: ArrayLike, weight: ArrayLike, labels: ArrayLike, *, return_lse: bool, **options: Unpack[_Options]
+    x: ArrayLike,
+    weight: ArrayLike,
+    labels: ArrayLike,
+    *,
+    return_lse: bool = False,
+    return_entropy: bool = False,
+    return_argmax: bool = False,
+    **options: Unpack[_Options],
 ) -> Any: ...
 def linear_cross_entropy(
     x: ArrayLike,
@@ -62,11 +73,13 @@ def linear_cross_entropy(
     *,
     transpose_weight: bool = False,
     bias: ArrayLike | None = None,
-    logit_scale: float = 1.0,
+    logit_scale: ArrayLike = 1.0,
     softcap: float | None = None,
     ignore_index: int | None = -100,
     label_smoothing: float = 0.0,
     return_lse: bool = False,
+    return_entropy: bool = False,
+    return_argmax: bool = False,
     recompute: bool = False,
     axis_name: Hashable | None = None,
     backend: str | None = None,
@@ -83,28 +96,41 @@ def linear_cross_entropy(
         labels: Integers of shape `(...)`. One outside `[0, V)` gives its token NaN, unless it is ignored.
         transpose_weight: `weight` is `(V, D)`, as a tied embedding is. Unlike `weight.T`, it copies nothing.
         bias: Of shape `(V,)`. Minus infinity masks an entry.
+        logit_scale: A number, or a traced scalar such as one over a temperature, which gets a gradient.
         ignore_index: A token with this label has a loss of 0, and no gradient from it.
         label_smoothing: The share of each target that is spread evenly over the vocabulary.
-        return_lse: Return `(losses, logsumexp(z))`. Both are differentiable, as a z-loss needs.
+        return_lse: Also return `logsumexp(z)`. It is differentiable, as a z-loss needs.
+        return_entropy: Also return the entropy of each token's softmax, in nats. It is differentiable.
+        return_argmax: Also return the int32 index of each token's largest logit, the first of equals.
         recompute: Keep nothing of size tokens x V, and pay a fourth GEMM.
         axis_name: Inside `shard_map`, the mesh axis, or tuple of axes, that shards the vocabulary.
         backend: `"auto"`, `"cuda"` or `"reference"`; `None` takes the ambient choice.
+
+    Returns:
+        The losses, or a tuple of them and then the results that were asked for, in the order above.
 
     Example:
         losses = jaxnorm.linear_cross_entropy(hidden, embedding, targets, transpose_weight=True)
         loss = losses.sum() / (targets != -100).sum()
     """
-    backend, return_lse = requested_backend(backend), checks.switch("return_lse", return_lse)
+    backend = requested_backend(backend)
+    switches = {
+        "lse": checks.switch("return_lse", return_lse),
+        "entropy": checks.switch("return_entropy", return_entropy),
+        "predicted": checks.switch("return_argmax", return_argmax),
+    }
+    extras = tuple(name for name, is_on in switches.items() if is_on)
     smoothing = arguments.label_smoothing(label_smoothing)
     transpose_weight = checks.switch("transpose_weight", transpose_weight)
     inputs = arguments.arrays(x, weight, bias, labels, transpose_weight)
+    constant_scale, inputs = arguments.logit_scale(logit_scale, inputs)
     axes = arguments.axes(axis_name)
     spec = LossSpec(
         vocabulary=inputs.weight.shape[0 if transpose_weight else 1],
         transpose_weight=transpose_weight,
-        logit_scale=arguments.logit_scale(logit_scale),
+        logit_scale=constant_scale,
         softcap=arguments.softcap(softcap),
-        skips_unlabelled=not (return_lse or axes),
+        skips_unlabelled=not (extras or axes),
         recompute=checks.switch("recompute", recompute),
         precision=jax.default_matmul_precision.value,
     )
@@ -112,7 +138,7 @@ def linear_cross_entropy(
     mesh = planning.mesh_of([jax.typeof(array) for array in jax.tree.leaves(inputs)])
     is_off_mesh = jax.sharding.get_abstract_mesh().empty and mesh.explicit_axes
     return (_jitted_results if is_off_mesh else _results)(
-        inputs, spec, arguments.ignore_index(ignore_index), smoothing, return_lse, axes, backend
+        inputs, spec, arguments.ignore_index(ignore_index), smoothing, extras, axes, backend
     )
 
 
@@ -121,12 +147,14 @@ def _results(
     spec: LossSpec,
     ignore_index: int | None,
     smoothing: float,
-    return_lse: bool,
+    extras: tuple[str, ...],
     axes: tuple[Hashable, ...],
     backend: str,
 ) -> Any:
-    needs = {"losses": True, "lse": return_lse or smoothing or axes, "mean_logit": smoothing}
-    wanted = tuple(name for name, is_needed in needs.items() if is_needed)
+    needs = {"losses", *extras, *(("lse", "mean_logit") if smoothing else ())}
+    if axes:
+        needs |= {"lse", "top_logit"} if "predicted" in needs else {"lse"}
+    wanted = tuple(name for name in LossOutputs._fields if name in needs)
 
     inputs = _sharded_alike(inputs, spec)
     is_ignored = _equals(inputs.labels, ignore_index)
@@ -140,7 +168,7 @@ def _results(
         columns = labels - lax.axis_index(axes) * spec.vocabulary
         holds_label = (columns >= 0) & (columns < spec.vocabulary)
         inputs = inputs._replace(labels=jnp.where(holds_label, columns, NO_LABEL))
-        outputs = manual.combined(_outputs(inputs, spec, wanted, backend), holds_label, axes)
+        outputs = manual.combined(_outputs(inputs, spec, wanted, backend), holds_label, spec.vocabulary, axes)
     else:
         outputs = _outputs(inputs._replace(labels=labels), spec, wanted, backend)
 
@@ -148,7 +176,10 @@ def _results(
     if smoothing:
         losses = (1 - smoothing) * losses + smoothing * (outputs.lse - outputs.mean_logit)
     losses = nan_where(~(has_label | is_ignored), jnp.where(has_label, losses, 0))
-    return (losses, nan_where(is_spoiled, outputs.lse)) if return_lse else losses
+    if not extras:
+        return losses
+    results = (getattr(outputs, name) for name in extras)
+    return losses, *(r if r is outputs.predicted else nan_where(is_spoiled, r) for r in results)
 
 
 _jitted_results = jax.jit(_results, static_argnums=range(1, 7), inline=True)
@@ -187,14 +218,16 @@ def _gains_from_padding(inputs: LossInputs, spec: LossSpec, wanted: tuple[str, .
 
 
 def _sharded_alike(inputs: LossInputs, spec: LossSpec) -> LossInputs:
-    """On an Explicit mesh, the labels are sharded like the logits' rows and the bias like their columns."""
-    x, weight, bias, labels = inputs
+    """On an Explicit mesh, shards the labels and scale like the logits' rows, and the bias like columns."""
+    x, weight, bias, labels, scale = inputs
+    scale = None if scale is None else jnp.broadcast_to(scale, labels.shape)
     logits = product_type(*varying_alike((x, weight.astype(x.dtype))), spec.transpose_weight)
     if not (mesh := logits.sharding.mesh).explicit_axes:
-        return inputs
+        return inputs._replace(scale=scale)
     *rows, columns = partitions(logits)
     bias = None if bias is None else with_partitions(bias, (columns,), mesh)
-    return LossInputs(x, weight, bias, with_partitions(labels, tuple(rows), mesh))
+    labels, scale = jax.tree.map(lambda array: with_partitions(array, tuple(rows), mesh), (labels, scale))
+    return LossInputs(x, weight, bias, labels, scale)
 
 
 def _equals(labels: jax.Array, number: int | None) -> jax.Array:

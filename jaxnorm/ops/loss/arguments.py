@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxnorm.ops import checks
-from jaxnorm.spec.loss import LossInputs
+from jaxnorm.spec.loss import LossInputs, accumulator_dtype
 
 
 def arrays(x: Any, weight: Any, bias: Any, labels: Any, transpose_weight: bool) -> LossInputs:
@@ -47,10 +47,17 @@ def _labels(value: Any, x_shape: tuple[Any, ...]) -> jax.Array:
     return labels
 
 
-def logit_scale(value: Any) -> float:
-    scale = checks.constant("logit_scale", value)
-    checks.fits_float32("logit_scale", scale)
-    return scale
+def logit_scale(value: Any, inputs: LossInputs) -> tuple[float, LossInputs]:
+    """A known number is compiled into the kernel. A traced one joins the inputs, and the number is 1."""
+    if not isinstance(value, jax.core.Tracer):
+        scale = checks.constant("logit_scale", value)
+        checks.fits_float32("logit_scale", scale)
+        return scale, inputs
+    if value.ndim:
+        raise ValueError(f"logit_scale must be a scalar, got an array of shape {value.shape}.")
+    if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer)):
+        raise TypeError(f"logit_scale must be a real number, got {value.dtype}.")
+    return 1.0, inputs._replace(scale=jnp.asarray(value).astype(accumulator_dtype(inputs.x.dtype)))
 
 
 def softcap(value: Any) -> float | None:

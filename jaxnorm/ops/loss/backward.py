@@ -1,7 +1,7 @@
 """The backward pass on one device. Its gradients are partial sums, over that device's tokens and columns.
 
-With `g`, `h` and `m` the cotangents of a token's loss, logsumexp and mean logit, the gradient of its logits
-is `dz = (g + h) softmax - g onehot + m / V`.
+With `g`, `h`, `m` and `k` the cotangents of a token's loss, logsumexp, mean logit and entropy, the gradient
+of its logits is `dz = (g + h) softmax - g onehot + m / V - k softmax (z - the softmax's mean of z)`.
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxnorm.backends.reference.loss import softcap_slope
 from jaxnorm.ops.loss import rare
-from jaxnorm.ops.loss.head import HeadShard, extended
+from jaxnorm.ops.loss.head import HeadShard, extended, weighted
 from jaxnorm.spec.loss import LossInputs, LossOutputs, accumulator_dtype
 
 
@@ -23,11 +23,16 @@ class _Coefficients(NamedTuple):
     factor: jax.Array
     at_label: jax.Array
     uniform: jax.Array | None
+    # The entropy adds `tilt * exp(z - shift) * (z - shift - mean_gap)`.
+    tilt: jax.Array | None = None
+    mean_gap: jax.Array | None = None
 
 
 def backward(head: HeadShard, saved: LossOutputs, cotangents: LossOutputs, dtypes: LossInputs) -> LossInputs:
     """The gradients for which `dtypes` has one. Those of `x` and of the bias may not be rounded to it yet."""
-    coefficients = _coefficients(head, saved, cotangents)
+    # The scale's own gradient needs dz without it, so then the epilogue applies it.
+    scale = head.spec.logit_scale if head.scale is None or dtypes.scale is not None else head.scale
+    coefficients = _coefficients(head, saved, cotangents, scale)
     is_silent = coefficients.factor[..., None] == 0
     head = dataclasses.replace(head, x=jnp.where(is_silent, 0, head.x))
     if saved.exponentials is None:
@@ -40,33 +45,38 @@ def backward(head: HeadShard, saved: LossOutputs, cotangents: LossOutputs, dtype
     return gradients._replace(x=jnp.where(is_silent, head.x if head.may_be_sharded else 0, gradients.x))
 
 
-def _coefficients(head: HeadShard, saved: LossOutputs, cotangents: LossOutputs) -> _Coefficients:
+def _coefficients(head: HeadShard, saved: LossOutputs, cotangents: LossOutputs, scale: Any) -> _Coefficients:
     def scaled(cotangent: jax.Array | None, counts: jax.Array) -> jax.Array:
         if cotangent is None:
             return jnp.zeros_like(saved.shift)
-        return jnp.where(counts, cotangent * head.spec.logit_scale, 0)
+        return jnp.where(counts, cotangent * scale, 0)
 
     is_kept = ~head.is_skipped
     g, h = scaled(cotangents.losses, head.has_label), scaled(cotangents.lse, is_kept)
     uniform = scaled(cotangents.mean_logit, is_kept) / head.spec.vocabulary
+    k = scaled(cotangents.entropy, is_kept)
     own = jnp.exp(saved.label_logit - saved.shift)
     total = own + saved.others
-    # The other two are stored as multiples of the factor. So where g and h cancel, it keeps a rounding error.
-    negligible = (jnp.abs(g) + jnp.abs(uniform)) * jnp.finfo(g.dtype).epsneg
+    # The others are stored as multiples of the factor. So where g and h cancel, it keeps a rounding error.
+    negligible = (jnp.abs(g) + jnp.abs(uniform) + jnp.abs(k)) * jnp.finfo(g.dtype).epsneg
     numerator = jnp.where(g + h == 0, negligible, g + h)
     is_silent = numerator == 0  # such a token adds to no gradient, even if its logits are NaN
-    return _Coefficients(
+    coefficients = _Coefficients(
         jnp.where(is_silent, 0, numerator / total),
         jnp.where(is_silent, 0, h * (own / total) - g * (saved.others / total)),
         None if cotangents.mean_logit is None else uniform,
     )
+    if cotangents.entropy is None:
+        return coefficients
+    tilt, mean_gap = (jnp.where(is_silent, 0, c) for c in (-k / total, jnp.log(total) - saved.entropy))
+    return coefficients._replace(tilt=tilt, mean_gap=mean_gap)
 
 
 def _after_a_pass(
     head: HeadShard, saved: LossOutputs, coefficients: _Coefficients, dtypes: LossInputs
 ) -> LossInputs:
     """One pass turns the stored matrix into `dz`, and the two GEMMs then need nothing before or after."""
-    factor, at_label, uniform = jax.tree.map(lambda column: column[..., None], coefficients)
+    factor, at_label, uniform, *_ = jax.tree.map(lambda column: column[..., None], coefficients)
     slope = softcap_slope(saved.label_logit, head.spec)[..., None]
     is_label = head.label_columns[..., None] == head.columns
     dz = jnp.where(is_label, at_label * slope, factor * saved.exponentials.astype(factor.dtype))
@@ -87,7 +97,7 @@ def _from_stored(
     head: HeadShard, saved: LossOutputs, coefficients: _Coefficients, dtypes: LossInputs
 ) -> LossInputs:
     """Two plain GEMMs on the stored matrix. Each row lacks its factor, which commutes with both."""
-    matrix, (factor, at_label, uniform) = saved.exponentials, coefficients
+    matrix, (factor, at_label, uniform, *_) = saved.exponentials, coefficients
     if head.backend == "reference" and jax.default_backend() == "cpu":
         matrix = matrix.astype(factor.dtype)  # XLA would widen it there anyway, once for every step
     if saved.slopes is not None and uniform is not None:  # the slopes vary, so this term takes a pass
@@ -124,7 +134,7 @@ def _from_stored(
 
 def _plus_uniform(gradients: LossInputs, head: HeadShard, x: jax.Array, uniform: jax.Array) -> LossInputs:
     """A term of `dz` that is the same in every column has rank one, and needs no GEMM."""
-    dx, dweight, dbias, _ = gradients
+    dx, dweight, dbias, *_ = gradients
     if dx is not None:
         dx += uniform * jnp.expand_dims(head.weight.sum(head.vocabulary_axis, dx.dtype), head.token_axes)
     if dweight is not None:
@@ -138,34 +148,46 @@ def _plus_uniform(gradients: LossInputs, head: HeadShard, x: jax.Array, uniform:
 def _recomputed(
     head: HeadShard, shift: jax.Array, coefficients: _Coefficients, dtypes: LossInputs
 ) -> LossInputs:
-    """Three GEMMs for each chunk of columns. Only dx is a sum over the chunks."""
-    factor, at_label, uniform = jax.tree.map(lambda column: column[..., None], coefficients)
+    """Three GEMMs for each chunk of columns. The gradients of x and of the scale are sums over the chunks."""
+    factor, at_label, uniform, tilt, mean_gap = jax.tree.map(lambda column: column[..., None], coefficients)
     shift = jnp.where(factor == 0, jnp.inf, shift[..., None])
 
-    def epilogue(chunk: HeadShard, z: jax.Array) -> jax.Array:
-        dz = jnp.where(chunk.is_label(), at_label, factor * jnp.exp(z - shift))
+    def epilogue(chunk: HeadShard, products: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        z, dscale = chunk.logits(products), None
+        is_label, gaps = chunk.is_label(), z - shift
+        dz = jnp.where(is_label, at_label, factor * (exponentials := jnp.exp(gaps)))
         if uniform is not None:
             dz += uniform
+        if tilt is not None:
+            dz += tilt * weighted(exponentials, gaps - mean_gap)
         if head.spec.softcap is not None:
             dz *= softcap_slope(z, head.spec)
-        return dz.astype(head.stored_dtype)
+        if head.end is not None:
+            dz = chunk.without_padding(dz)
+        if dtypes.scale is not None and chunk.scale is not None:
+            dscale = chunk.without_padding(jnp.where(products == -jnp.inf, 0, dz * products)).sum(-1)
+            dz *= chunk.scale[..., None]
+        return dz.astype(head.stored_dtype), dscale
+
+    def gradients_of(chunk: HeadShard) -> LossInputs:
+        dz, dscale = chunk.map_products(epilogue)
+        return _gradients(chunk, dz, dtypes)._replace(scale=dscale)
 
     def first(chunk: HeadShard) -> LossInputs:
-        dx, dweight, dbias, _ = _gradients(chunk, chunk.map_logits(epilogue), dtypes)
-        rest = head.width - chunk.width
-        return LossInputs(
-            dx,
-            None if dweight is None else extended(dweight, rest, head.vocabulary_axis),
-            None if dbias is None else extended(dbias, rest, 0),
+        own, rest = gradients_of(chunk), head.width - chunk.width
+        return own._replace(
+            weight=None if own.weight is None else extended(own.weight, rest, head.vocabulary_axis),
+            bias=None if own.bias is None else extended(own.bias, rest, 0),
         )
 
     def step(earlier: LossInputs, chunk: HeadShard, start: jax.Array) -> LossInputs:
-        dx, dweight, dbias, _ = _gradients(chunk, chunk.map_logits(epilogue), dtypes)
+        dx, dweight, dbias, _, dscale = gradients_of(chunk)
         update = lax.dynamic_update_slice_in_dim
         return LossInputs(
             None if dx is None else earlier.x + dx,
             None if dweight is None else update(earlier.weight, dweight, start, head.vocabulary_axis),
             None if dbias is None else update(earlier.bias, dbias, start, 0),
+            scale=None if dscale is None else earlier.scale + dscale,
         )
 
     return head.fold_chunks(first, step)

@@ -18,7 +18,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxnorm.backends.reference.loss import softcap_slope
-from jaxnorm.ops.loss.head import HeadShard
+from jaxnorm.ops.loss import argmax
+from jaxnorm.ops.loss.head import GROUP, HeadShard, weighted
 from jaxnorm.spec.loss import LossOutputs
 
 # The backward pass multiplies x by a cotangent over the row's total. Up to this total, which is a loss of
@@ -26,17 +27,18 @@ from jaxnorm.spec.loss import LossOutputs
 _LARGEST_TOTAL = 2.0**64
 # A borrowed label's logit is only ever too low: by up to 35 nats in GPT-2.
 _HEADROOM = 32.0
-_GROUP = 128  # the columns that share a shift in a small head's kernel
 
 
 class _Pass(NamedTuple):
     """What one run of the GEMM gives. The sums are over the whole vocabulary."""
 
-    shift: Any
-    others: Any
-    logit_sum: Any
-    exponentials: Any
-    slopes: Any
+    shift: Any = None
+    others: Any = None
+    logit_sum: Any = None
+    moment: Any = None  # the sum of exp(z - shift) * (z - shift), over the same columns as `others`
+    exponentials: Any = None
+    slopes: Any = None
+    top: Any = None
 
     def total(self, label_logit: jax.Array) -> jax.Array:
         return self.others + jnp.exp(label_logit - self.shift)
@@ -47,13 +49,21 @@ def forward(head: HeadShard, wanted: Collection[str], axes: tuple[Hashable, ...]
     has_label, is_skipped = head.has_label, head.is_skipped
     label_logit, found = (_shifted_by_maxima if head.is_small else _shifted_by_label)(head, wanted, axes)
     shift = found.shift
-    log_total = jnp.where(shift == label_logit, jnp.log1p(found.others), jnp.log(found.total(label_logit)))
+    total = found.total(label_logit)
+    log_total = jnp.where(shift == label_logit, jnp.log1p(found.others), jnp.log(total))
+    mean_logit = entropy = None
+    if "mean_logit" in wanted:
+        mean_logit = jnp.where(is_skipped, 0, found.logit_sum / head.spec.vocabulary)
+    if "entropy" in wanted:
+        moment = found.moment + weighted(jnp.exp(label_logit - shift), label_logit - shift)
+        entropy = jnp.where(is_skipped | (total == 0), 0, jnp.maximum(log_total - moment / total, 0))
     return LossOutputs(
         losses=jnp.where(has_label, shift - label_logit + log_total, 0),
         lse=jnp.where(is_skipped, 0, shift + log_total),
-        mean_logit=jnp.where(is_skipped, 0, found.logit_sum / head.spec.vocabulary)
-        if "mean_logit" in wanted
-        else None,
+        mean_logit=mean_logit,
+        entropy=entropy,
+        predicted=found.top and found.top.column,
+        top_logit=found.top and found.top.logit,
         shift=shift,
         label_logit=label_logit,
         others=found.others,
@@ -70,17 +80,30 @@ def _shifted_by_label(
     is_blank = _is_blank(head, guess)
 
     def exponentiate(shift: jax.Array) -> _Pass:
-        found = _over_columns(head, lambda part, z: _epilogue(part, z, shift, is_blank, wanted), jnp.add)
-        others, logit_sum = lax.psum((found.others, found.logit_sum), axes)
-        return found._replace(shift=shift, others=others, logit_sum=logit_sum)
+        def epilogue(part: HeadShard, z: jax.Array) -> _Pass:
+            blank = is_blank[..., None]
+            is_left_out, gaps = part.is_label() | blank, z - shift[..., None]
+            exponentials = part.without_padding(jnp.where(is_left_out, 0, jnp.exp(gaps)))
+            return _reduced(part, z, gaps, exponentials, part.row_sums, wanted, blank)
+
+        def of_columns(part: HeadShard) -> _Pass:
+            found = part.map_logits(epilogue)
+            return found._replace(top=found.top and argmax.of_row(part, found.top))
+
+        found = _over_columns(head, of_columns, _merged)
+        others, logit_sum, moment = lax.psum((found.others, found.logit_sum, found.moment), axes)
+        top = found.top and argmax.across(found.top, axes, head.spec.vocabulary)
+        return _Pass(shift, others, logit_sum, moment, found.exponentials, found.slopes, top)
+
+    def row_maxima(columns: HeadShard) -> jax.Array:
+        return columns.map_logits(lambda part, z: part.without_padding(z, -jnp.inf).max(-1))
 
     def is_out_of_range(found: _Pass) -> jax.Array:
         total = found.total(label_logit)
         return ~is_blank & ~((total > 1 / _LARGEST_TOTAL) & (total < _LARGEST_TOTAL))
 
     def redo(state: tuple[Any, _Pass]) -> tuple[Any, _Pass]:
-        maximum = _over_columns(head, lambda part, z: part.without_padding(z, -jnp.inf).max(-1), jnp.maximum)
-        maximum = _largest(maximum, axes)
+        maximum = _largest(_over_columns(head, row_maxima, jnp.maximum), axes)
         maximum = jnp.where(maximum == -jnp.inf, 0, maximum)  # a bias may mask all of one device's columns
         return False, exponentiate(jnp.where(is_out_of_range(state[1]), maximum, guess))
 
@@ -94,27 +117,31 @@ def _shifted_by_maxima(
     head: HeadShard, wanted: Collection[str], axes: tuple[Hashable, ...]
 ) -> tuple[jax.Array, _Pass]:
     width, tokens = head.width, head.labels.shape
-    if head.backend != "reference" and width % _GROUP:
+    if head.backend != "reference" and width % GROUP:
         head = head.padded()
-    group = width if head.backend == "reference" else _GROUP
+    group = width if head.backend == "reference" else GROUP
 
-    def grouped(matrix: jax.Array) -> jax.Array:
-        return matrix.reshape(*tokens, head.width // group, group)
+    def group_sums(matrix: jax.Array) -> jax.Array:
+        return head.grouped(matrix, group).sum(-1)
 
     def epilogue(part: HeadShard, z: jax.Array) -> tuple[jax.Array, _Pass]:
-        groups, is_label = grouped(part.without_padding(z, -jnp.inf)), part.is_label()
+        groups, is_label = part.grouped(part.without_padding(z, -jnp.inf), group), part.is_label()
         maxima = jnp.maximum(groups.max(-1), jnp.finfo(z.dtype).min)  # a bias may mask a whole group
-        exponentials = jnp.where(is_label, 0, jnp.exp(groups - maxima[..., None]).reshape(z.shape))
-        found = _Pass(maxima, grouped(exponentials).sum(-1), *_extras(part, z, exponentials, wanted))
-        return grouped(part.without_padding(jnp.where(is_label, z, 0))).sum(-1), found
+        gaps = (groups - maxima[..., None]).reshape(z.shape)
+        found = _reduced(part, z, gaps, jnp.where(is_label, 0, jnp.exp(gaps)), group_sums, wanted)
+        return group_sums(part.without_padding(jnp.where(is_label, z, 0))), found._replace(shift=maxima)
 
     label_logits, found = head.map_logits(epilogue)
     shift = _largest(found.shift.max(-1), axes)
-    scales = jnp.exp(found.shift - shift[..., None])
+    scales = jnp.exp(gaps := found.shift - shift[..., None])
+    moment = None
+    if found.moment is not None:
+        moment = (scales * found.moment + weighted(scales * found.others, gaps)).sum(-1)
     # As one reduction these are one kernel.
     parts, zero = [label_logits, scales * found.others], scales.dtype.type(0)
     sums = lax.reduce(parts, [zero, zero], lambda a, b: list(map(lax.add, a, b)), [len(tokens)])
-    label_logit, others, logit_sum = lax.psum((*sums, found.logit_sum), axes)
+    label_logit, others, logit_sum, moment = lax.psum((*sums, found.logit_sum, moment), axes)
+    top = found.top and argmax.across(argmax.of_row(head, found.top), axes, head.spec.vocabulary)
     is_blank = _is_blank(head, shift + others)[..., None]
 
     def finished(matrix: jax.Array) -> jax.Array:
@@ -123,8 +150,9 @@ def _shifted_by_maxima(
     exponentials = found.exponentials
     if exponentials is not None:  # XLA merges this pass into the one that the backward pass makes
         exponentials = exponentials.astype(scales.dtype) * jnp.repeat(scales, group, -1)
-    matrices = jax.tree.map(finished, (exponentials, found.slopes))
-    return jnp.where(head.has_label, label_logit, -jnp.inf), _Pass(shift, others, logit_sum, *matrices)
+    exponentials, slopes = jax.tree.map(finished, (exponentials, found.slopes))
+    found = _Pass(shift, others, logit_sum, moment, exponentials, slopes, top)
+    return jnp.where(head.has_label, label_logit, -jnp.inf), found
 
 
 def _is_blank(head: HeadShard, probe: jax.Array) -> jax.Array:
@@ -144,38 +172,39 @@ def _guess_shift(head: HeadShard, axes: tuple[Hashable, ...]) -> jax.Array:
     return jnp.where(has_label, logit, logit + _HEADROOM)
 
 
-def _epilogue(
-    head: HeadShard, z: jax.Array, shift: jax.Array, is_blank: jax.Array, wanted: Collection[str]
+def _reduced(
+    head: HeadShard,
+    z: jax.Array,
+    gaps: jax.Array,
+    exponentials: jax.Array,
+    sums: Callable[[jax.Array], jax.Array],
+    wanted: Collection[str],
+    is_blank: Any = False,
 ) -> _Pass:
-    is_blank = is_blank[..., None]
-    exponentials = head.without_padding(
-        jnp.where(head.is_label() | is_blank, 0, jnp.exp(z - shift[..., None]))
-    )
-    return _Pass(None, head.row_sums(exponentials), *_extras(head, z, exponentials, wanted, is_blank))
-
-
-def _extras(
-    head: HeadShard, z: jax.Array, exponentials: jax.Array, wanted: Collection[str], is_blank: Any = False
-) -> tuple[Any, Any, Any]:
-    """The last three fields of `_Pass`, where they are wanted."""
+    """The rest of either epilogue, once it has exponentiated the `gaps` between the logits and the shift."""
+    others = sums(exponentials)
+    moment = sums(weighted(exponentials, gaps)) if "entropy" in wanted else None
     slopes = None
     if head.spec.softcap is not None:
         slopes = head.without_padding(jnp.where(is_blank, 0, softcap_slope(z, head.spec)))
         exponentials *= slopes
-    return (
-        head.without_padding(z).sum(-1) if "mean_logit" in wanted else None,
-        exponentials.astype(head.stored_dtype) if "exponentials" in wanted else None,
-        slopes.astype(head.stored_dtype) if slopes is not None and "slopes" in wanted else None,
+    return _Pass(
+        others=others,
+        logit_sum=head.without_padding(z).sum(-1) if "mean_logit" in wanted else None,
+        moment=moment,
+        exponentials=exponentials.astype(head.stored_dtype) if "exponentials" in wanted else None,
+        slopes=slopes.astype(head.stored_dtype) if slopes is not None and "slopes" in wanted else None,
+        top=argmax.of_groups(head, z) if "predicted" in wanted or "top_logit" in wanted else None,
     )
 
 
-def _over_columns(
-    head: HeadShard, epilogue: Callable[[HeadShard, jax.Array], Any], combine: Callable[..., Any]
-) -> Any:
+def _over_columns(head: HeadShard, function: Callable[[HeadShard], Any], merge: Callable[..., Any]) -> Any:
     """XLA's GEMM writes out the logits, so to save that memory it takes a chunk of columns at a time."""
     if head.backend != "reference" or not head.spec.recompute:
-        return head.map_logits(epilogue)
-    return head.fold_chunks(
-        lambda chunk: chunk.map_logits(epilogue),
-        lambda earlier, chunk, _: jax.tree.map(combine, earlier, chunk.map_logits(epilogue)),
-    )
+        return function(head)
+    return head.fold_chunks(function, lambda earlier, chunk, _: merge(earlier, function(chunk)))
+
+
+def _merged(earlier: _Pass, later: _Pass) -> _Pass:
+    sums = jax.tree.map(jnp.add, earlier._replace(top=None), later._replace(top=None))
+    return sums._replace(top=earlier.top and argmax.first_of(earlier.top, later.top))

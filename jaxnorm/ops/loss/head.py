@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorm.backends.reference.loss import logits
+from jaxnorm.backends.reference.loss import biased, logits
 from jaxnorm.ops.gemm.api import flex_gemm
 from jaxnorm.spec.loss import NO_LABEL, LossSpec, accumulator_dtype, stored_dtype
 
@@ -19,6 +19,7 @@ Carry = TypeVar("Carry")
 
 KERNEL_COLUMNS = 8  # the kernel takes a multiple of this many
 _ALIGNED_COLUMNS = 128  # a padded vocabulary, or a chunk, has a multiple of this many
+GROUP = 128  # the most columns over which the kernel takes a maximum
 _CHUNKS = 8
 _WIDEST_CHUNK = 16384  # enough columns to keep all three GEMMs at full speed
 
@@ -38,6 +39,7 @@ class HeadShard:
     weight: jax.Array
     bias: jax.Array | None
     labels: jax.Array
+    scale: jax.Array | None
     first_column: Any
     end: Any
     spec: LossSpec
@@ -83,20 +85,30 @@ class HeadShard:
 
     def map_logits(self, function: Callable[["HeadShard", jax.Array], Any]) -> Any:
         """`function(head, logits)`, as the epilogue of their GEMM. It returns matrices and row statistics."""
+        return self.map_products(lambda head, products: function(head, head.logits(products)))
+
+    def map_products(self, function: Callable[["HeadShard", jax.Array], Any]) -> Any:
+        """As `map_logits`, on the products with their bias but no scale and no softcap."""
         if self.backend != "reference" and self.width % KERNEL_COLUMNS:
-            results = self.padded().map_logits(function)
+            results = self.padded().map_products(function)
             return jax.tree.map(lambda r: r[..., : self.width] if r.ndim == self.x.ndim else r, results)
         bias = None if self.bias is None else self._as_row(self.bias)
         if self.x.dtype == jnp.float64:  # flex_gemm's product is float32
             z = _contract(self.x, [self.x.ndim - 1], self.weight, [1 - self.vocabulary_axis], self.x.dtype)
-            return function(self, logits(z, bias, self.spec))
+            return function(self, biased(z, bias))
         return flex_gemm(
             self.x,
             self.weight,
-            lambda products: function(self, logits(products, bias, self.spec)),
+            lambda products: function(self, biased(products, bias)),
             transpose_b=self.spec.transpose_weight,
             backend=self.backend,
         )
+
+    def logits(self, products: jax.Array) -> jax.Array:
+        return logits(products if self.scale is None else products * self.scale[..., None], self.spec)
+
+    def grouped(self, matrix: jax.Array, group: int) -> jax.Array:
+        return matrix.reshape(*self.labels.shape, self.width // group, group)
 
     def is_label(self) -> jax.Array:
         if self.backend == "reference":
@@ -117,15 +129,14 @@ class HeadShard:
         """By itself XLA cuts a long row into padded parts, and then sums it in a pass of its own."""
         if self.backend != "reference" or self.may_be_sharded or self.width % _ALIGNED_COLUMNS:
             return matrix.sum(-1)
-        groups = matrix.reshape(*self.labels.shape, self.width // _ALIGNED_COLUMNS, _ALIGNED_COLUMNS)
-        return lax.optimization_barrier(groups.sum(-1)).sum(-1)
+        return lax.optimization_barrier(self.grouped(matrix, _ALIGNED_COLUMNS).sum(-1)).sum(-1)
 
     def logits_at(self, labels: jax.Array) -> jax.Array:
         """One logit for each token, with no GEMM. It is 0 where another head holds the label's column."""
         columns = labels - self.first_column
         own = self._weights_of(columns).astype(accumulator_dtype(self.x.dtype))
         bias = None if self.bias is None else jnp.take(self.bias, columns, mode="clip")
-        z = logits((self.x.astype(own.dtype) * own).sum(-1), bias, self.spec)
+        z = self.logits(biased((self.x.astype(own.dtype) * own).sum(-1), bias)[..., None])[..., 0]
         return jnp.where((columns >= 0) & (columns < self.width), z, 0)
 
     def x_gradient(self, dz: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
@@ -190,9 +201,16 @@ def padded(weight: jax.Array, bias: jax.Array | None, spec: LossSpec) -> tuple[j
     return extended(weight, extra, spec.vocabulary_axis), None if bias is None else extended(bias, extra, -1)
 
 
-def extended(array: jax.Array, extra: int, axis: int) -> jax.Array:
-    """With `extra` zeros at the end of an axis."""
-    return jnp.pad(array, [(0, extra * (i == axis % array.ndim)) for i in range(array.ndim)])
+def extended(array: jax.Array, extra: int, axis: int, fill: int = 0) -> jax.Array:
+    """With `extra` more elements at the end of an axis."""
+    return jnp.pad(
+        array, [(0, extra * (i == axis % array.ndim)) for i in range(array.ndim)], constant_values=fill
+    )
+
+
+def weighted(weights: jax.Array, values: jax.Array) -> jax.Array:
+    """Their product, in which a masked entry's weight of 0 times its infinity is 0."""
+    return weights * jnp.maximum(values, jnp.finfo(values.dtype).min)
 
 
 def _result_dtype(dz: jax.Array, wanted: DTypeLike | None) -> Any:

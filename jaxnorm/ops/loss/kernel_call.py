@@ -34,7 +34,7 @@ class _LossCall(KernelCall):
     _result_tree: Any
 
     def __init__(self, types: LossInputs, spec: LossSpec) -> None:
-        x, weight, bias, labels = types
+        x, weight, bias, labels, scale = types
         if not all(isinstance(extent, int) for extent in weight.shape):
             raise Unsupported("the weight's shape is symbolic")
         self._spec, self._examples = spec, weight.ndim - 2
@@ -46,11 +46,14 @@ class _LossCall(KernelCall):
             Buffer(weight.shape, x.dtype, (*examples, *matrix)),
             bias and Buffer(bias.shape, bias.dtype, (*examples, _VOCABULARY)),
             Buffer(labels.shape, labels.dtype, tokens),
+            scale and Buffer(scale.shape, scale.dtype, tokens),
         )
         logits = product_type(x, weight.update(dtype=x.dtype), spec.transpose_weight)
         row = Buffer(labels.shape, accumulator_dtype(x.dtype), tokens, complete=True)
         stored = Buffer(logits.shape, stored_dtype(x.dtype), (*tokens, _VOCABULARY))
-        self._outputs = LossOutputs._make([row] * 6 + [stored] * 2)
+        self._outputs = LossOutputs._make(row for _ in LossOutputs._fields)._replace(
+            predicted=row._replace(dtype=labels.dtype), exponentials=stored, slopes=stored
+        )
         self.whole = {_HIDDEN: "D is sharded, so XLA sums the partial logits"}
         self.explicit = dict(zip((*tokens, _VOCABULARY), mesh_axes(logits), strict=True))
 
@@ -160,10 +163,11 @@ class LossBackwardCall(_LossCall):
         dtypes = self._dtypes
         if dtypes.x is not None and (split.get(_VOCABULARY) or head.may_be_sharded):
             dtypes = dtypes._replace(x=accumulator_dtype(dtypes.x))
-        dx, dweight, dbias, _ = backward(head, saved, cotangents, dtypes)
+        dx, dweight, dbias, _, dscale = backward(head, saved, cotangents, dtypes)
         token_axes = sum((split.get(factor, ()) for factor in self._tokens[self._examples :]), ())
         if head.may_be_sharded and token_axes and dweight is not None:
             # Under a partial shard_map, XLA's CPU compiler aborts on a sum in bfloat16.
             dweight = dweight.astype(accumulator_dtype(dweight.dtype))
-        sums = LossInputs(lax.psum(dx, split.get(_VOCABULARY, ())), *lax.psum((dweight, dbias), token_axes))
+        dx, dscale = lax.psum((dx, dscale), split.get(_VOCABULARY, ()))
+        sums = LossInputs(dx, *lax.psum((dweight, dbias), token_axes), scale=dscale)
         return jax.tree.map(lambda gradient, dtype: gradient.astype(dtype), sums, self._dtypes)

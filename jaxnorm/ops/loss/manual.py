@@ -6,10 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxnorm.ops.loss import argmax
 from jaxnorm.spec.loss import LossOutputs
 
 
-def combined(part: LossOutputs, holds_label: jax.Array, axis_name: tuple[Hashable, ...]) -> LossOutputs:
+def combined(
+    part: LossOutputs, holds_label: jax.Array, width: int, axis_name: tuple[Hashable, ...]
+) -> LossOutputs:
     """The results over the whole vocabulary. Only the device that holds a token's label has a loss for it."""
     top = lax.pmax(lax.stop_gradient(part.lse), axis_name)
     # The label's device is summed apart from the others, so that a tiny loss keeps its digits.
@@ -27,4 +30,15 @@ def combined(part: LossOutputs, holds_label: jax.Array, axis_name: tuple[Hashabl
     ratio = others * jnp.exp(-jnp.where(gap == 0, gap, 0))
     losses = own_loss + jnp.where(gap == 0, jnp.log1p(ratio), log_total - gap)
     mean_logit = None if part.mean_logit is None else lax.pmean(part.mean_logit, axis_name)
-    return LossOutputs(losses, top + log_total, mean_logit)
+    entropy = predicted = None
+    if part.entropy is not None:  # that of the choice of a device, plus the mean of the devices' own
+        is_masked = part.lse == -jnp.inf
+        log_share = jnp.where(is_masked, 0, part.lse - top - log_total)
+        own = jnp.where(is_masked, 0, jnp.exp(log_share) * (part.entropy - log_share))
+        entropy = lax.psum(own, axis_name)
+    if part.predicted is not None:
+        own_top = argmax.Top(
+            lax.stop_gradient(part.top_logit), part.predicted + lax.axis_index(axis_name) * width
+        )
+        predicted = argmax.across(own_top, axis_name, width * lax.axis_size(axis_name)).column
+    return LossOutputs(losses, top + log_total, mean_logit, entropy, predicted)

@@ -10,6 +10,7 @@ import jax
 
 from jaxnorm.backends.reference import loss as reference
 from jaxnorm.core.op import Broadcast, Op
+from jaxnorm.ops.loss.alignment import TokenPadding
 from jaxnorm.ops.loss.kernel_call import LossBackwardCall, LossForwardCall
 from jaxnorm.sharding import varying_alike
 from jaxnorm.spec.loss import LossInputs, LossOutputs, LossSpec, only
@@ -39,21 +40,33 @@ class Loss(Op):
         return self, varying_alike(_batched(inputs, mapped, broadcast, shares_weight=True))
 
     def forward(self, inputs: LossInputs, wanted: LossInputs) -> tuple[LossOutputs, Any]:
-        names = {*self.outputs, "shift", "label_logit", "others"}
-        if not self.spec.recompute:
+        names, padding = {*self.outputs, "shift", "label_logit", "others"}, TokenPadding()
+        # The gradient of a scale needs the logits themselves, so they are computed again.
+        if not self.spec.recompute and wanted.scale is None:
             names.add("exponentials")
             if "mean_logit" in names and self.spec.softcap is not None:
                 names.add("slopes")
+            padding = TokenPadding.of(inputs, self.spec)
         inputs = inputs._replace(weight=inputs.weight.astype(inputs.x.dtype))  # both passes read this copy
+        inputs = padding.pad_inputs(inputs)
         saving = dataclasses.replace(
             self, outputs=tuple(name for name in LossOutputs._fields if name in names)
         )
         outputs = saving(inputs)
-        return only(outputs, self.outputs), (inputs, only(outputs, names - set(self.outputs)))
+        saved = only(outputs, names - set(self.outputs))._replace(entropy=outputs.entropy)
+        return padding.unpad(only(outputs, self.outputs)), (inputs, saved, padding)
 
     def backward(self, saved: Any, cotangents: LossOutputs, wanted: LossInputs) -> LossInputs:
-        dtypes = LossInputs(*(aval and aval.dtype for aval in wanted[:3]))
-        return LossBackward(self.spec, dtypes, self.backend)(LossBackwardInputs._make((*saved, cotangents)))
+        inputs, outputs, padding = saved
+        # The entropy's gradient needs the logits too. What is dropped here, `jit` does not compute.
+        unread = ("entropy",) if cotangents.entropy is None else ("exponentials", "slopes")
+        outputs = outputs._replace(**dict.fromkeys(unread))
+        cotangents = padding.pad(cotangents._replace(predicted=None, top_logit=None))
+        dtypes = LossInputs._make(aval and aval.dtype for aval in wanted._replace(labels=None))
+        gradients = LossBackward(self.spec, dtypes, self.backend)(
+            LossBackwardInputs(inputs, outputs, cotangents)
+        )
+        return gradients._replace(x=padding.unpad(gradients.x), scale=padding.unpad(gradients.scale))
 
     def pruned(self, used: Sequence[bool], types: LossInputs) -> Op:
         return dataclasses.replace(self, outputs=tuple(compress(self.outputs, used)))
