@@ -11,7 +11,7 @@ from benchmarks.case import Case, Contender, Integers, Random
 # (tokens, D, V) of Qwen3-0.6B, Gemma3-1B, Llama-1B and Llama-8B. The weight is a (V, D) table.
 SHAPES = [(16384, 1024, 151936), (16384, 1152, 262144), (8192, 2048, 128256), (8192, 4096, 128256)]
 GPT2 = (16384, 768, 50257)
-# On either side of the sizes from which `fuse` takes the loss. The weight is (D, V), the slower layout.
+# All but the third take a small head's steps. The weight is (D, V), the slower layout.
 SMALL_SHAPES = [(16384, 1024, 256), (8192, 1024, 8192), (8192, 768, 32000), (32768, 4096, 32000)]
 CHUNKS = 8
 
@@ -20,6 +20,21 @@ def ours(x, weight, labels, transpose_weight=True, **options):
     return jaxnorm.linear_cross_entropy(
         x, weight, labels, transpose_weight=transpose_weight, **options
     ).mean()
+
+
+def with_metrics(x, weight, labels):
+    """The loss, and beside it the mean entropy and the accuracy."""
+    losses, entropy, predicted = jaxnorm.linear_cross_entropy(
+        x, weight, labels, transpose_weight=True, return_entropy=True, return_argmax=True
+    )
+    return losses.mean(), (entropy.mean(), (predicted == labels).mean())
+
+
+def plain_with_metrics(x, weight, labels):
+    z = _logits(x, weight).astype(jnp.float32)
+    log_p = jax.nn.log_softmax(z)
+    loss = -(log_p * jax.nn.one_hot(labels, z.shape[-1])).sum(-1).mean()
+    return loss, (-(jnp.exp(log_p) * log_p).sum(-1).mean(), (z.argmax(-1) == labels).mean())
 
 
 def _logits(x, weight, transpose_weight=True):
@@ -96,7 +111,7 @@ def _untied(shape):
 
 
 def _small(shape):
-    """By the wall clock, since the host waits for the forward GEMM."""
+    """By the wall clock, since launches and any wait by the host count at these sizes."""
     losses = [("jaxnorm", ours), ("xla", one_hot), ("xla", indexed)]
     contenders = [_step(name, loss, transpose_weight=False) for name, loss in losses]
     return Case(_named("small head, wall", shape), _inputs(*shape, False), contenders, clock="wall")
@@ -107,10 +122,27 @@ def _alone(shape):
     return Case(_named("loss alone", shape), _inputs(*shape), contenders, scratch=True)
 
 
+def _small_alone(shape):
+    losses = [("jaxnorm", ours), ("xla", one_hot), ("xla", indexed)]
+    contenders = [Contender(name, functools.partial(loss, transpose_weight=False)) for name, loss in losses]
+    return Case(_named("small head alone, wall", shape), _inputs(*shape, False), contenders, clock="wall")
+
+
+def _with_metrics(shape):
+    contenders = [
+        Contender("jaxnorm", jax.value_and_grad(with_metrics, (0, 1), has_aux=True)),
+        _step("jaxnorm, no metrics", ours),
+        Contender("xla", jax.value_and_grad(plain_with_metrics, (0, 1), has_aux=True)),
+    ]
+    return Case(_named("gradients, entropy and argmax", shape), _inputs(*shape), contenders, scratch=True)
+
+
 def suite():
     return [
         *map(_with_gradients, (*SHAPES, GPT2)),
         *map(_untied, (SHAPES[0], SHAPES[-1])),
         *map(_alone, SHAPES),
         *map(_small, SMALL_SHAPES),
+        *map(_small_alone, SMALL_SHAPES),
+        *map(_with_metrics, (SHAPES[0], SHAPES[-1])),
     ]

@@ -120,4 +120,9 @@ def test_the_benchmark_spellings_agree():
     spellings = (benchmark.ours, benchmark.indexed, benchmark.one_hot, benchmark.chunked)
     with jax.default_matmul_precision("highest"):
         ours, *others = jax.jit(lambda: [loss(x, weight.T, np.abs(labels) % 12) for loss in spellings])()
+        with_metrics = (benchmark.with_metrics, benchmark.plain_with_metrics)
+        metrics = jax.jit(
+            lambda: [jax.tree.leaves(f(x, weight.T, np.abs(labels) % 12)) for f in with_metrics]
+        )()
     np.testing.assert_allclose(others, ours, rtol=1e-6)
+    np.testing.assert_allclose(*metrics, rtol=1e-5)
