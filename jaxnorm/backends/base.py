@@ -12,7 +12,7 @@ from jaxnorm.errors import Unsupported
 
 if TYPE_CHECKING:  # Loading these would double the time of `import jaxnorm`.
     from jaxnorm.spec.fp8 import Fp8
-    from jaxnorm.spec.gemm import GemmCall
+    from jaxnorm.spec.gemm import GemmCall, GemmInputs
     from jaxnorm.spec.norm import (
         BackwardInputs,
         BackwardOutputs,
@@ -76,8 +76,8 @@ class Backend(ABC):
         """
         raise Unsupported("this back end has plain norms and fused adds, and runs no other program on a row")
 
-    def gemm(self, call: GemmCall) -> Callable[[Sequence[jax.Array]], Sequence[jax.Array]]:
-        """The launch of a GEMM, from `a`, `b`, any scales and the program's operands to its results."""
+    def gemm(self, call: GemmCall) -> Callable[[GemmInputs], Sequence[jax.Array]]:
+        """The launch of a GEMM, from its terms and the program's operands to its results."""
         raise Unsupported("this back end has no GEMM")
 
     def quantize(self, x: Type, spec: Fp8) -> Callable[[jax.Array], Sequence[jax.Array]]:

@@ -16,8 +16,8 @@ from jaxnorm.fusion.factors import Factors, fits_kernel, is_gemm, why_not_kernel
 from jaxnorm.fusion.groups import Grouping, Reach, is_long_reduction
 from jaxnorm.fusion.pins import evaluate
 from jaxnorm.fusion.planner import GroupPlanner, Remark
-from jaxnorm.ops.gemm.api import flex_gemm
-from jaxnorm.ops.gemm.paired import paired_gemm
+from jaxnorm.ops.gemm.op import fused_gemm
+from jaxnorm.spec.gemm import Factor, Term
 
 # A head of 256 needs a tile whose epilogue cannot hide behind the main loop. In Gemma's layers that doubled
 # the GEMM's time, which is more than the norm and RoPE take as a kernel of their own.
@@ -125,7 +125,4 @@ def _fused(group: Body, factors: Factors, backend: str, *arrays: jax.Array) -> l
     (a, *_), weights = zip(
         *(factors.matrices([values[var] for var in dot.invars]) for dot in dots), strict=True
     )
-    if len(weights) == 2:
-        return paired_gemm(a, weights, epilogue, factors.transpose_b, backend)
-    options: dict[str, Any] = {"transpose_b": factors.transpose_b, "batch_dims": len(factors.b_batch)}
-    return flex_gemm(a, weights[0], epilogue, **options, fast_math=True, backend=backend)
+    return fused_gemm([Term(Factor((a,)), Factor(weights, factors.transpose_b))], epilogue, backend)

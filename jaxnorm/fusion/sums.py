@@ -15,8 +15,9 @@ from jaxnorm.fusion import storage
 from jaxnorm.fusion.body import Body, is_sum, type_of, variables
 from jaxnorm.fusion.factors import Factors, fits_kernel
 from jaxnorm.fusion.planner import GroupPlanner
-from jaxnorm.ops.gemm.summed import SummedGemm, Term
+from jaxnorm.ops.gemm.op import fused_gemm
 from jaxnorm.sharding import partitions
+from jaxnorm.spec.gemm import Factor, Term
 
 # All the terms must be in memory at once. A sum over the layers of a model would hold each one's too long.
 _MOST_TERMS = 4
@@ -77,9 +78,10 @@ def _summed(group: Body, planner: GroupPlanner, *arrays: jax.Array) -> list[jax.
     for dot in dots:
         if reason := _factors(dot).why_not(dot, planner.target.devices):
             raise Unsupported(reason)
-    terms = [Term(*_factors(dot).matrices([values[var] for var in dot.invars])) for dot in dots]
-    transpose_b = _factors(dots[0]).transpose_b
-    if len({(partitions(a), partitions(b)) for a, b in terms}) > 1:
+    pairs = [_factors(dot).matrices([values[var] for var in dot.invars]) for dot in dots]
+    if len({(partitions(a), partitions(b)) for a, b in pairs}) > 1:
         raise Unsupported("its terms are sharded differently")
-    op = SummedGemm(transpose_b, type_of(dots[0].outvars[0]).dtype.name, result.dtype.name, planner.backend)
-    return [op.bare(terms)[0].reshape(result.shape)]
+    terms = [Term(Factor((a,)), Factor((b,), _factors(dots[0]).transpose_b)) for a, b in pairs]
+    term_dtype = type_of(dots[0].outvars[0]).dtype.name
+    (total,) = fused_gemm(terms, lambda acc: [acc.astype(result.dtype)], planner.backend, term_dtype)
+    return [total.reshape(result.shape)]

@@ -1,6 +1,14 @@
-"""A GEMM with an epilogue, as a kernel sees it."""
+"""The one description of a GEMM: `epilogue(sum(term.a @ term.b for term in terms), *captured)`.
 
-from dataclasses import dataclass
+`GemmInputs` is a pytree, so every layer reads the same named parts. Its leaves are arrays or their types in
+the op, buffers in the kernel call, and tensors in the kernel.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
 
 from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.program import Program
@@ -8,24 +16,79 @@ from jaxnorm.spec.program import Program
 SCALE_BLOCK = 128  # FP8 factors have a scale for this much of K, and `b` for this much of N
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Factor:
+    """One side of a product.
+
+    Attributes:
+        values: One array. For `b` it may be two that stand side by side, such as the weights of gate and up.
+        k_major: Whether K is the last axis. If not, it is the first after those of the batch.
+        fp8: How the values are quantised, if they are.
+        scales: For FP8, those of each array.
+        unquantized: For FP8, where each array's gradient goes, or None. No kernel gets these.
+    """
+
+    values: tuple[Any, ...]
+    k_major: bool = field(default=True, metadata={"static": True})
+    fp8: Fp8 | None = field(default=None, metadata={"static": True})
+    scales: tuple[Any, ...] = ()
+    unquantized: tuple[Any, ...] = ()
+
+    @property
+    def dtype(self) -> Any:
+        return self.values[0].dtype
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """That of each array."""
+        return self.values[0].shape
+
+
+class Term(NamedTuple):
+    """A product. The terms of a GEMM have the same batch, rows and columns, and may differ in all else."""
+
+    a: Factor
+    b: Factor
+
+
+class GemmInputs(NamedTuple):
+    terms: Sequence[Term]
+    captured: Sequence[Any]  # what the epilogue reads beside the accumulator
+
+
 @dataclass(frozen=True)
 class GemmCall:
-    """`batch` products of (rows, k) by (k, halves, cols), or (halves, cols, k) if transposed.
+    """A launch: `batch` results of shape (rows, halves, cols), on which `program` runs.
 
-    With several `devices`, XLA may run any part of the batch on each. FP8 factors have `factor_specs`.
-    With several `terms`, each has factors of its own, their products are added, and `k` is their total.
+    `terms` holds the types of the kernel's factors. `a` is (batch, rows, K) and `b` is (batch, halves,
+    cols, K), where K comes second unless it is `k_major`. Two arrays of `b` hold one half each. Scales are
+    (batch, sequences, *layout). With several `devices`, XLA may run any part of the batch on each.
     """
 
     program: Program
-    dtype: str
-    transpose_b: bool
+    terms: tuple[Term, ...]
     batch: int
     rows: int
     cols: int
-    k: int
     devices: int
     operand_shapes: tuple[tuple[int, ...], ...]
     result_shapes: tuple[tuple[int, ...], ...]
-    factor_specs: tuple[Fp8, Fp8] | None = None
-    terms: int = 1
-    b_arrays: int = 1  # 2 if each half of `b` is an array of its own
+
+    @property
+    def depths(self) -> list[int]:
+        """Each term's K."""
+        return [a.shape[2 if a.k_major else 1] for a, _ in self.terms]
+
+    @property
+    def k(self) -> int:
+        return sum(self.depths)
+
+    @property
+    def dtype(self) -> str:
+        """That of the first term's factors."""
+        return self.terms[0].a.dtype.name
+
+    @property
+    def is_scaled(self) -> bool:
+        return any(a.fp8 for a, _ in self.terms)

@@ -30,7 +30,7 @@ def doubled(a, b):
 def test_the_kernel_reads_every_layout_where_it_lies(launches, a_spec, b_spec):
     (a, a64), (b, b64) = draw((2, 7, 384), a_spec), draw((136, 384), b_spec)
     assert_close(multiply(a, b), doubled(a64, b64))
-    assert [call.factor_specs for call in launches] == [(a_spec, b_spec)]
+    assert [(a.fp8, b.fp8) for call in launches for a, b in call.terms] == [(a_spec, b_spec)]
 
 
 @pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (0, 0)])

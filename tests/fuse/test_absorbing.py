@@ -81,7 +81,7 @@ def test_each_table_of_rope_is_loaded_once(emulated):
 
 def test_a_transposed_weight_is_not_copied(emulated):
     jax.jit(fuse(lambda x, w: jnp.tanh(x @ w.T))).lower(X, weight(64, D))
-    assert [call.transpose_b for call in emulated] == [True]
+    assert [b.k_major for call in emulated for _, b in call.terms] == [True]
 
 
 def gelu_mlp(x, up, down, bias):
@@ -133,7 +133,7 @@ def test_a_gated_mlp_stores_gate_up_and_their_product(emulated):
 @pytest.mark.parametrize("transform", [lambda fn: fn, gradient], ids=["inference", "training"])
 def test_gate_and_up_are_one_gemm(emulated, transform):
     assert_same(transform, gated_mlp, X, weight(D, 72), weight(72, D, seed=2), weight(D, 72, seed=3))
-    (pair,) = (call for call in emulated if call.b_arrays == 2)
+    (pair,) = (call for call in emulated if len(call.terms[0].b.values) == 2)
     assert (len(pair.program.operands), len(pair.program.results)) == (0, 3 if transform is gradient else 1)
 
 

@@ -41,7 +41,7 @@ SUMS = {
 def test_which_sums_are_one_gemm(emulated, name):
     function, factors, expected = SUMS[name]
     assert_same(lambda fn: fn, function, factors)
-    assert {call.terms for call in emulated} == set(expected)
+    assert {len(call.terms) for call in emulated} == set(expected)
     assert len(emulated) <= len(expected)
 
 
@@ -65,7 +65,7 @@ def test_a_sum_on_a_mesh_moves_no_more_than_without_fuse(emulated, any_size_pays
         ours, plain = (Run(function, *args) for function in (jaxnorm.fuse(dx), dx))
     assert_close(ours.results, plain.results)
     assert sum(ours.traffic.values()) <= sum(plain.traffic.values())
-    assert [call.rows for call in emulated if call.terms == 2] == rows
+    assert [call.rows for call in emulated if len(call.terms) == 2] == rows
 
 
 def packed_mlp(x, weight):

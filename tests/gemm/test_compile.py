@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import jaxnorm
-from tests.gemm import cases
+from tests.gemm import cases, test_terms
 from tests.gemm.test_translate import called_from_deep
 
 
@@ -26,10 +26,10 @@ def test_case_compiles(hopper, few_multiprocessors, case):
     assert "jaxnorm_cuda" in text and "dot_general" not in text
 
 
-def test_a_sum_of_products_compiles(hopper):
-    a = jax.ShapeDtypeStruct((64, 64), "bfloat16")
-    traced = jax.jit(jaxnorm.fuse(lambda a, b: a @ b + b @ a, backend="cuda")).trace(a, a)
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+@pytest.mark.parametrize("name", ["a sum of every orientation", "an FP8 pair with a 16-bit adapter"])
+def test_a_combination_of_terms_compiles(hopper, name):
+    terms, _ = test_terms.draw_terms(test_terms.COMBINATIONS[name], rows=8)
+    text = jax.jit(test_terms.gemm).trace(terms).lower(lowering_platforms=("cuda",)).as_text()
     assert "jaxnorm_cuda" in text and "dot_general" not in text
 
 

@@ -4,6 +4,8 @@ To look for races and stray accesses:
     compute-sanitizer --tool memcheck pytest tests/gemm/test_on_gpu.py -k ragged
 """
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,11 +14,9 @@ import pytest
 import jaxnorm
 from jaxnorm import epilogues
 from jaxnorm.backends.cuda import device
-from jaxnorm.backends.cuda.gemm import tuning
+from jaxnorm.backends.cuda.gemm import scaled_tuning, tuning
 from jaxnorm.backends.cuda.gemm.config import Tiling
-from jaxnorm.ops.gemm.paired import paired_gemm
-from jaxnorm.ops.gemm.summed import SummedGemm, Term
-from tests.gemm import cases, test_axes, test_pairs, test_transforms
+from tests.gemm import cases, test_axes, test_pairs, test_terms, test_transforms
 from tests.gemm.cases import BF16, F16, F32
 from tests.gemm.test_translate import RandomEpilogue
 
@@ -53,27 +53,19 @@ def test_several_tiles_a_block(monkeypatch, tiling, dtype, transpose_b):
     run(cases.Problem(case, (3, 1056, 3088), depth=328, dtype=dtype), transpose_b=transpose_b)
 
 
-@pytest.mark.parametrize("tiling", tuning.STEP_TIMES, ids=lambda t: f"{t.tile_m}x{t.tile_n}-{t.pingpong}")
-def test_a_ragged_sum_of_products(few_multiprocessors, monkeypatch, tiling):
-    """Small integers make every sum exact. Each K ends inside a step."""
-    monkeypatch.setattr(tuning, "STEP_TIMES", {tiling: (1.0, 1.0)})
-    draw, transpose_b = np.random.default_rng(0).integers, tiling.pingpong
-    pairs = [(draw(-4, 5, (370, k)), draw(-4, 5, (k, 744))) for k in (200, 8, 328)]
-    terms = [Term(a.astype(BF16), (b.T if transpose_b else b).astype(BF16)) for a, b in pairs]
-    (total,) = jax.jit(SummedGemm(transpose_b, "float32", "float32", "cuda").bare)(terms)
-    np.testing.assert_array_equal(total, sum(np.float32(a) @ np.float32(b) for a, b in pairs))
-
-
-@pytest.mark.parametrize("transpose_b", [False, True])
-def test_a_ragged_pair_of_weights(few_multiprocessors, transpose_b):
-    draw = np.random.default_rng(0).integers
-    a, *pair = (draw(-4, 5, shape).astype(F32) for shape in ((370, 200), (200, 744), (200, 744)))
-    weights = [(b.T if transpose_b else b).astype(BF16) for b in pair]
-
-    def difference(a, weights):
-        return paired_gemm(a, weights, lambda acc: jnp.subtract(*jnp.split(acc, 2, -1)), transpose_b, "cuda")
-
-    np.testing.assert_array_equal(jax.jit(difference)(a.astype(BF16), weights)[0], a @ pair[0] - a @ pair[1])
+@pytest.mark.parametrize(
+    ("name", "tiling"),
+    [
+        (name, tiling)
+        for name in test_terms.COMBINATIONS
+        for tiling in (scaled_tuning if "FP8" in name else tuning).STEP_TIMES
+        if tiling.tile_n % 128 == 0 or "pair" not in name  # Two halves need 64 columns each.
+    ],
+    ids=lambda value: value if isinstance(value, str) else "-".join(map(str, dataclasses.astuple(value))),
+)
+def test_a_ragged_combination_of_terms(few_multiprocessors, monkeypatch, name, tiling):
+    monkeypatch.setattr(scaled_tuning if "FP8" in name else tuning, "STEP_TIMES", {tiling: (1.0, 1.0)})
+    test_terms.check(name, rows=376)
 
 
 @pytest.mark.parametrize("tile_n", [128, 256])

@@ -75,7 +75,7 @@ def test_transposed_b_and_its_gradient(emulated):
     fused = jax.value_and_grad(lambda b: jaxnorm.flex_gemm(a, b, abs, transpose_b=True, backend="cuda").sum())
     plain = jax.value_and_grad(lambda b: abs(jnp.dot(a, b.T, preferred_element_type=F32)).sum())
     assert_same(jax.jit(fused)(b), jax.jit(plain)(b))
-    assert emulated[0].transpose_b
+    assert emulated[0].terms[0].b.k_major
 
 
 def test_eager_calls_with_new_values_are_lowered_once(emulated):

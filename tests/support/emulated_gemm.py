@@ -1,11 +1,13 @@
 """Runs an epilogue program with jax.numpy, on whole matrices, in place of the kernel."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxnorm.backends.cuda.gemm.pairs import PAIR_BIT, with_pairs
 from jaxnorm.backends.cuda.ptx.division import EXACT_DIVISION
+from jaxnorm.backends.reference import fp8
 from jaxnorm.backends.reference.rounding import divide_exactly
 from jaxnorm.spec.program import compress
 
@@ -27,15 +29,24 @@ _INLINE_PTX = {
 }
 
 
-def launch(call, arrays):
+def _joined(factor):
+    """A factor as one array of float32, with K last."""
+
+    def dequantized(values, scales):
+        sequences, spec = values.reshape(*scales.shape[:2], -1, values.shape[-1]), factor.fp8
+        assert (scales.shape, scales.dtype) == (spec.scales_shape(sequences.shape), spec.scales_dtype)
+        return fp8.dequantize(sequences, scales, spec).reshape(values.shape)
+
+    arrays = map(dequantized, factor.values, factor.scales) if factor.fp8 else map(jnp.float32, factor.values)
+    return jnp.concatenate([array if factor.k_major else jnp.moveaxis(array, 1, -1) for array in arrays], 1)
+
+
+def launch(call, inputs):
     """Takes and returns what `jaxnorm.backends.cuda.gemm.backend.launch` does."""
-    if call.b_arrays == 2:
-        arrays = [arrays[0], jnp.concatenate(arrays[1:3], 1 if call.transpose_b else 2), *arrays[3:]]
-    factors, operands = arrays[: 2 * call.terms], arrays[2 * call.terms :]
-    a, b = jnp.concatenate(factors[::2], -1), jnp.concatenate(factors[1::2], -1 if call.transpose_b else 1)
+    terms, operands = inputs
+    assert jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), terms) == call.terms
     assert tuple(operand.shape for operand in operands) == call.operand_shapes
-    spec = "lmk,lhck->lmhc" if call.transpose_b else "lmk,lkhc->lmhc"
-    acc = jnp.einsum(spec, a, b, preferred_element_type=jnp.float32)
+    acc = sum(jnp.einsum("lmk,lhck->lmhc", _joined(a), _joined(b), precision="highest") for a, b in terms)
     assert acc.shape == (call.batch, call.rows, call.program.halves, call.cols)
     values = []
     program = with_pairs(call.program)

@@ -14,7 +14,7 @@ from jaxnorm.backends.cuda.quantize import backend as quantize
 from jaxnorm.backends.cuda.rows import calls as row_calls
 from jaxnorm.errors import Unsupported
 from jaxnorm.spec.fp8 import Fp8
-from jaxnorm.spec.gemm import GemmCall
+from jaxnorm.spec.gemm import GemmCall, GemmInputs
 from jaxnorm.spec.norm import NormSpec, Rows
 from jaxnorm.spec.row_program import RowProgram
 from jaxnorm.spec.work import Work
@@ -49,7 +49,7 @@ class CudaBackend(Backend):
         gpu = _gpu_for_norm(spec, inputs, results)
         return lambda arrays: _norm_calls().backward(spec, rows, arrays, results, rounded_to, gpu)
 
-    def gemm(self, call: GemmCall) -> Callable[[Sequence[jax.Array]], Sequence[jax.Array]]:
+    def gemm(self, call: GemmCall) -> Callable[[GemmInputs], Sequence[jax.Array]]:
         if reason := gemm.why_not(call):
             raise Unsupported(reason)
         return functools.partial(gemm.launch, call)

@@ -82,7 +82,7 @@ def is_small_head(tokens: int, width: int, vocabulary: int, transpose_weight: bo
 
 def _gemm_pays(call: GemmCall) -> bool:
     gpu, config = device.target(), chosen_config(call)
-    if call.factor_specs:
+    if call.is_scaled:
         return scaled_tuning.kernel_time(call, config, gpu.multiprocessors) < _scaled_xla_time(call, gpu)
     margin = _FEW_ROWS_MARGIN if call.rows < _FEW_ROWS else 1
     return margin * tuning.kernel_time(call, config, gpu.multiprocessors) < _xla_time(call, config, gpu)
@@ -108,7 +108,7 @@ def _xla_time(call: GemmCall, config: Config, gpu: device.Device) -> float:
         multiplying = elements * call.k * _VECTOR_TIME
     gemm = _XLA_LAUNCH + overlapped(multiplying, factor_bytes(call) + product_bytes)
     # Each further term of a sum is a GEMM of its own, which reads the sum so far and writes it again.
-    gemm += (call.terms - 1) * (_XLA_LAUNCH + memory_time(2 * product_bytes))
+    gemm += (len(call.terms) - 1) * (_XLA_LAUNCH + memory_time(2 * product_bytes))
     if _cublas_has(program):
         return gemm
     # XLA mostly reads the product once for a reduction, and again for the other results.

@@ -13,10 +13,11 @@ from jaxnorm.compiler.graph import Graph
 from jaxnorm.core.notes import mark_reference
 from jaxnorm.ops import checks
 from jaxnorm.ops.gemm import axes
-from jaxnorm.ops.gemm.op import CHECKPOINT_NAME, Gemm, GemmInputs, gemm_sizes
-from jaxnorm.ops.gemm.scaled import ScaledGemm
+from jaxnorm.ops.gemm.op import CHECKPOINT_NAME, Gemm
+from jaxnorm.ops.gemm.terms import accumulator_type, dequantized, factor, sizes
 from jaxnorm.ops.quantized import Quantized, check_arrays, with_one_gradient_path
 from jaxnorm.sharding import varying_alike
+from jaxnorm.spec.gemm import GemmInputs, Term
 
 Result = TypeVar("Result")
 
@@ -57,25 +58,24 @@ def flex_gemm(
     a, b = varying_alike(_checked_factors(a, b, transpose_b, batch_dims))
     if not callable(epilogue):
         raise TypeError(f"epilogue must be a function of the product, got {type(epilogue).__name__}.")
-    op = ScaledGemm if isinstance(a, Quantized) else Gemm
-    if op is Gemm:
+    if not isinstance(b, Quantized):
         b, epilogue = axes.merge_columns(b, epilogue, transpose_b, batch_dims)
-    factors: tuple[Any, Any] = a, b
+    terms = [Term(factor(a), factor(b, k_major=transpose_b))]
 
     def in_plain_jax(reason: str = "") -> jax.Array:
-        left, right = (factor.dequantize() if op is ScaledGemm else factor for factor in factors)
-        left = mark_reference(left, "flex_gemm", backend, reason, gemm_sizes(right, transpose_b))
+        left, right = (own.values[0] for own in dequantized(terms[0]))
+        left = mark_reference(left, "flex_gemm", backend, reason, sizes(terms))
         return _named(product(left, right, transpose_b))
 
     if backend == "reference":  # plain JAX, which has forward mode too
         return _named(epilogue(in_plain_jax()))
 
-    graph, captured, tree = Graph.closure_converted(epilogue, op.product_type(*factors, transpose_b))
+    graph, captured, tree = Graph.closure_converted(epilogue, accumulator_type(terms))
     if culprits := sorted({equation.primitive.name for equation in graph.jaxpr.eqns if equation.effects}):
         acc = in_plain_jax(f"the epilogue has side effects or collectives ({', '.join(culprits)})")
         results = graph(acc, *captured)
     else:
-        results = op(graph, transpose_b, backend, fast_math)(GemmInputs(*factors, captured))
+        results = Gemm(graph, backend, fast_math)(GemmInputs(terms, captured))
     return jax.tree.unflatten(tree, _named(results))
 
 

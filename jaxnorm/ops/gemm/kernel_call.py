@@ -1,21 +1,23 @@
-"""How the arrays of a `flex_gemm` reach a kernel."""
+"""How the arrays of a GEMM reach a kernel."""
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxnorm.backends.base import Backend
+from jaxnorm.backends.base import Backend, Type
 from jaxnorm.compiler import layout as layouts
 from jaxnorm.compiler.graph import Graph
 from jaxnorm.compiler.layout import Layout, Mode, Move
 from jaxnorm.compiler.translate import MAX_GROUP_ROWS, translate
 from jaxnorm.core.kernel_call import Buffer, KernelCall, Launch, Shard
 from jaxnorm.errors import Unsupported
+from jaxnorm.ops.gemm import scales
 from jaxnorm.sharding import mesh_axes, shard_counts
-from jaxnorm.spec.gemm import GemmCall
+from jaxnorm.spec.gemm import SCALE_BLOCK, Factor, GemmCall, GemmInputs, Term
 from jaxnorm.spec.program import Matrix
 
 _K_IS_SHARDED = "K is sharded, so XLA sums the partial products before the epilogue"
@@ -30,24 +32,20 @@ class GemmKernelCall(KernelCall):
     those that `b` has as well, from `vmap` or `batch_dims`.
     """
 
-    def __init__(
-        self, a: Any, b: Any, epilogue: Graph, transpose_b: bool, fast_math: bool, on_mesh: bool
-    ) -> None:
-        if not all(isinstance(extent, int) for extent in (*a.shape, *b.shape)):
-            raise Unsupported("the shapes are symbolic")
-        if not a.size or not b.size:
-            raise Unsupported("the product is empty")
-        acc, k = epilogue.jaxpr.in_avals[0], a.shape[-1]
-        if not set(mesh_axes(a)[-1]) <= set(mesh_axes(acc)[-1]):  # otherwise XLA too would gather `a`
-            raise Unsupported(_K_IS_SHARDED)
-        self._epilogue, self._transpose_b, self._examples = epilogue, transpose_b, b.ndim - 2
+    def __init__(self, terms: Sequence[Term], epilogue: Graph, fast_math: bool, on_mesh: bool) -> None:
+        acc = epilogue.jaxpr.in_avals[0]
+        self._epilogue, self._on_mesh, self._examples = epilogue, on_mesh, len(terms[0].b.shape) - 2
+        for term in terms:
+            self._check(term, acc)
         self._translation = translate(epilogue, MAX_GROUP_ROWS if on_mesh else None, fast_math)
-        own_rows = math.prod(a.shape[self._examples : -1])
+        own_rows = math.prod(acc.shape[self._examples : -1])
         if self._examples and own_rows % self._translation.program.row_period:
             # A captured array repeats over several examples, so XLA gives each example its own copy.
             self._translation = translate(epilogue, math.gcd(own_rows, MAX_GROUP_ROWS), fast_math)
         program, frame, operands, results = self._translation
         row_group, col_group = program.row_period, program.col_period
+        if any(len(b.values) not in (1, frame.halves) for _, b in terms):
+            raise Unsupported("the two products are so narrow that one tile holds both")
 
         lead = list(acc.shape[:-1])
         if not (on_mesh and len(lead) > self._examples):
@@ -68,6 +66,7 @@ class GemmKernelCall(KernelCall):
         self._factors = (*rows, "row_group", "halves", "cols", "col_group")
         self.whole = {
             "k": _K_IS_SHARDED,
+            "k_groups": _K_IS_SHARDED,
             "halves": _HALVES_ARE_SHARDED,
             "row_group": f"a group of {row_group} rows would cross devices",
             "col_group": f"a group of {col_group} columns would cross devices",
@@ -76,23 +75,8 @@ class GemmKernelCall(KernelCall):
             self.whole = {**self.whole, "cols": _HALVES_ARE_SHARDED}
         self.explicit = self._explicit_split(acc, len(lead))
 
-        def buffer(shape: Sequence[Any], dtype: Any, factors: Sequence[str]) -> Buffer:
-            return Buffer(
-                tuple(shape), dtype, tuple(f if n > 1 else None for f, n in zip(factors, shape, strict=True))
-            )
-
-        examples, cols = slice(self._examples), slice(-3, None)
-        b_shape, b_factors = (
-            (*axes[examples], *axes[cols], last) if transpose_b else (*axes[examples], last, *axes[cols])
-            for axes, last in ((self._shape, k), (self._factors, "k"))
-        )
-        a_runs = (*[1] * (len(lead) - 1), 2, 1)
-        b_runs = (*[1] * self._examples, *((3, 1) if transpose_b else (1, 3)))
-        self.operands = [
-            buffer((*self._shape[:-3], k), a.dtype, (*self._factors[:-3], "k"))._replace(runs=a_runs),
-            buffer(b_shape, b.dtype, b_factors)._replace(runs=b_runs),
-            *map(self._buffer, program.operands),
-        ]
+        buffers = GemmInputs(tuple(map(self._term_buffers, terms)), [*map(self._buffer, program.operands)])
+        self.operands, self._tree = jax.tree.flatten(buffers, lambda node: isinstance(node, Buffer))
         self.results = list(map(self._buffer, program.results))
         self._loads = [
             Move.between(placed.layout, sum(self._axes(matrix), ()), self._buffer(matrix).shape)
@@ -102,11 +86,12 @@ class GemmKernelCall(KernelCall):
             Move.between(sum(self._axes(program.results[index]), ()), placed.layout, placed.value.shape)
             for placed, index in results.items()
         ]
-        self.key = repr((program, transpose_b))
+        self.key = repr((program, str(self._tree)))
 
-    def before(self, inputs: Any) -> list[jax.Array]:
-        a, b = inputs.a.reshape(self.operands[0].shape), inputs.b.reshape(self.operands[1].shape)
-        return [a, b, *self._loaded(inputs)]
+    def before(self, inputs: GemmInputs) -> list[jax.Array]:
+        factors = [(f.values, scales.for_buffers(f, self._on_mesh)) for term in inputs.terms for f in term]
+        arrays = jax.tree.leaves((factors, self._loaded(inputs)))
+        return [array.reshape(buffer.shape) for array, buffer in zip(arrays, self.operands, strict=True)]
 
     def after(self, inputs: Any, results: Sequence[jax.Array]) -> list[jax.Array]:
         known = self._known(inputs)
@@ -116,20 +101,81 @@ class GemmKernelCall(KernelCall):
 
     def local(self, backend: Backend, shard: Shard) -> Launch:
         call = self._gemm_call(shard)
-        return self._launch(backend, call, shard, self._factor_shapes(call, call.k))
+        gemm, examples = backend.gemm(call), math.prod(shard.operands[0].shape[: self._examples])
+        if shard.automatic:
+            backend.check_faster(call)
+
+        def for_each_block(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+            """An array that has no rows to split is repeated."""
+            parts = array.reshape(examples, -1, *shape[1:])
+            return jnp.broadcast_to(parts, (examples, call.batch // examples, *shape[1:])).reshape(shape)
+
+        def launch(*operands: jax.Array) -> list[jax.Array]:
+            terms, captured = jax.tree.unflatten(self._tree, operands)
+            if self._on_mesh:
+                terms = tuple(Term(a, scales.one_for_each_block(b, examples)) for a, b in terms)
+            terms = jax.tree.map(lambda array, like: for_each_block(array, like.shape), terms, call.terms)
+            results = gemm(GemmInputs(terms, list(map(for_each_block, captured, call.operand_shapes))))
+            return [result.reshape(like.shape) for result, like in zip(results, shard.results, strict=True)]
+
+        return launch
+
+    def _check(self, term: Term, acc: Any) -> None:
+        scales.check(term)
+        a, b = term.a.values[0], term.b.values[0]
+        if not all(isinstance(extent, int) for extent in (*a.shape, *b.shape)):
+            raise Unsupported("the shapes are symbolic")
+        if not a.size or not b.size:
+            raise Unsupported("the product is empty")
+        if not set(mesh_axes(a)[self._k_axis(term.a)]) <= set(mesh_axes(acc)[-1]):
+            raise Unsupported(_K_IS_SHARDED)  # Otherwise XLA too would gather `a`.
+
+    def _k_axis(self, factor: Factor) -> int:
+        return -1 if factor.k_major else self._examples
+
+    def _term_buffers(self, term: Term) -> Term:
+        """Each axis of a factor becomes a run of the buffer's axes, given as (extent, name)."""
+        *lead, last, row_group, (halves, _), cols, col_group = zip(self._shape, self._factors, strict=True)
+        examples, rows = [[x] for x in lead[: self._examples]], [[x] for x in lead[self._examples :]]
+
+        def buffers(factor: Factor, own: list[list[Any]], block_rows: int) -> Factor:
+            k = [(factor.shape[self._k_axis(factor)], "k")]
+            runs = [*examples, *own, k] if factor.k_major else [*examples, k, *own]
+            shape, names = zip(*((n, name if n > 1 else None) for n, name in chain(*runs)), strict=True)
+            buffer = Buffer(shape, factor.dtype, names, runs=tuple(map(len, runs)))
+            values = Factor((buffer,) * len(factor.values), factor.k_major)
+            return scales.with_buffers(values, factor, self._on_mesh, block_rows)
+
+        columns = [(halves // len(term.b.values), "halves"), cols, col_group]
+        return Term(buffers(term.a, [*rows, [last, row_group]], 1), buffers(term.b, [columns], SCALE_BLOCK))
 
     def _gemm_call(self, shard: Shard) -> GemmCall:
         """The kernel's batch holds the examples, times the blocks of rows that XLA may still split off."""
-        program, (a, b, *operands) = self._translation.program, shard.operands
-        examples, k = math.prod(a.shape[: self._examples]), a.shape[-1]
-        rows, blocks = a.size // (examples * k), shard.devices // math.gcd(shard.devices, examples)
+        program, (terms, operands) = self._translation.program, jax.tree.unflatten(self._tree, shard.operands)
+        a, b = terms[0]
+        examples, k = math.prod(a.shape[: self._examples]), a.shape[self._k_axis(a)]
+        rows, blocks = a.values[0].size // (examples * k), shard.devices // math.gcd(shard.devices, examples)
         if shard.automatic and shard.devices > 1:
             raise Unsupported("XLA would gather for the kernel whatever is sharded beside the outermost rows")
         if rows % (blocks * program.row_period):
             raise Unsupported(
                 f"groups of {program.row_period} rows do not divide evenly among {blocks} devices"
             )
-        batch, cols = examples * blocks, b.size // (examples * k * program.halves)
+        if blocks > 1 and not all(term.a.k_major for term in terms):
+            raise Unsupported("XLA may split the rows of a, which are not its outermost axis")
+        batch, cols = examples * blocks, len(b.values) * math.prod(b.shape) // (examples * k * program.halves)
+
+        def factor_types(factor: Factor, *own: int) -> Factor:
+            k = factor.shape[self._k_axis(factor)]
+            shape = (batch, *own, k) if factor.k_major else (batch, k, *own)
+            values = Factor((Type(shape, factor.dtype),) * len(factor.values), factor.k_major)
+            return scales.with_types(values, factor, self._on_mesh)
+
+        def term_types(a: Factor, b: Factor) -> Term:
+            halves = program.halves // len(b.values)
+            if b.fp8 and cols != self._translation.frame.cols and halves * cols % SCALE_BLOCK:
+                raise Unsupported(f"a block of {SCALE_BLOCK} rows of b would cross devices")
+            return Term(factor_types(a, rows // blocks), factor_types(b, halves, cols))
 
         def matrix_shape(array: Any, matrix: Matrix) -> tuple[int, ...]:
             own_rows = math.prod(array.shape[self._examples : -3]) // (
@@ -139,40 +185,14 @@ class GemmKernelCall(KernelCall):
 
         return GemmCall(
             program=program,
-            dtype=a.dtype.name,
-            transpose_b=self._transpose_b,
+            terms=tuple(term_types(*term) for term in terms),
             batch=batch,
             rows=rows // blocks,
             cols=cols,
-            k=k,
             devices=shard.devices,
             operand_shapes=tuple(map(matrix_shape, operands, program.operands)),
             result_shapes=tuple(map(matrix_shape, shard.results, program.results)),
         )
-
-    def _factor_shapes(self, call: GemmCall, k: int) -> list[tuple[int, ...]]:
-        cols = call.program.halves // call.b_arrays, call.cols
-        b_matrix = (*cols, k) if self._transpose_b else (k, *cols)
-        return [(call.batch, call.rows, k), *[(call.batch, *b_matrix)] * call.b_arrays]
-
-    def _launch(
-        self, backend: Backend, call: GemmCall, shard: Shard, factor_shapes: Sequence[tuple[int, ...]]
-    ) -> Launch:
-        gemm, shapes = backend.gemm(call), [*factor_shapes, *call.operand_shapes]
-        if shard.automatic:
-            backend.check_faster(call)
-        examples = math.prod(shard.operands[0].shape[: self._examples])
-
-        def for_each_block(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-            """An array that has no rows to split is repeated."""
-            parts = array.reshape(examples, -1, *shape[1:])
-            return jnp.broadcast_to(parts, (examples, call.batch // examples, *shape[1:])).reshape(shape)
-
-        def launch(*arrays: jax.Array) -> list[jax.Array]:
-            results = gemm(list(map(for_each_block, arrays, shapes)))
-            return [result.reshape(like.shape) for result, like in zip(results, shard.results, strict=True)]
-
-        return launch
 
     def _loaded(self, inputs: Any) -> list[jax.Array]:
         """The program's operands."""

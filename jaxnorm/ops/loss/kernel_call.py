@@ -16,11 +16,12 @@ from jaxnorm.backends.reference.gemm import product_type
 from jaxnorm.compiler.graph import Graph
 from jaxnorm.core.kernel_call import Buffer, KernelCall, Launch, Shard, Split, per_shard
 from jaxnorm.errors import Unsupported
-from jaxnorm.ops.gemm.op import Gemm, GemmInputs
+from jaxnorm.ops.gemm.op import Gemm
 from jaxnorm.ops.loss.backward import backward
 from jaxnorm.ops.loss.forward import forward
 from jaxnorm.ops.loss.head import KERNEL_COLUMNS, HeadShard
 from jaxnorm.sharding import mesh_axes
+from jaxnorm.spec.gemm import Factor, GemmInputs, Term
 from jaxnorm.spec.loss import LossInputs, LossOutputs, LossSpec, accumulator_dtype, only, stored_dtype
 from jaxnorm.spec.work import DotWork
 
@@ -119,10 +120,12 @@ class _LossCall(KernelCall):
         x, weight = shard.operands[:2]
         shape = list(weight.shape)
         shape[self._spec.vocabulary_axis] += -shape[self._spec.vocabulary_axis] % KERNEL_COLUMNS
-        types = GemmInputs(ShapedArray(x.shape, x.dtype), ShapedArray(tuple(shape), x.dtype), ())
-        logits = product_type(types.a, types.b, self._spec.transpose_weight)
-        epilogue = Graph(lambda z: [jnp.exp(z).astype(x.dtype)], logits)
-        call = Gemm(epilogue, self._spec.transpose_weight, "cuda").kernel_call(types, on_mesh=False)
+        a, b = ShapedArray(x.shape, x.dtype), ShapedArray(tuple(shape), x.dtype)
+        epilogue = Graph(
+            lambda z: [jnp.exp(z).astype(x.dtype)], product_type(a, b, self._spec.transpose_weight)
+        )
+        types = GemmInputs([Term(Factor((a,)), Factor((b,), self._spec.transpose_weight))], ())
+        call = Gemm(epilogue, "cuda").kernel_call(types, on_mesh=False)
         per_shard(call, backend, {}, {}, shard.devices, shard.automatic)
 
 

@@ -1,1 +1,1 @@
-"""The Hopper GEMM. Only `backend`, `config` and the two tunings can be imported without CuTeDSL."""
+"""The GEMM kernel. Only `backend`, `config` and the two tunings can be imported without CuTeDSL."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,12 +11,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.gemm import SCALE_BLOCK, GemmCall
 from jaxnorm.spec.program import Bits, Matrix, Program, compress
 
 STAGE_ROW_BYTES = 128  # the widest swizzle
-TILE_K = STAGE_ROW_BYTES // 2  # of 16-bit factors
 CONSUMER_WARPS = 8
 SLAB_ROWS = 64  # of one wgmma
 WARP_ROWS = 16  # of a slab, held by one warp
@@ -75,6 +74,12 @@ def itemsize(matrix: Matrix) -> int:
     return jnp.dtype(matrix.dtype).itemsize
 
 
+def count_steps(call: GemmCall) -> int:
+    """Those along K for one tile. A step takes one stage's row of one term."""
+    row_bytes = (k * a.dtype.itemsize for k, (a, _) in zip(call.depths, call.terms, strict=True))
+    return sum(math.ceil(size / STAGE_ROW_BYTES) for size in row_bytes)
+
+
 def _raster(call: GemmCall, tiling: Tiling) -> int:
     """A `b` that outgrows L2 is read again for each band of rows. Taller bands save up to 3% of the time."""
     b_bytes = 2 * call.k * call.cols * call.program.halves
@@ -87,14 +92,13 @@ class Config:
     """A program on a tiling: the way of each operand and result, and the memory that this takes.
 
     TMA needs rows that are a multiple of 16 bytes long. `aligned_*` tell which arrays have them.
-    `factor_specs` tell how `a` and `b` are quantised, if they are FP8.
     """
 
     program: Program
     tiling: Tiling
     aligned_operands: tuple[bool, ...]
     aligned_results: tuple[bool, ...]
-    factor_specs: tuple[Fp8, Fp8] | None = None
+    is_scaled: bool = False  # whether any term is FP8
     raster: int = 8  # cluster rows that are walked together, to reuse `b` from L2
 
     @classmethod
@@ -104,11 +108,7 @@ class Config:
 
         operands = aligned(call.program.operands, call.operand_shapes)
         results = aligned(call.program.results, call.result_shapes)
-        return cls(call.program, tiling, operands, results, call.factor_specs, _raster(call, tiling))
-
-    @property
-    def tile_k(self) -> int:
-        return SCALE_BLOCK if self.factor_specs else TILE_K
+        return cls(call.program, tiling, operands, results, call.is_scaled, _raster(call, tiling))
 
     @property
     def part_cols(self) -> int:
@@ -121,7 +121,7 @@ class Config:
 
     @property
     def stage_scale_bytes(self) -> int:
-        return 4 * (self.tiling.tile_m + self.parts_across) if self.factor_specs else 0
+        return 4 * (self.tiling.tile_m + self.parts_across) if self.is_scaled else 0
 
     @property
     def accumulator_registers(self) -> int:
@@ -200,7 +200,7 @@ class Config:
 
     @property
     def _spare_registers(self) -> int:
-        partial_sum = self.part_cols // 2 if self.factor_specs else 0
+        partial_sum = self.part_cols // 2 if self.is_scaled else 0
         return _DATA_REGISTERS - self.accumulator_registers - partial_sum
 
     @property

@@ -6,19 +6,24 @@ So any format and layout serves, also those that TMA cannot address, and all cos
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from jaxnorm.backends.cuda import control
 from jaxnorm.backends.cuda.gemm.config import SLAB_ROWS, Config
+from jaxnorm.backends.cuda.gemm.factors import MappedTerm
 from jaxnorm.backends.cuda.gemm.ring import Ring
-from jaxnorm.backends.cuda.gemm.schedule import Problem, Schedule
+from jaxnorm.backends.cuda.gemm.schedule import Problem, Tile
 from jaxnorm.backends.cuda.ptx import assembly, memory
 from jaxnorm.backends.cuda.scales import ScaleArray, float_bits
+from jaxnorm.spec.gemm import Factor
 
 LOADER_WARPS = 3
+_ONE = 0x3F800000  # the bits of a float32
 
 
 class StageScales:
@@ -56,38 +61,63 @@ class ScaleLoader:
     """
 
     def __init__(
-        self, config: Config, arrays: Any, problem: Problem, schedule: Schedule, ring: Ring, number: Int32
+        self, config: Config, terms: Sequence[MappedTerm], problem: Problem, ring: Ring, number: Int32
     ) -> None:
-        self._config, self._arrays, self._problem = config, arrays, problem
-        self._schedule, self._ring, self._number = schedule, ring, number
+        self._config, self._terms, self._problem = config, terms, problem
+        self._ring, self._number, self._lane = ring, number, cute.arch.lane_idx()
+        self._rows = [self._lane + first for first in range(0, config.tiling.tile_m, 32)]
+        self._part = assembly.divide(self._lane, config.parts_across)[1]
 
-    def load_tile(self, turn: Int32) -> None:
-        config, problem, ring = self._config, self._problem, self._ring
-        assert config.factor_specs is not None
-        tile, lane = self._schedule.tile(turn), cute.arch.lane_idx()
-        a, b = (ScaleArray(*pair, tile.batch) for pair in zip(config.factor_specs, self._arrays, strict=True))
-        rows = [lane + first for first in range(0, config.tiling.tile_m, 32)]
-        a_offsets = [_row_offset(a, tile.m * config.tiling.tile_m + row, problem.rows) for row in rows]
-        part = assembly.divide(lane, config.parts_across)[1]
-        half, col = assembly.divide(part * config.part_cols, config.tile_cols)
-        b_row = half * problem.cols + tile.n * config.tile_cols + col
-        b_offset = _row_offset(b, b_row, config.program.halves * problem.cols)
-        first = turn * self._schedule.tile_steps
+    def load(self, tile: Tile, first: Int32) -> None:
+        """`first` is the ring's step at which the tile starts."""
+        for term in self._terms:
+            self._load_term(term, tile, first)
+            first += term.steps
+
+    def _load_term(self, term: MappedTerm, tile: Tile, first: Int32) -> None:
+        ring, fetch = self._ring, self._fetcher(term, tile)
 
         def load_step(k: Int32) -> None:
-            a_scales, b_scale = [_load(a, offset, k) for offset in a_offsets], _load(b, b_offset, k)
+            loaded = fetch(k)
             stage = ring.wait_empty(first + k)
-            target = StageScales(config, ring, stage)
-            for row, scale in zip(rows, a_scales, strict=True):
-                memory.store_shared(target.of_row(row), 4, [float_bits(scale, a.spec)])
-            memory.store_shared(target.of_part(part), 4, [float_bits(b_scale, b.spec)], lane == part)
+            target = StageScales(self._config, ring, stage)
+            for row, scale in zip(self._rows, loaded, strict=False):
+                memory.store_shared(target.of_row(row), 4, [_as_float(scale, term.a)])
+            b_scale = [_as_float(loaded[-1], term.b)]
+            memory.store_shared(target.of_part(self._part), 4, b_scale, self._lane == self._part)
             ring.publish_scales(stage)
 
         def load_if_own(k: Int32) -> None:
             owner = assembly.divide(ring.stage(first + k), LOADER_WARPS)[1]
-            control.when(owner == self._number, lambda: load_step(k))
+            control.when(owner == self._number, functools.partial(load_step, k))
 
-        control.loop(0, self._schedule.tile_steps, 1, load_if_own)
+        control.loop(0, term.steps, 1, load_if_own)
+
+    def _fetcher(self, term: MappedTerm, tile: Tile) -> Callable[[Int32], list[Int32]]:
+        """From a step of the term to the stored scales of this lane's rows, and then of its part."""
+        config, problem = self._config, self._problem
+        if term.a.fp8 is None or term.b.fp8 is None:  # a 16-bit term among FP8 ones
+            return lambda k: [Int32(_ONE)] * (len(self._rows) + 1)
+        a = ScaleArray(term.a.fp8, term.a.scales[0], tile.batch)
+        b = [ScaleArray(term.b.fp8, scales, tile.batch) for scales in term.b.scales]
+        a_offsets = [_row_offset(a, tile.m * config.tiling.tile_m + row, problem.rows) for row in self._rows]
+        half, col = assembly.divide(self._part * config.part_cols, config.tile_cols)
+        b_row = (half * problem.cols if len(b) == 1 else 0) + tile.n * config.tile_cols + col
+        b_offset = _row_offset(b[0], b_row, config.program.halves // len(b) * problem.cols)
+
+        def fetch(k: Int32) -> list[Int32]:
+            a_scales = [_load(a, a.address(offset, k)) for offset in a_offsets]
+            addresses = [scales.address(b_offset, k) for scales in b]
+            return [
+                *a_scales,
+                _load(b[0], control.select(len(b) == 1 or half == 0, addresses[0], addresses[-1])),
+            ]
+
+        return fetch
+
+
+def _as_float(stored: Int32, factor: Factor) -> Int32:
+    return float_bits(stored, factor.fp8) if factor.fp8 else stored
 
 
 def _row_offset(scales: ScaleArray, row: Int32, rows: Int32) -> Int32:
@@ -100,5 +130,5 @@ def _row_offset(scales: ScaleArray, row: Int32, rows: Int32) -> Int32:
     return scales.row_offset(sequence, assembly.divide(position, scales.spec.block_rows)[0])
 
 
-def _load(scales: ScaleArray, row_offset: Int32, group: Int32) -> Int32:
-    return memory.load_global(scales.address(row_offset, group), 0, scales.scale_bytes, Boolean(True))[0]
+def _load(scales: ScaleArray, address: Int64) -> Int32:
+    return memory.load_global(address, 0, scales.scale_bytes, Boolean(True))[0]

@@ -3,8 +3,8 @@
 import math
 
 from jaxnorm.backends.cuda import device
-from jaxnorm.backends.cuda.gemm.config import Config, Tiling
-from jaxnorm.spec.gemm import SCALE_BLOCK, GemmCall
+from jaxnorm.backends.cuda.gemm.config import Config, Tiling, count_steps
+from jaxnorm.spec.gemm import GemmCall
 
 # The time of one step along K, on an idle GPU and on a full one. A partial sum takes 64 registers, which
 # leaves no room for an accumulator of 192.
@@ -31,10 +31,11 @@ def kernel_time(call: GemmCall, config: Config, multiprocessors: int) -> float:
     across = math.ceil(call.cols / (config.tile_cols * tiling.cluster_n))
     load = math.ceil(call.batch / call.devices) * down * across / (multiprocessors // tiling.cluster_size)
     idle, full = STEP_TIMES[tiling]
-    main_loop = call.k // SCALE_BLOCK * (idle + (full - idle) * min(1, load)) / device.target().rates.tensor
+    main_loop = count_steps(call) * (idle + (full - idle) * min(1, load)) / device.target().rates.tensor
     return _LAUNCH + math.ceil(load) * (main_loop + _EPILOGUE * tiling.tile_m * tiling.tile_n / 2**15)
 
 
 def _parts_have_one_scale(call: GemmCall, config: Config) -> bool:
     """The second half of N starts wherever the first ends, which need not be at the edge of a block."""
-    return call.program.halves == 1 or call.cols % config.part_cols == 0
+    is_halved = any(b.fp8 and len(b.values) < call.program.halves for _, b in call.terms)
+    return not is_halved or call.cols % config.part_cols == 0

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 from jaxnorm.backends.cuda import device
-from jaxnorm.backends.cuda.gemm.config import TILE_K, WARP_BITS, Box, Config, Tiling, itemsize
+from jaxnorm.backends.cuda.gemm.config import WARP_BITS, Box, Config, Tiling, count_steps, itemsize
 from jaxnorm.backends.cuda.gemm.instructions import instructions
 from jaxnorm.spec.gemm import GemmCall
 from jaxnorm.spec.program import Matrix
@@ -56,7 +56,7 @@ def kernel_time(call: GemmCall, config: Config, multiprocessors: int) -> float:
     rounds, (idle, full) = math.ceil(load), STEP_TIMES[tiling]
     count, transfers, early_loads = _tile_costs(config)
     rates = device.target().rates
-    main_loop = math.ceil(call.k / TILE_K) * max(idle, full * min(1, load)) / rates.tensor + early_loads
+    main_loop = count_steps(call) * max(idle, full * min(1, load)) / rates.tensor + early_loads
 
     arithmetic, fetching = _INSTRUCTION * count / rates.clock, _FETCH * count * _uncached_part(count)
     epilogue = arithmetic + transfers

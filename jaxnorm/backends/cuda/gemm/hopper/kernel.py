@@ -7,75 +7,58 @@ warpgroup's other three warps load the scales.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
+import jax
 from cutlass import Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 from cutlass.memory import SmemAllocator
 
 from jaxnorm.backends.cuda import control
-from jaxnorm.backends.cuda.gemm import tma
+from jaxnorm.backends.cuda.gemm import factors
 from jaxnorm.backends.cuda.gemm.config import CONSUMER_WARPS, Config
 from jaxnorm.backends.cuda.gemm.epilogue import Arrays, TileEpilogue, describe_arrays
-from jaxnorm.backends.cuda.gemm.main_loops import Factors, MainLoop, ScaledMainLoop
+from jaxnorm.backends.cuda.gemm.hopper.main_loops import MainLoop, ScaledMainLoop
 from jaxnorm.backends.cuda.gemm.ring import Ring
 from jaxnorm.backends.cuda.gemm.scale_loader import ScaleLoader
 from jaxnorm.backends.cuda.gemm.schedule import Problem, Schedule, count_clusters
 from jaxnorm.backends.cuda.gemm.transfer import Thread
+from jaxnorm.spec.gemm import GemmInputs
 
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
 _TURN_BARRIER = 1  # and the next, one for each warpgroup
 
 
-class _Term(NamedTuple):
-    a: tma.TensorMap
-    b: Sequence[tma.TensorMap]  # one for both halves, or one for each
-    steps: Int32  # along K
+class _Arguments(NamedTuple):
+    terms: Sequence[factors.MappedTerm]
+    arrays: Arrays
+    problem: Problem
 
 
 @dataclass(frozen=True)
 class GemmKernel:
-    """Operands: `a` (batch, M, K), `b` (batch, K, halves, N / halves), then the program's.
-
-    With `transpose_b`, `b` is (batch, halves, N / halves, K). FP8 factors need that, and are followed
-    by their scales, each of shape (batch, sequences, *layout). With several `terms`, the operands
-    start with `a` and `b` of each, and the ring carries one term after another. With two
-    `b_arrays`, each holds one half.
-    """
+    """Its inputs have the shapes that `GemmCall` describes."""
 
     config: Config
-    dtype: str
-    transpose_b: bool
-    terms: int
-    b_arrays: int
     multiprocessors: int
     pdl: bool
 
-    @cute.jit
-    def __call__(self, stream: Any, operands: Sequence[cute.Tensor], results: Sequence[cute.Tensor]) -> None:
+    def __call__(self, stream: Any, inputs: GemmInputs, results: Sequence[cute.Tensor]) -> None:
         config, tiling = self.config, self.config.tiling
-        terms, rest = self._terms(operands), operands[(1 + self.b_arrays) * self.terms :]
-        batch, rows, _ = operands[0].shape
-        cols = operands[1].shape[2 if cutlass.const_expr(self.transpose_b) else 3]
-        problem = Problem(batch, rows, cols, steps=sum(term.steps for term in terms))
+        terms = [factors.map_term(config, term) for term in inputs.terms]
+        a, b = (factors.rows_first(factor, factor.values[0]) for factor in inputs.terms[0])
+        problem = Problem(a.shape[2], a.shape[0], b.shape[0], steps=sum(term.steps for term in terms))
         down, across = count_clusters(config, problem)
         clusters = cutlass.min(problem.batch * down * across, self.multiprocessors // tiling.cluster_size)
-        scales = rest[:2] if cutlass.const_expr(config.factor_specs) else ()
-        name = (
-            f"jaxnorm_flex_gemm_{'fp8_' * (config.factor_specs is not None)}{tiling.tile_m}x{tiling.tile_n}"
-        )
+        name = f"jaxnorm_flex_gemm_{'fp8_' * config.is_scaled}{tiling.tile_m}x{tiling.tile_n}"
         _kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
-        _kernel(
-            self,
-            tuple(map(tuple, terms)),
-            tuple(scales),
-            tuple(describe_arrays(config, rest[len(scales) :], results)),
-            tuple(problem),
-        ).launch(
+        leaves, tree = jax.tree.flatten(
+            _Arguments(terms, describe_arrays(config, inputs.captured, results), problem)
+        )
+        _kernel(self, tree, tuple(leaves)).launch(
             grid=[clusters * tiling.cluster_size, 1, 1],
             block=[32 * (CONSUMER_WARPS + 4), 1, 1],
             cluster=[tiling.cluster_size, 1, 1],
@@ -84,49 +67,20 @@ class GemmKernel:
             use_pdl=self.pdl,
         )
 
-    @property
-    def factors(self) -> Factors:
-        return Factors(self.config, self.dtype, self.transpose_b)
-
-    def _terms(self, operands: Sequence[cute.Tensor]) -> list[_Term]:
-        config, tiling, count = self.config, self.config.tiling, 1 + self.b_arrays
-
-        def reordered(array: cute.Tensor, modes: list[int]) -> cute.Tensor:
-            return cute.make_tensor(array.iterator, cute.select(array.layout, modes))
-
-        def b_map(b: cute.Tensor) -> tma.TensorMap:
-            b = reordered(b, [2, 3, 1, 0] if self.transpose_b else [3, 1, 2, 0])
-            return tma.load_map(b, self.factors.b_layout(config.tile_cols), tiling.cluster_m)
-
-        def term(a: cute.Tensor, *b: cute.Tensor) -> _Term:
-            a_map = tma.load_map(
-                reordered(a, [1, 2, 0]), self.factors.a_layout(tiling.tile_m), tiling.cluster_n
-            )
-            return _Term(a_map, tuple(map(b_map, b)), cute.ceil_div(a.shape[2], config.tile_k))
-
-        return [term(*operands[i * count : (i + 1) * count]) for i in range(self.terms)]
-
 
 @cute.kernel
-def _kernel(gemm: cutlass.Constexpr, terms: Any, scales: Any, arrays: Any, problem: Any) -> None:
-    _Block(gemm, list(map(_Term._make, terms)), scales, Arrays(*arrays), Problem(*problem)).run()
+def _kernel(gemm: cutlass.Constexpr, tree: cutlass.Constexpr, leaves: Any) -> None:
+    _Block(gemm, jax.tree.unflatten(tree, leaves)).run()
 
 
 class _Block:
     """One thread block. Its shared memory holds the stages, the epilogue's buffers, and any scales."""
 
-    def __init__(
-        self,
-        gemm: GemmKernel,
-        terms: Sequence[_Term],
-        scales: Sequence[cute.Tensor],
-        arrays: Arrays,
-        problem: Problem,
-    ) -> None:
+    def __init__(self, gemm: GemmKernel, arguments: _Arguments) -> None:
         self.gemm, self.config, self.tiling = gemm, gemm.config, gemm.config.tiling
-        self.terms, self.scales, self.arrays, self.problem = terms, scales, arrays, problem
+        self.terms, self.arrays, self.problem = arguments
         self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        self.schedule = Schedule(self.config, problem)
+        self.schedule = Schedule(self.config, self.problem)
         config, allocator = self.config, SmemAllocator()
         scales_offset = (
             config.stages * self.tiling.stage_bytes
@@ -141,7 +95,7 @@ class _Block:
 
     def initialize(self) -> None:
         for term in self.terms:
-            for tensor_map in (term.a, *term.b):
+            for tensor_map in (*term.a.values, *term.b.values):
                 cpasync.prefetch_descriptor(tensor_map[0])
         self.ring.initialize()
         for i in range(CONSUMER_WARPS * self.config.load_buffers):
@@ -161,39 +115,26 @@ class _Block:
 
     def produce(self) -> None:
         def load_all() -> None:
-            control.loop(0, self.schedule.tiles, 1, self.load_tile)
+            self.load_each_tile(factors.FactorLoader(self.config, self.terms, self.schedule, self.ring))
             if self.gemm.pdl:
                 cute.arch.griddepcontrol_launch_dependents()
             self.ring.drain(self.schedule.tiles * self.schedule.tile_steps)
 
         cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
-        if self.scales:
+        if self.config.is_scaled:
             control.either(self.warp == CONSUMER_WARPS, load_all, self.load_scales)
         else:
             control.when(self.warp == CONSUMER_WARPS, load_all)
 
     def load_scales(self) -> None:
         number = self.warp - (CONSUMER_WARPS + 1)
-        loader = ScaleLoader(self.config, self.scales, self.problem, self.schedule, self.ring, number)
-        control.loop(0, self.schedule.tiles, 1, loader.load_tile)
+        self.load_each_tile(ScaleLoader(self.config, self.terms, self.problem, self.ring, number))
 
-    def load_tile(self, turn: Int32) -> None:
-        config, tiling, schedule, tile = self.config, self.tiling, self.schedule, self.schedule.tile(turn)
-        factors, first = self.gemm.factors, turn * schedule.tile_steps
-
-        def load_step(term: _Term, first: Int32, k: Int32) -> None:
-            stage, barrier = self.ring.acquire(first + k, tiling.stage_bytes)
-            target = factors.a_rows(self.ring.address(stage), 0, tiling.tile_m)
-            tma.load(term.a, (tile.m, k, tile.batch), target, barrier, tiling.cluster_n, schedule.rank_n)
-            for half in range(config.program.halves):
-                target = factors.b_cols(self.ring.address(stage), half * config.tile_cols, config.tile_cols)
-                index, array = divmod(half, len(term.b))
-                box = tile.n, k, index, tile.batch
-                tma.load(term.b[array], box, target, barrier, tiling.cluster_m, schedule.rank_m)
-
-        for term in self.terms:
-            control.loop(0, term.steps, 1, functools.partial(load_step, term, first))
-            first += term.steps
+    def load_each_tile(self, loader: factors.FactorLoader | ScaleLoader) -> None:
+        schedule = self.schedule
+        control.repeat(
+            schedule.tiles, lambda turn: loader.load(schedule.tile(turn), turn * schedule.tile_steps)
+        )
 
     def consume(self) -> None:
         cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS)
@@ -204,22 +145,23 @@ class _Block:
 
     def compute_tile(self, thread: Thread, turn: Int32) -> None:
         tiling, first = self.tiling, turn * self.schedule.tile_steps
-        end = first + self.schedule.tile_steps
-        kind = ScaledMainLoop if self.scales else MainLoop
-        main_loop = kind(self.config, self.gemm.factors, self.ring, thread)
+        kind = ScaledMainLoop if self.config.is_scaled else MainLoop
+        main_loop = kind(
+            self.config, factors.stretches(self.terms, self.problem.steps), self.ring, thread, first
+        )
         if tiling.pingpong:
             mine = _TURN_BARRIER + thread.warpgroup
             control.when(turn > 0, lambda: cute.arch.barrier(barrier_id=mine, number_of_threads=256))
-        main_loop.first_step(first)
+        main_loop.start()
         # Finding the tile and starting its loads hide behind those first wgmmas.
         earlier = turn >> 1 if tiling.pingpong else turn
         epilogue = TileEpilogue(self.config, self.arrays, thread, self.schedule.tile(turn), earlier)
-        control.loop(first + 1, end, 1, main_loop.next_step)
+        main_loop.proceed()
         if tiling.pingpong:
             other = _TURN_BARRIER + 1 - thread.warpgroup
             is_followed = turn + 1 < self.schedule.tiles
             control.when(
                 is_followed, lambda: cute.arch.barrier_arrive(barrier_id=other, number_of_threads=256)
             )
-        main_loop.finish(end - 1)
+        main_loop.finish()
         epilogue.run(main_loop.slabs)

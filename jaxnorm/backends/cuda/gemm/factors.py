@@ -1,0 +1,123 @@
+"""The way of a GEMM's factors from global memory into the ring's stages, one term after another."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+from cutlass import Int32, cute
+
+from jaxnorm.backends.cuda import control
+from jaxnorm.backends.cuda.gemm import tma
+from jaxnorm.backends.cuda.gemm.config import STAGE_ROW_BYTES, Config
+from jaxnorm.backends.cuda.gemm.ring import Ring
+from jaxnorm.backends.cuda.gemm.schedule import Schedule, Tile
+from jaxnorm.spec.gemm import Factor, Term
+
+
+@dataclass(frozen=True)
+class StageLayout:
+    """How a step of a term lies in a stage, which holds `tile_m` rows of `a` and then the columns of `b`."""
+
+    element: Any
+    a_k_major: bool
+    b_k_major: bool
+    tile_m: int
+
+    @property
+    def tile_k(self) -> int:
+        return 8 * STAGE_ROW_BYTES // self.element.width
+
+    def box(self, extent: int, k_major: bool) -> cute.ComposedLayout:
+        return tma.box_layout(self.element, (extent, self.tile_k), contiguous=int(k_major))
+
+    def a_rows(self, stage_address: Int32, first: Any, count: int) -> cute.Tensor:
+        address = stage_address + first * STAGE_ROW_BYTES
+        return tma.shared_tensor(address, self.element, self.box(count, self.a_k_major))
+
+    def b_cols(self, stage_address: Int32, first: int, count: int) -> cute.Tensor:
+        address = stage_address + (self.tile_m + first) * STAGE_ROW_BYTES
+        return tma.shared_tensor(address, self.element, self.box(count, self.b_k_major))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class MappedTerm:
+    """A term whose factors' values are tensor maps."""
+
+    a: Factor
+    b: Factor
+    steps: Int32  # along K
+    layout: StageLayout = field(metadata={"static": True})
+
+
+class Stretch(NamedTuple):
+    """Neighbouring terms that lie alike in a stage, so that one loop multiplies them all."""
+
+    layout: StageLayout
+    end: Int32  # the step of the tile at which they are done
+
+
+def rows_first(factor: Factor, array: cute.Tensor) -> cute.Tensor:
+    """An array of `a` as (rows, K, batch), or one of `b` as (columns, K, halves, batch)."""
+    batch, *own = range(len(array.shape))
+    k = own.pop(-1 if factor.k_major else 0)
+    return cute.make_tensor(array.iterator, cute.select(array.layout, [own[-1], k, *own[:-1], batch]))
+
+
+def map_term(config: Config, term: Term) -> MappedTerm:
+    """On the host: make the tensor maps."""
+    (a, b), tiling = term, config.tiling
+    layout = StageLayout(a.values[0].element_type, a.k_major, b.k_major, tiling.tile_m)
+
+    def mapped(factor: Factor, extent: int, sharers: int) -> Factor:
+        box = layout.box(extent, factor.k_major)
+        maps = (tma.load_map(rows_first(factor, array), box, sharers) for array in factor.values)
+        return dataclasses.replace(factor, values=tuple(maps))
+
+    steps = cute.ceil_div(rows_first(a, a.values[0]).shape[1], layout.tile_k)
+    return MappedTerm(
+        mapped(a, tiling.tile_m, tiling.cluster_n),
+        mapped(b, config.tile_cols, tiling.cluster_m),
+        steps,
+        layout,
+    )
+
+
+def stretches(terms: Sequence[MappedTerm], steps: Int32) -> list[Stretch]:
+    """`steps` are those of all the terms."""
+    ends = itertools.accumulate(term.steps for term in terms)
+    changes = zip(itertools.pairwise(term.layout for term in terms), ends, strict=False)
+    earlier = [Stretch(layout, end) for (layout, following), end in changes if layout != following]
+    return [*earlier, Stretch(terms[-1].layout, steps)]
+
+
+class FactorLoader:
+    """The warp that fills the ring by TMA. The blocks of a cluster load what they share for one another."""
+
+    def __init__(self, config: Config, terms: Sequence[MappedTerm], schedule: Schedule, ring: Ring) -> None:
+        self._config, self._terms, self._schedule, self._ring = config, terms, schedule, ring
+
+    def load(self, tile: Tile, first: Int32) -> None:
+        """`first` is the ring's step at which the tile starts."""
+        for term in self._terms:
+            control.loop(0, term.steps, 1, functools.partial(self._load_step, term, tile, first))
+            first += term.steps
+
+    def _load_step(self, term: MappedTerm, tile: Tile, first: Int32, k: Int32) -> None:
+        config, tiling, schedule = self._config, self._config.tiling, self._schedule
+        stage, barrier = self._ring.acquire(first + k, tiling.stage_bytes)
+        target = term.layout.a_rows(self._ring.address(stage), 0, tiling.tile_m)
+        tma.load(
+            term.a.values[0], (tile.m, k, tile.batch), target, barrier, tiling.cluster_n, schedule.rank_n
+        )
+        for half in range(config.program.halves):
+            target = term.layout.b_cols(self._ring.address(stage), half * config.tile_cols, config.tile_cols)
+            index, array = divmod(half, len(term.b.values))
+            box = tile.n, k, index, tile.batch
+            tma.load(term.b.values[array], box, target, barrier, tiling.cluster_m, schedule.rank_m)

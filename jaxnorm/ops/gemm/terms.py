@@ -1,0 +1,80 @@
+"""What the terms of a GEMM mean, in plain JAX.
+
+`b` is `(*batch, K, N)` and `a` is `(*batch, *rows, K)`, or each has K where its `k_major` says.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxnorm.backends.reference.gemm import product
+from jaxnorm.backends.reference.tangents import refuse_fp8_gradient
+from jaxnorm.ops.quantized import Quantized
+from jaxnorm.spec.gemm import Factor, Term
+
+
+def factor(*arrays: Any, k_major: bool = True) -> Factor:
+    """The factor of plain arrays, or of `Quantized` ones that have one spec."""
+    if not isinstance(arrays[0], Quantized):
+        return Factor(arrays, k_major)
+    (spec,) = {array.spec for array in arrays}
+    values, scales, unquantized = zip(*((q.values, q.scales, q.unquantized) for q in arrays), strict=True)
+    return Factor(values, k_major, spec, scales, unquantized)
+
+
+def dequantized(term: Term, dtype: DTypeLike = jnp.float32) -> Term:
+    """The term with any FP8 factors in `dtype`."""
+
+    def plain(own: Factor) -> Factor:
+        if own.fp8 is None:
+            return own
+        parts = zip(own.values, own.scales, own.unquantized, strict=True)
+        return Factor(tuple(Quantized(v, s, u, own.fp8).dequantize(dtype) for v, s, u in parts), own.k_major)
+
+    return Term(*map(plain, term))
+
+
+def multiply(term: Term, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    a, b = dequantized(term)
+    right = jnp.concatenate(b.values, -2 if b.k_major else -1) if len(b.values) > 1 else b.values[0]
+    (left,) = a.values
+    return product(left if a.k_major else jnp.moveaxis(left, right.ndim - 2, -1), right, b.k_major, dtype)
+
+
+def accumulator_type(terms: Sequence[Term]) -> Any:
+    """The type of the float32 sum, with its sharding."""
+    return jax.make_jaxpr(multiply)(terms[0]).out_avals[0]
+
+
+def pullback(term: Term, wanted: Term, dacc: jax.Array) -> Term:
+    """The gradients of a term's factors, by two of XLA's GEMMs. In `wanted`, a fixed array is None.
+
+    They run in 16 bits, as for an unfused layer; in float32 they would run at half speed. FP8 factors take
+    bfloat16, since the forward's scales do not suit the transposed products.
+    """
+    plain = dequantized(term, jnp.bfloat16)
+
+    def gradient(side: str) -> Any:
+        own = getattr(wanted, side)
+        if own.fp8 and jax.tree.leaves((own.values, own.scales)):
+            refuse_fp8_gradient()
+        if not jax.tree.leaves(own):
+            return None
+        transposed = jax.linear_transpose(
+            lambda varied: multiply(plain._replace(**{side: varied}), plain.a.dtype), getattr(plain, side)
+        )
+        (found,) = transposed(dacc.astype(plain.a.dtype))
+        return dataclasses.replace(own, unquantized=found.values) if own.fp8 else found
+
+    return Term(gradient("a"), gradient("b"))
+
+
+def sizes(terms: Sequence[Term]) -> str:
+    """As `explain` shows them."""
+    b = terms[0].b
+    depths = (str(b.shape[-1 if b.k_major else -2]) for _, b in terms)
+    return f"N = {len(b.values) * b.shape[-2 if b.k_major else -1]}, K = {' + '.join(depths)}"
