@@ -1,7 +1,7 @@
 """Makes the cheap work that follows each `dot_general` into the epilogue of a GEMM kernel."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jaxnorm.errors import Unsupported
-from jaxnorm.fusion import norms, small, storage
+from jaxnorm.fusion import norms, small, storage, sums
 from jaxnorm.fusion.body import Body, has_types, type_of, variables
 from jaxnorm.fusion.constraints import is_constraint
 from jaxnorm.fusion.factors import Factors, fits_kernel, is_gemm, why_not_kernel
@@ -45,9 +45,24 @@ REACHES = (
 
 
 def absorb(body: Body, planner: GroupPlanner) -> Body:
-    grouping = Grouping(body, fits_kernel, storage.is_recomputable_in_kernel)
+    grouping = Grouping(
+        body, lambda eqn: fits_kernel(eqn) or sums.is_summed(eqn), storage.is_recomputable_in_kernel
+    )
     replacements, left = list[JaxprEqn](), dict[JaxprEqn, Remark]()
-    for dot in filter(is_gemm, body.eqns):
+
+    def take(group: Body, replacement: JaxprEqn) -> None:
+        grouping.take(group)
+        replacements.append(replacement)
+        for eqn in group.eqns:
+            left.pop(eqn, None)
+
+    for dot in body.eqns:
+        if sums.is_summed(dot):
+            found = _offer(dot, [], functools.partial(sums.with_epilogue, dot), grouping, planner)
+            if not isinstance(found, str):
+                take(*found)
+        if not is_gemm(dot):
+            continue
         factors = Factors.of(dot, grouping.readers_of(dot.outvars[0]))
         siblings = [eqn for eqn in grouping.readers_of(factors.a(dot)) if is_gemm(eqn) and eqn is not dot]
         reason = (
@@ -57,28 +72,30 @@ def absorb(body: Body, planner: GroupPlanner) -> Body:
             or small.why_not_gemm(dot, planner)
         )
         partners = [eqn for eqn in siblings if eqn in left and _can_pair(eqn, dot, factors, planner)]
-        answer = reason or _offer(dot, partners, factors, grouping, planner)
+        answer = reason or _offer(
+            dot, partners, functools.partial(_fused, factors, planner.backend), grouping, planner
+        )
         if isinstance(answer, str):
             left[dot] = Remark(
                 "dot_general", factors.a(dot).aval, answer, dot.source_info, factors.sizes(dot)
             )
         else:
-            group, replacement = answer
-            grouping.take(group)
-            replacements.append(replacement)
-            for eqn in group.eqns:
-                left.pop(eqn, None)
+            take(*answer)
     planner.remarks += left.values()
     return body.pruned(replacements)
 
 
 def _offer(
-    dot: JaxprEqn, partners: list[JaxprEqn], factors: Factors, grouping: Grouping, planner: GroupPlanner
+    dot: JaxprEqn,
+    partners: list[JaxprEqn],
+    function: Callable[..., Any],
+    grouping: Grouping,
+    planner: GroupPlanner,
 ) -> tuple[Body, JaxprEqn] | str:
     """The largest group that a kernel takes and the equation for it, or why the smallest was declined."""
     answer: JaxprEqn | str = "no cheap work follows it, or a later kernel takes that work in"
     for group in _groups(dot, partners, grouping):
-        answer = planner.group(group, dot, functools.partial(_fused, group, factors, planner.backend))
+        answer = planner.group(group, dot, functools.partial(function, group))
         if not isinstance(answer, str):
             return group, answer
     return str(answer)
@@ -109,7 +126,7 @@ def _can_pair(first: JaxprEqn, second: JaxprEqn, factors: Factors, planner: Grou
     return is_alike and planner.target.devices == 1
 
 
-def _fused(group: Body, factors: Factors, backend: str, *arrays: jax.Array) -> list[jax.Array]:
+def _fused(factors: Factors, backend: str, group: Body, *arrays: jax.Array) -> list[jax.Array]:
     values: dict[Any, jax.Array] = dict(zip(group.invars, arrays, strict=True))
     dots = list(filter(is_gemm, group.eqns))
     rest = Body([], group.outvars, [eqn for eqn in group.eqns if eqn not in dots])

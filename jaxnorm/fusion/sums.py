@@ -10,12 +10,14 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, Var
 
+from jaxnorm.core.op import op_p
 from jaxnorm.errors import Unsupported
-from jaxnorm.fusion import storage
+from jaxnorm.fusion import norms, storage
 from jaxnorm.fusion.body import Body, is_sum, type_of, variables
 from jaxnorm.fusion.factors import Factors, fits_kernel
+from jaxnorm.fusion.pins import evaluate
 from jaxnorm.fusion.planner import GroupPlanner
-from jaxnorm.ops.gemm.op import fused_gemm
+from jaxnorm.ops.gemm.op import Gemm, fused_gemm
 from jaxnorm.sharding import partitions
 from jaxnorm.spec.gemm import Factor, Term
 
@@ -24,16 +26,14 @@ _MOST_TERMS = 4
 
 
 def absorb(body: Body, planner: GroupPlanner) -> Body:
-    """Takes each sum whose result must be in memory anyway.
-
-    One that cheap work follows is left for `gemms`, which gives that work to the last product.
-    """
+    """Takes each whole sum. `gemms` then gives it the cheap work that follows, as it does a product."""
     makers, readers, in_memory = body.makers(), body.readers(), storage.read_from_memory(body)
     # A value that something else reads must be stored, so it cannot stay in the accumulator.
     private = {var: eqn for var, eqn in makers.items() if len(readers[var]) == 1 and var not in in_memory}
-    replacements = []
-    for last in body.eqns:
-        if is_sum(last) and last.outvars[0] in in_memory and (eqns := _sum_of_products(last, private)):
+    replacements, inner = list[JaxprEqn](), set[JaxprEqn]()
+    for last in reversed(body.eqns):
+        if is_sum(last) and last not in inner and (eqns := _sum_of_products(last, private)):
+            inner.update(eqns)
             dots = list(filter(fits_kernel, eqns))
             if all(planner.why_slower(_factors(dot).work(dot)) for dot in dots):
                 continue
@@ -43,6 +43,23 @@ def absorb(body: Body, planner: GroupPlanner) -> Body:
                 answer = planner.group(group, dots[-1], functools.partial(_summed, group, planner))
                 replacements += [] if isinstance(answer, str) else [answer]
     return body.pruned(replacements) if replacements else body
+
+
+def is_summed(eqn: JaxprEqn) -> bool:
+    """Whether an equation is a GEMM that `absorb` made."""
+    return eqn.primitive is op_p and isinstance(op := eqn.params["op"], Gemm) and op.term_dtype is not None
+
+
+def with_epilogue(summed: JaxprEqn, group: Body, *arrays: jax.Array) -> list[jax.Array]:
+    """Computes a group that starts with such a GEMM."""
+    values: dict[Any, jax.Array] = dict(zip(group.invars, arrays, strict=True))
+    op, rest = summed.params["op"], Body([], group.outvars, [eqn for eqn in group.eqns if eqn is not summed])
+
+    def epilogue(acc: jax.Array) -> list[jax.Array]:
+        return evaluate(rest, values | {summed.outvars[0]: op.epilogue(acc)[0]}, norms.bind_reference)
+
+    inputs = summed.params["binding"].tree.unflatten([values[var] for var in summed.invars])
+    return fused_gemm(inputs.terms, epilogue, op.backend, op.term_dtype)
 
 
 def _sum_of_products(last: JaxprEqn, private: Mapping[Any, JaxprEqn]) -> list[JaxprEqn] | None:
@@ -69,19 +86,22 @@ def _factors(dot: JaxprEqn) -> Factors:
 def _form(dot: JaxprEqn) -> tuple[Any, ...]:
     """What the products of one GEMM must have in common."""
     factors, dtypes = _factors(dot), (type_of(atom).dtype for atom in (*dot.invars, *dot.outvars))
-    return factors.transpose_b, len(factors.rows), len(factors.b_batch), *dtypes
+    return len(factors.rows), len(factors.b_batch), *dtypes
 
 
 def _summed(group: Body, planner: GroupPlanner, *arrays: jax.Array) -> list[jax.Array]:
     values: dict[Any, jax.Array] = dict(zip(group.invars, arrays, strict=True))
     dots, result = list(filter(fits_kernel, group.eqns)), type_of(group.outvars[0])
+    terms, shardings = [], set()
     for dot in dots:
-        if reason := _factors(dot).why_not(dot, planner.target.devices):
+        factors = _factors(dot)
+        if reason := factors.why_not(dot, planner.target.devices):
             raise Unsupported(reason)
-    pairs = [_factors(dot).matrices([values[var] for var in dot.invars]) for dot in dots]
-    if len({(partitions(a), partitions(b)) for a, b in pairs}) > 1:
+        a, b = factors.matrices([values[var] for var in dot.invars])
+        terms.append(Term(Factor((a,)), Factor((b,), factors.transpose_b)))
+        shardings.add((partitions(a), partitions(b)[:: -1 if factors.transpose_b else 1]))
+    if len(shardings) > 1:
         raise Unsupported("its terms are sharded differently")
-    terms = [Term(Factor((a,)), Factor((b,), _factors(dots[0]).transpose_b)) for a, b in pairs]
     term_dtype = type_of(dots[0].outvars[0]).dtype.name
     (total,) = fused_gemm(terms, lambda acc: [acc.astype(result.dtype)], planner.backend, term_dtype)
     return [total.reshape(result.shape)]

@@ -32,8 +32,8 @@ SUMS = {
     "five": (total, terms(8, 8, 8, 8, 8), [1] * 4),
     "an odd depth": (total, terms(12, 4, 16), [1]),
     "a product is a result": (lambda t: (y := total(t[:1]), y + total(t[1:])), terms(16, 40), [1]),
-    "work follows": (lambda t: jnp.tanh(total(t)), terms(16, 40), [1]),
-    "one is transposed": (lambda t: total(t[:1]) + t[1][0] @ t[1][1].T, terms(16, 32), [1]),
+    "work follows": (lambda t: jnp.tanh(total(t)), terms(16, 40), [2]),
+    "one is transposed": (lambda t: total(t[:1]) + t[1][0] @ t[1][1].T, terms(16, 32), [2]),
 }
 
 
@@ -43,6 +43,15 @@ def test_which_sums_are_one_gemm(emulated, name):
     assert_same(lambda fn: fn, function, factors)
     assert {len(call.terms) for call in emulated} == set(expected)
     assert len(emulated) <= len(expected)
+
+
+def test_the_work_after_a_sum_is_its_epilogue(emulated):
+    def layer(terms, residual):
+        return residual + jnp.tanh(total(terms)), jnp.tanh(total(terms[::-1]).astype(jnp.float32)).max(-1)
+
+    assert_same(lambda fn: fn, layer, terms(16, 40), normal(5, 4, 8, 32))
+    steps = [{step.op for step in call.program.steps} for call in emulated if len(call.terms) == 2]
+    assert len(steps) == len(emulated) == 2 and all(own & {"tanh", "fast_tanh"} for own in steps)
 
 
 def test_the_cotangents_of_gate_and_up_are_summed_in_one_gemm(emulated):
