@@ -7,6 +7,8 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
+from benchmarks.load import Load
+
 
 @dataclass(frozen=True)
 class Random:
@@ -61,6 +63,7 @@ class Case:
         inputs: A tuple of pytrees of `Random` and `Integers`.
         clock: "device" is the time for which a call keeps the GPU busy. "wall" includes launch gaps.
         scratch: Whether to report each JAX contender's scratch memory too.
+        load: What else runs on the GPU while the wall clock times it.
     """
 
     name: str
@@ -68,6 +71,7 @@ class Case:
     contenders: Sequence[Contender]
     clock: Literal["device", "wall"] = "device"
     scratch: bool = False
+    load: Load = Load()  # noqa: RUF009 (it is a tuple)
 
 
 def by_both_clocks(case: Case) -> list[Case]:

@@ -89,12 +89,13 @@ def _case(form, passes, name, arrays):
     return Case(label, (*map(kinds.get, form.arguments), *cotangents), contenders)
 
 
+def both_passes_case(form):
+    return _case(form, _both_passes, "both passes", form.forward_arrays + form.backward_arrays)
+
+
 def suite():
     """The floor streams each activation once, at the rate of an add."""
     return [
         *(_case(form, _forward, "forward", form.forward_arrays) for form in FORMS),
-        *(
-            _case(form, _both_passes, "both passes", form.forward_arrays + form.backward_arrays)
-            for form in FORMS
-        ),
+        *map(both_passes_case, FORMS),
     ]

@@ -46,7 +46,7 @@ def _scaled_mm(*factors, dtype="bfloat16"):
     return torch._scaled_mm(*factors, out_dtype=getattr(torch, dtype))
 
 
-def _gemm_case(name, m, n, k):
+def gemm_case(name, m, n, k):
     ours = functools.partial(jaxnorm.flex_gemm, epilogue=EPILOGUES[name], transpose_b=True)
     contenders = [
         Contender("cublas", _scaled_mm, _torch_factors, needs="torch"),
@@ -114,7 +114,7 @@ def _errors(m=512, n=1024, k=4096):
 
 def suite():
     return [
-        *(_gemm_case(name, *shape) for shape in SHAPES for name in EPILOGUES),
+        *(gemm_case(name, *shape) for shape in SHAPES for name in EPILOGUES),
         _mlp_case(8192, 4096, 14336),
         _quantize_case((16384, 4096), block_rows=1),
         _quantize_case((14336, 4096), block_rows=128),

@@ -40,7 +40,7 @@ def _cases(name: str, loss: Callable[..., jax.Array], argnums: Any, inputs: tupl
     return by_both_clocks(Case(name, inputs, contenders, scratch=True))
 
 
-def _layers(name: str, stacking: models.Stacking) -> list[Case]:
+def layers_cases(name: str, stacking: models.Stacking) -> list[Case]:
     model = MODELS[name]._replace(layers=FEW_LAYERS[name])
     loss = functools.partial(models.layers_loss, model, stacking)
     return _cases(f"{name}, {stacking}", loss, (0, 1), models.layers_inputs(model, stacking))
@@ -126,7 +126,7 @@ def suite() -> list[Case | Probe]:
     stackings = [(name, stacking) for name in MODELS for stacking in ("unrolled", "checkpointed")]
     stackings.insert(2, ("Qwen3-0.6B", "scan"))
     return [
-        *(case for name, stacking in stackings for case in _layers(name, stacking)),
+        *(case for name, stacking in stackings for case in layers_cases(name, stacking)),
         *(case for name in WHOLE_MODELS for case in _whole(name)),
         *_in_float32("Qwen3-0.6B"),
         *(case for tokens in INFERENCE_TOKENS for case in _inference("Qwen3-0.6B", *tokens)),

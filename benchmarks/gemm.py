@@ -35,7 +35,7 @@ def _unfused(epilogue, dtype, a, b):
     return epilogue(jnp.dot(a, b, preferred_element_type=dtype).astype(jnp.float32))
 
 
-def _case(name, m, n, k):
+def epilogue_case(name, m, n, k):
     epilogue = EPILOGUES[name]
     contenders = [
         Contender("cublas", jnp.dot),
@@ -92,7 +92,7 @@ def _compiling():
 
 def suite():
     return [
-        *(_case(name, *shape) for shape in SHAPES for name in EPILOGUES),
+        *(epilogue_case(name, *shape) for shape in SHAPES for name in EPILOGUES),
         _geglu_case("GeGLU", _geglu, 1),
         _geglu_case("GeGLU's derivative", _geglu_derivative, 2),
         Probe("compiling", _compiling),

@@ -46,7 +46,7 @@ def label(name, shape):
     return f"{name} {shape[0]} x {shape[1]}"
 
 
-def _forward(name, shape):
+def forward_case(name, shape):
     contenders = [
         *floor.copy(2 if "fused_add" in name else 1),
         Contender("jaxnorm", getattr(jaxnorm, name)),
@@ -77,24 +77,25 @@ def _both_passes(norm, *arguments):
 
 
 def forward():
-    return [_forward(name, shape) for name in SPELLINGS for shape in LARGE_SHAPES]
+    return [forward_case(name, shape) for name in SPELLINGS for shape in LARGE_SHAPES]
 
 
 def backward():
     return [_backward(shape) for shape in LARGE_SHAPES]
 
 
+def gradients_case(name, shape):
+    def pullback(*arguments):
+        return jax.vjp(getattr(jaxnorm, name), *arguments[:-1])[1], arguments[-1]
+
+    contenders = [*floor.add(), Contender("jaxnorm", lambda pullback, dy: pullback(dy), setup=pullback)]
+    return Case(label(f"{name} backward", shape), (*inputs(name, shape), Random(shape)), contenders)
+
+
 def widths():
     """The backward of both norms, with every gradient, at widths that are no power of two."""
-
-    def case(name, shape):
-        def pullback(*arguments):
-            return jax.vjp(getattr(jaxnorm, name), *arguments[:-1])[1], arguments[-1]
-
-        contenders = [*floor.add(), Contender("jaxnorm", lambda pullback, dy: pullback(dy), setup=pullback)]
-        return Case(label(f"{name} backward", shape), (*inputs(name, shape), Random(shape)), contenders)
-
-    return [case(name, shape) for name in ("rms_norm", "layer_norm") for shape in ODD_SHAPES + UNTUNED_SHAPES]
+    shapes = ODD_SHAPES + UNTUNED_SHAPES
+    return [gradients_case(name, shape) for name in ("rms_norm", "layer_norm") for shape in shapes]
 
 
 def training():
@@ -118,7 +119,7 @@ def training():
 def small():
     return [
         case(shape)
-        for case in (functools.partial(_forward, "rms_norm"), _backward)
+        for case in (functools.partial(forward_case, "rms_norm"), _backward)
         for shape in SMALL_SHAPES + MEDIUM_SHAPES
     ]
 

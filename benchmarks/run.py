@@ -114,7 +114,9 @@ def _measure(
 
     begin = time.perf_counter()
     if case.clock == "wall" or not programs.on_gpu():
-        times |= timing.wall_times(dict(warm_calls()))
+        calls = dict(warm_calls())
+        with case.load.running():
+            times |= timing.wall_times(calls)
     if programs.on_gpu() and (case.clock == "device" or show_kernels):
         try:
             profile()

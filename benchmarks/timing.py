@@ -86,7 +86,7 @@ class DeviceClock:
             with jax.profiler.trace(folder, profiler_options=options):
                 self._mark(None)
                 yield
-            self.attribute(_read_kernels(next(Path(folder).rglob("*.xplane.pb"))))
+            self.attribute(read_kernels(next(Path(folder).rglob("*.xplane.pb"))))
 
     def record(self, key: Hashable, call: Call) -> None:
         try:
@@ -122,7 +122,7 @@ class DeviceClock:
         self._keys.append(key)
 
 
-def _read_kernels(path: Path) -> list[Kernel]:
+def read_kernels(path: Path) -> list[Kernel]:
     """Kernels, copies and fills, in the order of their start."""
     return sorted(
         Kernel(event.start_ns / 1e3, event.end_ns / 1e3, event.name)
