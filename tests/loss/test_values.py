@@ -1,5 +1,7 @@
 """Every option, dtype and size, against float64."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -43,6 +45,24 @@ def test_dtypes(run, dtype, weight_dtype, recompute):
         value = expected(problem)["weight"][0]
         np.testing.assert_allclose(np.float64(found.pop("weight")), value, rtol=2**-8, atol=1e-5)
     check(found, problem)
+
+
+@only_on("emulated", "small-emulated")
+def test_float16_gradients_keep_their_range_with_float16_gemms(run, path):
+    """The first scale takes the logits' gradient below float16's range, and the last above it."""
+    for scale in (2.0**-30, 1, 2.0**17):
+        problem = draw(dtype=np.float16, spread=0.02)._replace(
+            weight=draw(dtype=np.float32, spread=0.02).weight
+        )
+        problem = problem._replace(g=problem.g * np.float32(scale))
+        found = run(problem)
+        check(found, problem)
+        exact = expected(problem)["weight"][0]
+        assert np.linalg.norm(found["weight"] - exact) < 2.0**-10 * np.linalg.norm(exact)
+
+    if path.endswith("emulated"):
+        text = jax.jit(functools.partial(harness.both_passes, backend="cuda")).lower(problem).as_text()
+        assert {line.count("xf16>") for line in text.splitlines() if "dot_general" in line} == {2}
 
 
 @only_on("xla")

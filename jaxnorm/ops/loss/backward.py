@@ -37,8 +37,10 @@ def backward(head: HeadShard, saved: LossOutputs, cotangents: LossOutputs, dtype
     head = dataclasses.replace(head, x=jnp.where(is_silent, 0, head.x))
     if saved.exponentials is None:
         gradients = _recomputed(head, saved.shift, coefficients, dtypes)
+    elif head.is_small or head.x.dtype == jnp.float16:
+        gradients = _after_a_pass(head, saved, coefficients, dtypes)
     else:
-        gradients = (_after_a_pass if head.is_small else _from_stored)(head, saved, coefficients, dtypes)
+        gradients = _from_stored(head, saved, coefficients, dtypes)
     if gradients.x is None or (head.is_small and not head.may_be_sharded):
         return gradients
     # x is zero there. Naming it makes XLA shard dx like x, and not along D like an FSDP weight.
@@ -82,7 +84,20 @@ def _after_a_pass(
     dz = jnp.where(is_label, at_label * slope, factor * saved.exponentials.astype(factor.dtype))
     if uniform is not None:
         dz += uniform if saved.slopes is None else uniform * saved.slopes.astype(factor.dtype)
-    return _gradients(head, jnp.where(factor == 0, 0, dz).astype(head.stored_dtype), dtypes, dtypes.x)
+    dz = jnp.where(factor == 0, 0, dz)
+    if head.x.dtype != jnp.float16:
+        return _gradients(head, dz.astype(head.x.dtype), dtypes, dtypes.x)
+    # GEMMs in float32 would take twice as long, so dz is moved to the top of float16's range and back.
+    bounds = (
+        jnp.abs(factor) * saved.others[..., None]
+        + jnp.abs(at_label)
+        + (0 if uniform is None else abs(uniform))
+    )
+    _, exponent = jnp.frexp(jnp.where(jnp.isfinite(bounds), bounds, 0).max(initial=2.0**-100))
+    unit = jnp.ldexp(jnp.float32(1), exponent - 15)
+    unrounded = jax.tree.map(lambda _: dz.dtype, dtypes)
+    gradients = _gradients(head, (dz * (1 / unit)).astype(jnp.float16), unrounded)
+    return jax.tree.map(lambda gradient, dtype: (gradient * unit).astype(dtype), gradients, dtypes)
 
 
 def _gradients(head: HeadShard, dz: jax.Array, dtypes: LossInputs, dx_dtype: Any = None) -> LossInputs:
