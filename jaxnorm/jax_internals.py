@@ -7,6 +7,7 @@ JAX is moving checkpoints and custom derivatives to classes that share one primi
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from jax._src import pjit, xla_metadata_lib
 from jax.extend import core, source_info_util
 from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.extend.core import primitives as p
+from jax.extend.mlir import ir
 
 _CLASS_CALL, _CLASS_DERIVATIVE = "call_hi_primitive", "call_hi_primitive_linearized"
 _CLASSIC = {
@@ -204,3 +206,22 @@ def has_compiler_options(function: Any) -> bool:
 def jitted_like(jitted: Any, change: Callable[[Any], Any]) -> Any:
     """`jax.jit(change(f), **options)`, for `jitted = jax.jit(f, **options)`."""
     return pjit._cpp_pjit(change(jitted._fun), jitted._jit_info)
+
+
+# Partitioning
+
+
+def rename_partitioning_callback(own: Sequence[Any], name: str, served_by: Sequence[Any]) -> bool:
+    """Has the `custom_partitioning` call that was just lowered find its callback under `name`.
+
+    `own` is what its lowering kept alive, and `served_by` the same for the call whose callback it should
+    use. Returns False, and changes nothing, if this JAX registers its callbacks in another way.
+    """
+    registry = getattr(sys.modules.get("jax._src.custom_partitioning"), "_sharding_callbacks", {})
+    for operation in ir.InsertionPoint.current.block.operations:
+        config = operation.attributes.get("backend_config")
+        if own and isinstance(config, ir.StringAttr) and registry.get(config.value_bytes) is own[0]:
+            registry[name.encode()] = served_by[0]
+            operation.attributes["backend_config"] = ir.StringAttr.get(name)
+            return True
+    return False

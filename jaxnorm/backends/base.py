@@ -43,6 +43,10 @@ class Backend(ABC):
     def fingerprint(self) -> str:
         """What its kernels depend on beside the call and jaxnorm's source: the chip and the compiler."""
 
+    @abstractmethod
+    def register(self) -> None:
+        """Tells XLA the handler that launches its kernels. It compiles no kernel."""
+
     def check_faster(self, work: Work) -> None:  # noqa: B027 (without a cost model, every kernel is taken)
         """Raises `Unsupported` if XLA should be faster than a kernel. Only `"auto"` asks."""
 

@@ -1,11 +1,11 @@
-"""What `jax.export` needs from us: leave to serialise our custom calls, and their handlers when loading."""
+"""What a stored program needs from us: leave to export our custom calls, and their handlers when loading."""
 
 import jax
 
 from jaxnorm.backends import choice
 from jaxnorm.errors import BackendError
 
-_TARGETS = {"cuda": "jaxnorm_cuda", "ascend": "jaxnorm_ascend"}
+_TARGETS = ("jaxnorm_cuda", "jaxnorm_ascend")
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
@@ -14,27 +14,21 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     Example:
         exported = jax.export.export(jax.jit(model), disabled_checks=jaxnorm.export_checks())(x)
     """
-    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in _TARGETS.values()]
+    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in _TARGETS]
 
 
 def register_kernels(backend: str = "cuda") -> None:
-    """Lets this process run exported functions that hold kernels of `"cuda"` or `"ascend"`.
+    """Lets this process run stored programs that hold kernels of `"cuda"` or `"ascend"`.
 
-    The kernels travel inside the exported function; this registers the handler that launches them.
+    Call it before loading a program of `jax.export` or of `jax.experimental.serialize_executable`. The
+    kernels travel inside the program; this registers the handler that launches them.
 
     Example:
         jaxnorm.register_kernels()
         y = jax.export.deserialize(data).call(x)
     """
-    if backend not in _TARGETS:
-        raise ValueError(f"backend must be one of {tuple(_TARGETS)}, got {backend!r}.")
+    if backend not in choice.KERNEL_BACKENDS:
+        raise ValueError(f"backend must be one of {tuple(choice.KERNEL_BACKENDS)}, got {backend!r}.")
     if reason := choice.load(backend).unavailable():
         raise BackendError(f"backend={backend!r} is unavailable: {reason}.")
-    if backend == "cuda":
-        from jaxnorm.backends.cuda import runtime
-
-        runtime.register()
-    else:
-        from jaxnorm.backends.ascend.backend import BACKEND
-
-        BACKEND.runtime.handler()
+    choice.load(backend).register()

@@ -25,6 +25,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxnorm.backends import cache, choice
 from jaxnorm.backends.choice import Choice
+from jaxnorm.core.callbacks import Keepalives
 from jaxnorm.core.contexts import explaining
 from jaxnorm.core.kernel_call import NO_MESH, Buffer, KernelCall, Launch, Plannable, Split, per_shard
 from jaxnorm.core.reshaped import Reshaped
@@ -34,21 +35,13 @@ logger = logging.getLogger("jaxnorm")
 
 UNDECIDED = "on an Auto mesh that is settled for each shard when XLA partitions the program"
 PARTLY_MANUAL = "XLA does not tell how it shards the Auto axes that a partial shard_map leaves"
-_CACHE_FLAG = "jax_remove_custom_partitioning_ptr_from_cache_key"
 
 Axes = tuple[tuple[str, ...], ...]  # for each axis of an array, the mesh axes that shard it
 
 
 def why_hidden(ctx: mlir.LoweringRuleContext | None = None) -> str | None:
     """Why XLA cannot call us back with the shardings: in this process, or in the program being lowered."""
-    settings = jax.config.values
-    has_cache = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
-    if has_cache and not settings[_CACHE_FLAG]:  # the callback's address would be part of the cache key
-        return (
-            "asking XLA for an Auto mesh's shardings would defeat JAX's persistent cache; "
-            f"set {_CACHE_FLAG}=True to have both"
-        )
-    if not settings["jax_use_shardy_partitioner"]:
+    if not jax.config.values["jax_use_shardy_partitioner"]:
         return "an Auto mesh's shardings can be asked for only with jax_use_shardy_partitioner=True"
     if ctx is None:
         return None
@@ -60,13 +53,6 @@ def why_hidden(ctx: mlir.LoweringRuleContext | None = None) -> str | None:
     return "the mesh's devices are not here" if len(_devices(ctx)) < context.num_devices else None
 
 
-class _Callbacks(list[Any]):
-    """JAX keeps XLA's callbacks with the executable. Once compiled it needs none, so none is pickled."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, ()
-
-
 class Decision:
     """One call's kernel, which runs where XLA's shardings suit it.
 
@@ -76,9 +62,9 @@ class Decision:
     def __init__(
         self, op: Plannable, call: KernelCall, planned: Choice, mesh: AbstractMesh, site: str | None
     ) -> None:
-        self._call, self._planned, self._sizes = call, planned, mesh.axis_sizes
+        self._op, self._call, self._planned, self._sizes = op, call, planned, mesh.axis_sizes
         self._backend = None if planned.name == "reference" else choice.load(planned.name)
-        self._automatic, self._has_shard_reference = op.backend == "auto", op.has_shard_reference
+        self._automatic = op.backend == "auto"
         self._site, self._inquiry = site, explaining.value
         self._operands = list(map(Reshaped, call.operands))
         self._outer = [operand.outer for operand in self._operands]
@@ -86,8 +72,8 @@ class Decision:
         every_split = dict.fromkeys(_cuttable(call), ("any",))
         self._results = [result.widened(every_split) for result in call.results]
 
-    def with_devices(self, ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
-        """The context in which to lower `either`.
+    def lower(self, ctx: mlir.LoweringRuleContext, tree: Any, rule: Callable[..., Any]) -> Any:
+        """Runs `rule(context)`, which must lower `either` once. `tree` is that of the op's inputs.
 
         JAX gives the devices only to programs that hold `custom_partitioning` when they are traced. Any
         will do, since XLA's shardings name devices by their position.
@@ -99,10 +85,16 @@ class Decision:
         primes = [prime for size in sizes for prime in _prime_factors(size)]
         self._mesh = Mesh(np.reshape(np.array(devices), primes), [f"axis{i}" for i in range(len(primes))])
         context = dataclasses.replace(context, device_assignment=devices)
-        ctx.module_context.add_keepalive(callbacks := _Callbacks())
-        return ctx.replace(
-            module_context=ctx.module_context.replace(axis_context=context, keepalives=callbacks)
-        )
+        if self._backend and not self._inquiry:  # After a hit in JAX's cache, XLA never calls back.
+            self._backend.register()
+        # The callback depends on these, and may serve an equal call in another program.
+        setting = (tree, ctx.avals_in, ctx.avals_out, primes, ctx.module_context.platforms)
+        keepalives = Keepalives((self._op, self._planned, self._inquiry, setting))
+        ctx.module_context.add_keepalive(keepalives)
+        module_context = ctx.module_context.replace(axis_context=context, keepalives=keepalives)
+        results = rule(ctx.replace(module_context=module_context))
+        keepalives.rename(f"{self._fingerprint().tolist()} {setting}")
+        return results
 
     def either(
         self, with_kernel: Callable[[Launch], Any], of_reference: Sequence[jax.Array]
@@ -176,7 +168,7 @@ class Decision:
         except Unsupported as error:
             if not self._automatic:
                 return chosen, {}, per_shard(call, backend, {}, sizes, 1, False)
-            if split is None or not self._has_shard_reference:
+            if split is None or not self._op.has_shard_reference:
                 raise
             return Choice("reference", str(error)), split, per_shard(call, None, split, sizes, 1, True)
 

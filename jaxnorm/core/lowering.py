@@ -48,8 +48,8 @@ def lower(
         def either(*flat: jax.Array) -> list[jax.Array]:
             return decision.either(lambda launch: with_kernel(launch, flat[: len(types)]), flat[len(types) :])
 
-        context = decision.with_devices(ctx)
-        results = untyped(either, context, [*operands, *fallback], [*types, *ctx.avals_out])
+        values, avals = [*operands, *fallback], [*types, *ctx.avals_out]
+        results = decision.lower(ctx, tree, lambda context: untyped(either, context, values, avals))
     return [
         lower_with_sharding_in_types(ctx, r, aval) for r, aval in zip(results, ctx.avals_out, strict=True)
     ]

@@ -113,7 +113,7 @@ def test_shard_map(path, layout, options):
 
 @pytest.mark.parametrize(("kind", "layout"), [("auto", "fsdp"), ("mixed", "everything")])
 @pytest.mark.parametrize("path", ["xla", "small-xla"], indirect=True)
-def test_a_mesh_whose_shardings_are_hidden(persistent_cache, path, kind, layout):
+def test_a_mesh_whose_shardings_are_hidden(hidden_shardings, path, kind, layout):
     """XLA then partitions the same arithmetic by itself."""
     problem, mesh = problem_with_a_huge_loss(), make_mesh(kind)
     with jax.set_mesh(mesh):

@@ -136,8 +136,8 @@ def test_explain_neither_reuses_nor_spoils_a_trace():
 
 
 @pytest.mark.parametrize("how", ["one device", "argument", "in_shardings", "ambient mesh", "shard_map"])
-def test_explain_counts_devices_as_lowering_does(persistent_cache, how):
-    """With JAX's cache on, an odd middle axis needs too many slots once XLA may split it."""
+def test_explain_counts_devices_as_lowering_does(hidden_shardings, how):
+    """With the shardings hidden, an odd middle axis needs too many slots once XLA may split it."""
     mesh, x, weight = make_mesh("auto"), np.ones((8, 4 * 77 + 2, 2, 4), np.float32), np.ones(4, np.float32)
     rows, function = NamedSharding(mesh, P(("a", "b"))), with_gradients(jaxnorm.rms_norm)
     if how == "argument":

@@ -1,6 +1,5 @@
-"""What holds between processes: export, JAX's persistent cache, and `jax.distributed`."""
+"""What holds between processes: export and `jax.distributed`."""
 
-import re
 import socket
 
 import jax
@@ -86,47 +85,6 @@ def test_registering_kernels_that_cannot_run_says_why():
         jaxnorm.register_kernels("reference")
     with pytest.raises(jaxnorm.BackendError, match="'ascend' is unavailable: "):
         jaxnorm.register_kernels("ascend")
-
-
-@pytest.mark.parametrize("flag", [0, 1], ids=["with no flag", "with the flag"])
-@pytest.mark.parametrize("backend", ["opaque", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_second_process_hits_the_persistent_cache_of_jax(backend, flag, tmp_path):
-    source = """
-        import sys, jax, jaxnorm, numpy as np
-        from jax.sharding import Mesh, PartitionSpec as P
-        from tests.support import opaque
-        from tests.support.meshes import assert_close, normal, on_reference, placed, with_gradients
-        jax.config.update("jax_num_cpu_devices", 8)
-        if sys.argv[1] == "opaque":
-            opaque.install()
-        step, arrays = with_gradients(jaxnorm.rms_norm), normal((8, 128), (128,))
-        expected, events = on_reference(step, *arrays), []
-        sharded = placed(Mesh(np.array(jax.devices()[:2]), "a"), arrays, [P("a"), P()])
-        jax.monitoring.register_event_listener(lambda name, **_: events.append(name.split("/")[-1]))
-        for arguments in (arrays, sharded):
-            assert_close(jax.jit(step)(*arguments), expected)
-        print(events.count("cache_hits"), events.count("cache_misses"))
-    """
-    environment = {
-        "JAXNORM_BACKEND": backend,
-        "JAX_PLATFORMS": "cpu" if backend == "opaque" else backend,
-        "JAX_COMPILATION_CACHE_DIR": tmp_path,
-        "JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY": flag,
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
-    }
-    assert [run_python(source, backend, **environment).split() for _ in range(2)] == [["0", "2"], ["2", "0"]]
-
-
-def test_the_cache_key_covers_a_kernel_that_is_chosen_while_partitioning(kernels, monkeypatch):
-    def program():
-        arguments = placed(make_mesh("auto"), normal((8, N), (N,)), [P("a"), P()])
-        text = jax.jit(lambda *arrays: jaxnorm.rms_norm(*arrays)).lower(*arguments).as_text()
-        return re.subn(r'backend_config = "\d+"', "", text)  # as the flag has JAX do
-
-    first, callbacks = program()
-    assert callbacks == 1 and program()[0] == first
-    monkeypatch.setattr(opaque.BACKEND, "fingerprint", lambda: "a newer compiler")
-    assert program()[0] != first
 
 
 def test_two_processes_share_a_mesh():

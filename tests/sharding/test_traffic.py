@@ -172,18 +172,18 @@ def test_a_compiled_program_can_be_serialised(automatic_kernels):
     np.testing.assert_array_equal(loaded(*arguments), compiled(*arguments))
 
 
-def test_with_the_persistent_cache_explain_names_the_flag(emulated, persistent_cache):
+def test_where_the_shardings_are_hidden_explain_says_why(emulated, hidden_shardings):
     def model(x, kernel):
         return jaxnorm.flex_gemm(jaxnorm.rms_norm(x), kernel, jnp.tanh)
 
     arrays = [array.astype(jnp.bfloat16) for array in normal((8, 16), (16, 16))]
     norm, gemm = jaxnorm.explain(model, *placed(make_mesh("auto"), arrays, [P("a"), P()]))
     assert (norm.backend, gemm.backend) == ("cuda", "reference")
-    assert all("jax_remove_custom_partitioning_ptr_from_cache_key" in call.reason for call in (norm, gemm))
+    assert all("the test hides the shardings" in call.reason for call in (norm, gemm))
 
 
 @pytest.mark.parametrize("kind", MESH_KINDS)
-def test_with_the_persistent_cache_a_norm_still_runs_on_each_shard(automatic_kernels, persistent_cache, kind):
+def test_where_they_are_hidden_a_norm_still_runs_on_each_shard(automatic_kernels, hidden_shardings, kind):
     arguments = placed(make_mesh(kind), normal((4, 8, 24), (24,)), [P("a", "b"), P()])
     run = Run(with_gradients(jaxnorm.rms_norm), *arguments)
     assert (run.work, set(run.traffic)) == ((16, 2 * 32), {"all-reduce"})

@@ -4,12 +4,12 @@ import dataclasses
 
 import jax
 import pytest
-from jax.experimental.compilation_cache import compilation_cache
 
 import jaxnorm
 from jaxnorm.backends import choice
 from jaxnorm.backends.cuda import costs, device
 from jaxnorm.backends.cuda.gemm import backend
+from jaxnorm.core import auto_mesh
 from tests.support import emulated_gemm, emulated_norm, emulated_rows, opaque
 
 
@@ -32,12 +32,9 @@ def automatic_kernels(monkeypatch):
 
 
 @pytest.fixture
-def persistent_cache(tmp_path):
-    """JAX's own. Without the flag that docs/sharding.md names, it hides an Auto mesh's shardings."""
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
-    yield
-    jax.config.update("jax_compilation_cache_dir", None)
-    compilation_cache.reset_cache()
+def hidden_shardings(monkeypatch):
+    """XLA cannot be asked how it shards an Auto mesh, as in an export."""
+    monkeypatch.setattr(auto_mesh, "why_hidden", lambda ctx=None: "the test hides the shardings")
 
 
 @pytest.fixture

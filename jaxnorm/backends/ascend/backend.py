@@ -33,6 +33,9 @@ class AscendBackend(Backend):
     def fingerprint(self) -> str:
         return f"{self.runtime.platforms} TileLang {importlib.metadata.version('tilelang')}"
 
+    def register(self) -> None:
+        self.runtime.handler()
+
     def norm_forward(self, spec: NormSpec, rows: Rows, inputs: Any, results: Any) -> Callable[[Any], Any]:
         _check_rows(rows, inputs[0])
         kernel = describe_forward(spec, inputs, results)

@@ -30,6 +30,11 @@ class CudaBackend(Backend):
         gpu = device.target()
         return f"{gpu} {gpu.uses_pdl} {runtime.toolchain()}"
 
+    def register(self) -> None:
+        from jaxnorm.backends.cuda import runtime
+
+        runtime.register()
+
     def rows(
         self, name: str, program: RowProgram, operands: Sequence[Type], results: Sequence[Type]
     ) -> Callable[..., Sequence[jax.Array]]:

@@ -67,6 +67,9 @@ class OpaqueBackend(Backend):
     def fingerprint(self):
         return cache.source_digest(_SOURCE)
 
+    def register(self):
+        library()
+
     def norm_forward(self, spec, rows, inputs, results):
         _check_options(spec)
         return lambda arrays: self.forward(spec, rows, arrays, results)
@@ -103,6 +106,7 @@ def _check_options(spec):
 
 
 def _call(target, spec, rows, inputs, results):
+    library()
     present = sum((field is not None) << bit for bit, field in enumerate((*inputs, *results)))
     integers = {"present": present, "center": spec.center}
     integers |= {"outer_rank": rows.outer_rank, "shared_rank": rows.shared_rank}
