@@ -62,7 +62,9 @@ def test_float16_gradients_keep_their_range_with_float16_gemms(run, path):
 
     if path.endswith("emulated"):
         text = jax.jit(functools.partial(harness.both_passes, backend="cuda")).lower(problem).as_text()
-        assert {line.count("xf16>") for line in text.splitlines() if "dot_general" in line} == {2}
+        # The emulated kernels' own products have a batch axis.
+        dots = [line for line in text.splitlines() if "dot_general" in line and "batching" not in line]
+        assert [line.count("xf16>") for line in dots] == [2, 2]
 
 
 @only_on("xla")

@@ -172,5 +172,6 @@ class LossBackwardCall(_LossCall):
             # Under a partial shard_map, XLA's CPU compiler aborts on a sum in bfloat16.
             dweight = dweight.astype(accumulator_dtype(dweight.dtype))
         dx, dscale = lax.psum((dx, dscale), split.get(_VOCABULARY, ()))
-        sums = LossInputs(dx, *lax.psum((dweight, dbias), token_axes), scale=dscale)
+        dweight, dbias = lax.psum((dweight, dbias), token_axes)
+        sums = LossInputs(dx, dweight, dbias, scale=dscale)
         return jax.tree.map(lambda gradient, dtype: gradient.astype(dtype), sums, self._dtypes)
