@@ -157,14 +157,17 @@ def is_pure(eqn: JaxprEqn) -> bool:
 
 
 def _needs_own_rules(eqn: JaxprEqn) -> bool:
-    """Whether an equation holds a class that only JAX itself may differentiate.
+    """Whether an equation holds something that JAX itself must differentiate, and expand before lowering.
 
-    That is one of the user's, or a checkpoint. Once linearized, a checkpoint's recomputation depends on no
-    tangent, and would be taken for a part of the forward pass.
+    That is all that JAX calls high, except the classes that behave like their classic primitives. A
+    checkpoint does not: once linearized, its second run would be taken for a part of the forward pass.
     """
-    if "_prim" in eqn.params and (primitive_of(eqn) is eqn.primitive or eqn in CHECKPOINTS):
-        return True
-    return any(_needs_own_rules(inner) for body in bodies(eqn) if body.is_high for inner in body.eqns)
+    if not eqn.primitive.is_high(*(atom.aval for atom in eqn.invars), **eqn.params):
+        return False
+    if primitive_of(eqn) is not eqn.primitive and eqn not in CHECKPOINTS:
+        return False
+    inner = [step for body in bodies(eqn) if body.is_high for step in body.eqns]
+    return not inner or "_prim" in eqn.params or any(map(_needs_own_rules, inner))
 
 
 def annotation(eqn: JaxprEqn) -> str | None:
