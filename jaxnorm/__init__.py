@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from jaxnorm.backends.cache import cache_info
 from jaxnorm.backends.choice import use_backend
-from jaxnorm.backends.export import export_checks, register_kernels
 from jaxnorm.core import contexts as _contexts  # noqa: F401 (they must exist before any trace)
 from jaxnorm.errors import BackendError
 from jaxnorm.spec.fp8 import Fp8
+from jaxnorm.stored import export_checks, register_kernels
 
 if TYPE_CHECKING:
     from jaxnorm import epilogues, fold

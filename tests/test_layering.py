@@ -11,7 +11,7 @@ import jaxnorm
 ROOT = Path(jaxnorm.__file__).parent
 # From the top. The parts of one layer may import one another.
 LAYERS = [
-    {"__init__", "__main__"},
+    {"__init__", "__main__", "stored"},
     {"flax"},
     {"fold"},
     {"fusion"},

@@ -11,7 +11,7 @@ from flax import nnx, serialization
 import jaxnorm
 from jaxnorm import Quantized
 from tests.released import programs
-from tests.support.meshes import assert_close, on_reference
+from tests.support.meshes import assert_close, on_reference, run_python
 
 DATA = Path(__file__).with_name("data")
 
@@ -86,6 +86,14 @@ def test_the_cuda_exports_open_and_name_the_target_that_we_register(name, step, 
     assert module.count("custom_call @") == module.count(f"custom_call @{runtime.TARGET}(") >= kernels
     assert exported.in_tree == jax.tree.structure((tuple(inputs()), {}))
     assert exported.out_tree == jax.tree.structure(jax.eval_shape(step, *inputs()))
+
+
+def test_registering_the_kernels_is_enough_to_open_an_export_that_returns_a_quantized(hopper):
+    pytest.importorskip("flatbuffers")
+    opened = f"jax.export.deserialize(bytearray(open({str(DATA / 'cuda12.export')!r}, 'rb').read()))"
+    assert "Quantized" in run_python(
+        f"import jax, jaxnorm; jaxnorm.register_kernels(); print({opened}.out_tree)"
+    )
 
 
 @pytest.fixture

@@ -32,3 +32,6 @@ def register_kernels(backend: str = "cuda") -> None:
     if reason := choice.load(backend).unavailable():
         raise BackendError(f"backend={backend!r} is unavailable: {reason}.")
     choice.load(backend).register()
+    # An export may take or return these pytrees, which JAX can read once their modules are loaded.
+    from jaxnorm.fold import Gated  # noqa: F401
+    from jaxnorm.ops.quantized import Quantized  # noqa: F401
