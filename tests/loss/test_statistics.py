@@ -119,7 +119,7 @@ def test_a_sharded_vocabulary(request, path, kind):
     problem.labels[problem.labels >= VOCABULARY - 264] = 5
     mesh, (tokens, weight) = make_mesh("explicit" if kind == "explicit" else "auto"), LAYOUTS["everything"]
     if kind == "hidden":
-        request.getfixturevalue("persistent_cache")
+        request.getfixturevalue("hidden_shardings")
 
     def mapped(x, weight, labels, bias, logit_scale, **options):
         def local(x, weight, bias, labels, scale):
