@@ -28,15 +28,21 @@ def remaining_axes(modes: Sequence[Layout], reduced: Sequence[int], group: Layou
         return [merged.get(axis, ()) if axis in reduced else own for axis, own in enumerate(modes)]
 
 
+def _consecutive(shape: Sequence[int], shards: Sequence[int]) -> int:
+    """How many neighbouring elements of an array one shard holds."""
+    innermost = max((axis for axis, count in enumerate(shards) if count > 1), default=0)
+    return math.prod(shape[innermost:]) // math.prod(shards[innermost:])
+
+
 class Partials:
-    def __init__(self, epilogue: Graph, frame: Frame) -> None:
+    def __init__(self, epilogue: Graph, frame: Frame, column_axes: int) -> None:
         self._epilogue, self._frame = epilogue, frame
         acc = epilogue.jaxpr.in_avals[0]
-        *row_shards, self._col_shards = shard_counts(acc)
+        shards = shard_counts(acc)
+        self._col_shards = math.prod(shards[-column_axes:])
         # An Explicit mesh must not cut a group, so it divides the consecutive rows and columns of a shard.
-        innermost = max((axis for axis, count in enumerate(row_shards) if count > 1), default=0)
-        rows = math.prod(acc.shape[innermost:-1]) // math.prod(row_shards[innermost:])
-        cols = acc.shape[-1] // self._col_shards
+        rows = _consecutive(acc.shape[:-column_axes], shards[:-column_axes])
+        cols = _consecutive(acc.shape[-column_axes:], shards[-column_axes:])
         self._limits = {"rows": math.gcd(rows, _ROWS), "half": 2, "cols": math.gcd(cols, _COLS)}
 
     def is_compact(self, value: Value) -> bool:

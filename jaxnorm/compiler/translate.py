@@ -7,6 +7,7 @@ reduction that is too long for a tile is split: the kernel stores partial result
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -62,19 +63,21 @@ class _NeedsHalves(Exception):
     """The epilogue combines the two halves of a row, so each tile must take columns from both."""
 
 
-def translate(epilogue: Graph, max_row_period: int | None = None, fast_math: bool = False) -> Translation:
+def translate(
+    epilogue: Graph, max_row_period: int | None = None, fast_math: bool = False, column_axes: int = 1
+) -> Translation:
     """Raises `Unsupported` with the operation, its line and the reason.
 
     `max_row_period`, a power of two, bounds the program's `row_period`, so that the rows can be sharded at
     any multiple of it. XLA then repeats a captured array that has a longer period.
-    `Builder` explains `fast_math`.
+    `Builder` explains `fast_math`. The accumulator's last `column_axes` axes are its columns.
     """
     acc = epilogue.inputs[0]
-    rows, cols = acc.size // acc.shape[-1], acc.shape[-1]
+    rows, cols = math.prod(acc.shape[:-column_axes]), math.prod(acc.shape[-column_axes:])
     try:
-        return _Translator(epilogue, Frame(rows, 1, cols), max_row_period, fast_math).run()
+        return _Translator(epilogue, Frame(rows, 1, cols), max_row_period, fast_math, column_axes).run()
     except _NeedsHalves:
-        return _Translator(epilogue, Frame(rows, 2, cols // 2), max_row_period, fast_math).run()
+        return _Translator(epilogue, Frame(rows, 2, cols // 2), max_row_period, fast_math, column_axes).run()
 
 
 def _reduction_kind(operation: Operation) -> str | None:
@@ -83,14 +86,16 @@ def _reduction_kind(operation: Operation) -> str | None:
 
 
 class _Translator:
-    def __init__(self, epilogue: Graph, frame: Frame, max_row_period: int | None, fast_math: bool) -> None:
+    def __init__(
+        self, epilogue: Graph, frame: Frame, max_row_period: int | None, fast_math: bool, column_axes: int
+    ) -> None:
         self.epilogue, self.frame, self.builder = epilogue, frame, Builder(fast_math)
         acc = self.builder.add("acc", "float32", varies=Bits(-1, frame.halves - 1, -1))
         self.held = {epilogue.inputs[0]: _Held(acc, layouts.concatenated([frame.axes]))}
         self.after: dict[Value, str] = {}  # with the reason why the kernel does not compute it
         self.captures = Captures(self.builder, frame, max_row_period)
         self.max_group_rows = min(MAX_GROUP_ROWS, max_row_period or MAX_GROUP_ROWS)
-        self.partials = Partials(epilogue, frame)
+        self.partials = Partials(epilogue, frame, column_axes)
         self.operations = epilogue.needed(epilogue.outputs)
 
     def run(self) -> Translation:

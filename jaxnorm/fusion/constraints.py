@@ -1,7 +1,8 @@
 """Keeps the sharding constraints that lie between the steps of one kernel.
 
 A kernel cannot reshard between its steps. But its arrays of one shape are all sharded alike, so a
-constraint inside it can be put on the results that are computed from the constrained value.
+constraint inside it can be put on the results that are computed from the constrained value. If no
+result has that shape, it still guides XLA through the op's reference, from which the kernel takes its shards.
 """
 
 from collections.abc import Sequence
@@ -16,8 +17,11 @@ def is_constraint(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name == "sharding_constraint"
 
 
-def moved_to_results(group: Body) -> dict[Var, JaxprEqn] | None:
-    """The constraint for each result that gets one, or None if that would lose a constraint."""
+def moved_to_results(group: Body, has_reference: bool) -> dict[Var, JaxprEqn] | None:
+    """The constraint for each result that gets one, or None if that would lose a constraint.
+
+    `has_reference` tells whether XLA will see the op's reference while it propagates shardings.
+    """
     moved: dict[Var, JaxprEqn] = {}
     for constraint in filter(is_constraint, group.eqns):
         later = set(constraint.outvars)
@@ -25,7 +29,7 @@ def moved_to_results(group: Body) -> dict[Var, JaxprEqn] | None:
             later.update(() if later.isdisjoint(variables(eqn.invars)) else eqn.outvars)
         shape = type_of(constraint.outvars[0]).shape
         results = [var for var in group.outvars if var in later and type_of(var).shape == shape]
-        if not results or any(
+        if not (results or has_reference) or any(
             moved.setdefault(var, constraint).params != constraint.params for var in results
         ):
             return None

@@ -12,11 +12,10 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.fusion.body import Body, size, type_of
 from jaxnorm.jax_internals import TRANSPOSES, annotation
-from jaxnorm.sharding import partitions
+from jaxnorm.spec.gemm import Factor, Term
 from jaxnorm.spec.work import DotWork
 
 _HALF_TYPES = (jnp.bfloat16, jnp.float16)
-_PACKED_COUNTS = (2, 3)  # gate and up, k and v, or q, k and v
 
 
 class Factors(NamedTuple):
@@ -68,26 +67,29 @@ class Factors(NamedTuple):
         elements = sum(type_of(atom).size for atom in (*dot.invars, *dot.outvars))
         return DotWork(elements, self.row_count(dot), shares_input)
 
-    def why_not(self, dot: JaxprEqn, devices: int) -> str | None:
-        a, b = (operand.aval for operand in self._ordered(dot.invars))
+    def why_not(self) -> str | None:
         if self.rows and max(self.a_contracted) < min(self.rows):
             return (
                 "it sums over the rows, as a weight's gradient does, and the kernel sums over the last axis"
             )
-        merged = ((a, self.a_contracted), (b, self.b_contracted), (b, self.cols))
-        if any(partitions(aval)[axis] for aval, axes in merged for axis in axes[1:]):
-            return "the inner one of two axes that the kernel would merge is sharded"
-        # Auto axes do not show in the types. A weight of shape (2, D, F) is sharded along F, if at all.
-        is_packed = len(self.cols) > 1 and b.shape[self.cols[0]] in _PACKED_COUNTS
-        if is_packed and devices > math.prod(b.sharding.mesh.shape[x] for x in b.sharding.mesh.explicit_axes):
-            return "its weight packs several matrices, which an Auto mesh would have to gather for the kernel"
         return None
 
-    def matrices(self, operands: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
-        """Mostly these are reshapes. Where the axes interleave, XLA's own GEMM needs the copy too."""
-        a, b = self._ordered(operands)
-        b_axes = (self.cols, self.b_contracted) if self.transpose_b else (self.b_contracted, self.cols)
-        return _merged(a, (*self.a_batch, *self.rows), [self.a_contracted]), _merged(b, self.b_batch, b_axes)
+    def term(self, *products: Sequence[jax.Array]) -> Term:
+        """From the operands of one product, or of a pair that shares `a`."""
+        (a, *_), weights = zip(*map(self._ordered, products), strict=True)
+        a = lax.transpose(a, (*self.a_batch, *self.rows, *self.a_contracted))
+        own = sorted((*self.cols, *self.b_contracted))
+        roles = "".join("n" if axis in self.cols else "k" for axis in own)
+        remaining = {
+            "n": iter(self.cols),
+            "k": iter(self.b_contracted),
+        }  # K's axes must be in the order of a's
+        order = (*self.b_batch, *(next(remaining[role]) for role in roles))
+        weights = tuple(lax.transpose(weight, order) for weight in weights)
+        if not self.cols:
+            weights, roles = tuple(jnp.expand_dims(w, len(self.b_batch)) for w in weights), f"n{roles}"
+        left = Factor((a,), roles="k" * len(self.a_contracted))
+        return Term(left, Factor(weights, self.transpose_b, roles=roles))
 
     def product(self, acc: jax.Array, result_type: Any) -> jax.Array:
         """The `dot_general`'s own result, from the kernel's accumulator."""
@@ -143,10 +145,3 @@ def _reading_in_place(dot: JaxprEqn, makers: Mapping[Any, JaxprEqn]) -> JaxprEqn
                 operands[i] = maker.invars[0]
                 contracted[i], batch[i] = (tuple(source[j] for j in axes[i]) for axes in (contracted, batch))
     return dot.replace(operands, params=dot.params | {"dimension_numbers": (tuple(contracted), tuple(batch))})
-
-
-def _merged(array: jax.Array, kept: Sequence[int], merged: Sequence[Sequence[int]]) -> jax.Array:
-    """The array with the axes `kept`, and then one axis for each group in `merged`."""
-    groups = [*((axis,) for axis in kept), *merged]
-    shape = [math.prod(array.shape[axis] for axis in group) for group in groups]
-    return lax.transpose(array, [axis for group in groups for axis in group]).reshape(shape)

@@ -17,7 +17,6 @@ from jaxnorm.fusion.groups import Grouping, Reach, is_long_reduction
 from jaxnorm.fusion.pins import evaluate
 from jaxnorm.fusion.planner import GroupPlanner, Remark
 from jaxnorm.ops.gemm.op import fused_gemm
-from jaxnorm.spec.gemm import Factor, Term
 
 # A head of 256 needs a tile whose epilogue cannot hide behind the main loop. In Gemma's layers that doubled
 # the GEMM's time, which is more than the norm and RoPE take as a kernel of their own.
@@ -67,11 +66,11 @@ def absorb(body: Body, planner: GroupPlanner) -> Body:
         siblings = [eqn for eqn in grouping.readers_of(factors.a(dot)) if is_gemm(eqn) and eqn is not dot]
         reason = (
             why_not_kernel(dot)
-            or factors.why_not(dot, planner.target.devices)
+            or factors.why_not()
             or (small.why_not_shared_input(dot, factors.row_count(dot), planner) if siblings else None)
             or small.why_not_gemm(dot, planner)
         )
-        partners = [eqn for eqn in siblings if eqn in left and _can_pair(eqn, dot, factors, planner)]
+        partners = [eqn for eqn in siblings if eqn in left and _can_pair(eqn, dot, factors)]
         answer = reason or _offer(
             dot, partners, functools.partial(_fused, factors, planner.backend), grouping, planner
         )
@@ -116,30 +115,24 @@ def _groups(dot: JaxprEqn, partners: list[JaxprEqn], grouping: Grouping) -> Iter
         yield group
 
 
-def _can_pair(first: JaxprEqn, second: JaxprEqn, factors: Factors, planner: GroupPlanner) -> bool:
+def _can_pair(first: JaxprEqn, second: JaxprEqn, factors: Factors) -> bool:
     """Whether two GEMMs, such as those of gate and up, may run as one, with their weights side by side."""
     types = [[type_of(atom) for atom in (*dot.invars, *dot.outvars)] for dot in (first, second)]
-    is_alike = (
-        first.params == second.params and types[0] == types[1] and factors.a(first) is factors.a(second)
-    )
-    # A mesh may shard the columns, and a kernel needs both halves of its columns on one device.
-    return is_alike and planner.target.devices == 1
+    return first.params == second.params and types[0] == types[1] and factors.a(first) is factors.a(second)
 
 
 def _fused(factors: Factors, backend: str, group: Body, *arrays: jax.Array) -> list[jax.Array]:
     values: dict[Any, jax.Array] = dict(zip(group.invars, arrays, strict=True))
     dots = list(filter(is_gemm, group.eqns))
     rest = Body([], group.outvars, [eqn for eqn in group.eqns if eqn not in dots])
+    term = factors.term(*([values[var] for var in dot.invars] for dot in dots))
 
     def epilogue(acc: jax.Array) -> list[jax.Array]:
-        parts = jnp.split(acc, len(dots), -1) if len(dots) > 1 else [acc]
+        parts = jnp.unstack(acc, axis=-1 - len(term.b.axes("n"))) if len(dots) > 1 else [acc]
         pairs = zip((dot.outvars[0] for dot in dots), parts, strict=True)
         products = {var: factors.product(part, var.aval) for var, part in pairs}
         if not has_types(map(jax.typeof, products.values()), products):
             raise Unsupported("its out_sharding is not the sharding that the kernel gives a product")
         return evaluate(rest, values | products, norms.bind_reference)
 
-    (a, *_), weights = zip(
-        *(factors.matrices([values[var] for var in dot.invars]) for dot in dots), strict=True
-    )
-    return fused_gemm([Term(Factor((a,)), Factor(weights, factors.transpose_b))], epilogue, backend)
+    return fused_gemm([term], epilogue, backend)

@@ -86,7 +86,7 @@ class GroupPlanner:
         return closed
 
     def _answer(self, group: Body, anchor: JaxprEqn, function: Function) -> Any:
-        if (moved := constraints.moved_to_results(group)) is None:
+        if (moved := constraints.moved_to_results(group, not self.target.why_hidden)) is None:
             return "a sharding constraint lies between it and the work beside it"
 
         def constrained(*arrays: jax.Array) -> list[jax.Array]:

@@ -18,8 +18,8 @@ from jaxnorm.fusion.factors import Factors, fits_kernel
 from jaxnorm.fusion.pins import evaluate
 from jaxnorm.fusion.planner import GroupPlanner
 from jaxnorm.ops.gemm.op import Gemm, fused_gemm
-from jaxnorm.sharding import partitions
-from jaxnorm.spec.gemm import Factor, Term
+from jaxnorm.sharding import mesh_axes
+from jaxnorm.spec.gemm import Term
 
 # All the terms must be in memory at once. A sum over the layers of a model would hold each one's too long.
 _MOST_TERMS = 4
@@ -89,18 +89,20 @@ def _form(dot: JaxprEqn) -> tuple[Any, ...]:
     return len(factors.rows), len(factors.b_batch), *dtypes
 
 
+def _sharding(term: Term) -> tuple[Any, ...]:
+    """The Explicit axes of the rows and of the columns, and those of K in each factor."""
+    a, b = (mesh_axes(factor.values[0]) for factor in term)
+    own = (*a[: -len(term.a.axes("k"))], *(b[axis] for axis in term.b.axes("n")))
+    return own, *(sum((axes[i] for i in f.axes("k")), ()) for f, axes in zip(term, (a, b), strict=True))
+
+
 def _summed(group: Body, planner: GroupPlanner, *arrays: jax.Array) -> list[jax.Array]:
     values: dict[Any, jax.Array] = dict(zip(group.invars, arrays, strict=True))
     dots, result = list(filter(fits_kernel, group.eqns)), type_of(group.outvars[0])
-    terms, shardings = [], set()
-    for dot in dots:
-        factors = _factors(dot)
-        if reason := factors.why_not(dot, planner.target.devices):
-            raise Unsupported(reason)
-        a, b = factors.matrices([values[var] for var in dot.invars])
-        terms.append(Term(Factor((a,)), Factor((b,), factors.transpose_b)))
-        shardings.add((partitions(a), partitions(b)[:: -1 if factors.transpose_b else 1]))
-    if len(shardings) > 1:
+    if reason := next(filter(None, (_factors(dot).why_not() for dot in dots)), None):
+        raise Unsupported(reason)
+    terms = [_factors(dot).term([values[var] for var in dot.invars]) for dot in dots]
+    if len(set(map(_sharding, terms))) > 1:
         raise Unsupported("its terms are sharded differently")
     term_dtype = type_of(dots[0].outvars[0]).dtype.name
     (total,) = fused_gemm(terms, lambda acc: [acc.astype(result.dtype)], planner.backend, term_dtype)

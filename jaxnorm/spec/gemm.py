@@ -4,6 +4,7 @@
 the op, buffers in the kernel call, and tensors in the kernel.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -22,11 +23,14 @@ class Factor:
     """One side of a product.
 
     Attributes:
-        values: One array. For `b` it may be two that stand side by side, such as the weights of gate and up.
+        values: One array. For `b` it may be a pair, such as the weights of gate and up. The product then has
+            one more axis before those of N, which tells the two apart.
         k_major: Whether K is the last axis. If not, it is the first after those of the batch.
         fp8: How the values are quantised, if they are.
         scales: For FP8, those of each array.
         unquantized: For FP8, where each array's gradient goes, or None. No kernel gets these.
+        roles: Where K or N has several axes, which of the two each of the last axes belongs to. A packed
+            `(2, D, F)` has `"nkn"`. Factors keep their own axes, since a mesh may shard any of them.
     """
 
     values: tuple[Any, ...]
@@ -34,6 +38,21 @@ class Factor:
     fp8: Fp8 | None = field(default=None, metadata={"static": True})
     scales: tuple[Any, ...] = ()
     unquantized: tuple[Any, ...] = ()
+    roles: str = field(default="", metadata={"static": True})
+
+    def axes(self, role: str) -> tuple[int, ...]:
+        """Those of "k" or of "n", counted from the end."""
+        roles = self.roles or ("nk" if self.k_major else "kn")
+        return tuple(axis - len(roles) for axis, own in enumerate(roles) if own == role)
+
+    def extent(self, role: str) -> Any:
+        """K, or the N of one array."""
+        return math.prod(self.shape[axis] for axis in self.axes(role))
+
+    @property
+    def batch_rank(self) -> int:
+        """For `b`, how many leading axes it shares with `a`."""
+        return len(self.shape) - (len(self.roles) or 2)
 
     @property
     def dtype(self) -> Any:

@@ -64,14 +64,28 @@ def test_the_factors_are_only_reshaped(hopper, spelling):
     assert not any(f"stablehlo.{copy}" in text for copy in ("transpose", "broadcast", "concatenate"))
 
 
-@pytest.mark.parametrize("weight", [P(None, "x"), P(None, "x", "y")])
-def test_sharded_heads(emulated, weight):
-    args = factors("btk,khs->")
-    mesh, placed = sharded(args, (P(), weight), AxisType.Explicit)
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.parametrize(("weight", "epilogue"), [(P(None, "x"), centred), (P(None, "x", "y"), abs)])
+def test_sharded_heads(emulated, weight, epilogue, kind):
+    a, b = draw((2, 4, 16)), draw((16, 4, 16))
+    mesh, placed = sharded((a, b), (P(), weight), kind)
     with jax.set_mesh(mesh):
-        got = jax.jit(partial(jaxnorm.flex_gemm, epilogue=centred, backend="cuda"))(*placed)
-    assert_same(got, plain("btk,khs->bths", *args))
-    assert got.sharding.spec[2] == "x" and emulated[0].cols == SIZES["s"]
+        got = jax.jit(partial(jaxnorm.flex_gemm, epilogue=epilogue, backend="cuda"))(*placed)
+    assert_same(got, epilogue(jnp.einsum("btk,khs->bths", a, b, preferred_element_type=F32)))
+    shard = placed[1].addressable_shards[0].data
+    assert got.addressable_shards[0].data.shape[2:] == shard.shape[1:]
+    assert emulated[-1].cols == shard[0].size
+
+
+def test_a_head_that_is_reduced_must_lie_on_one_device(emulated):
+    args = factors("btk,khs->")
+    mesh, placed = sharded(args, (P(), P(None, "x", "y")), AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        assert_same(
+            jax.jit(partial(jaxnorm.flex_gemm, epilogue=centred))(*placed), plain("btk,khs->bths", *args)
+        )
+        with pytest.raises(jaxnorm.BackendError, match="a group of 8 columns would cross devices"):
+            jax.jit(partial(jaxnorm.flex_gemm, epilogue=centred, backend="cuda"))(*placed)
 
 
 def test_partial_sums_fit_the_shards(emulated):

@@ -13,7 +13,7 @@ from jaxnorm import Fp8
 from jaxnorm.compiler.graph import Graph
 from jaxnorm.ops.gemm.op import Gemm, fused_gemm
 from jaxnorm.ops.gemm.terms import accumulator_type, factor
-from jaxnorm.spec.gemm import GemmInputs, Term
+from jaxnorm.spec.gemm import Factor, GemmInputs, Term
 from tests.fp8 import factors as fp8
 from tests.gemm.cases import BF16, F16, F32
 from tests.support.meshes import Run, assert_close, make_mesh, placed
@@ -60,7 +60,15 @@ def draw_terms(combination, rows, lead=()):
         return factor(*arrays, k_major=side.k_major), np.concatenate(values, -2)
 
     drawn = [(draw(a, rows, k, k), draw(b, 2 * HALF, k, k + 1)) for k, a, b in combination]
-    return [Term(a, b) for (a, _), (b, _) in drawn], sum(a @ b.mT for (_, a), (_, b) in drawn)
+    terms = [Term(a, b) for (a, _), (b, _) in drawn]
+    if has_pair(terms):
+        terms = [Term(a, b if len(b.values) > 1 else packed(b)) for a, b in terms]
+    return terms, sum(a @ b.mT for (_, a), (_, b) in drawn)
+
+
+def packed(b):
+    """One array that holds both halves, with the axis that a pair's product has."""
+    return Factor((b.values[0].reshape(2, HALF, -1),), roles="nnk")
 
 
 def epilogue(acc, halves):
@@ -73,7 +81,10 @@ def has_pair(terms):
 
 
 def gemm(terms, backend="cuda"):
-    return fused_gemm(terms, lambda acc: epilogue(acc, has_pair(terms)), backend)[0]
+    def on_columns(acc):
+        return epilogue(acc.reshape(*acc.shape[:-2], -1), True) if has_pair(terms) else epilogue(acc, False)
+
+    return fused_gemm(terms, on_columns, backend)[0]
 
 
 def check(name, rows, backend="cuda", transform=lambda function: function, lead=()):
@@ -116,11 +127,13 @@ def test_each_device_sums_its_own_rows(emulated, kind):
 
 def test_gradients_reach_every_array(emulated):
     terms, _ = draw_terms([(16, COLUMNS, PAIR), (24, ROWS, ROWS)], rows=8)
-    op = Gemm(Graph(lambda acc: [jnp.subtract(*jnp.split(acc, 2, -1))], accumulator_type(terms)), "cuda")
+    op = Gemm(Graph(lambda acc: [acc[:, 0] - acc[:, 1]], accumulator_type(terms)), "cuda")
     weights = np.random.default_rng(0).integers(-1, 2, (8, HALF)).astype(F32)
 
     def plain(a, left, right, c, d):
-        return jnp.subtract(*jnp.split(a.T @ jnp.concatenate([left, right], 1) + c @ d.T, 2, -1))
+        return jnp.subtract(
+            *jnp.split(a.T @ jnp.concatenate([left, right], 1) + c @ d.reshape(2 * HALF, -1).T, 2, -1)
+        )
 
     got = jax.jit(jax.grad(lambda terms: (op(GemmInputs(terms, []))[0] * weights).sum()))(terms)
     wanted = jax.grad(lambda arrays: (plain(*arrays) * weights).sum())(

@@ -1,5 +1,6 @@
 """The public `flex_gemm`."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,13 +9,11 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from jaxnorm.backends.choice import requested_backend
-from jaxnorm.backends.reference.gemm import product
 from jaxnorm.compiler.graph import Graph
 from jaxnorm.core.notes import mark_reference
 from jaxnorm.ops import checks
-from jaxnorm.ops.gemm import axes
 from jaxnorm.ops.gemm.op import CHECKPOINT_NAME, Gemm
-from jaxnorm.ops.gemm.terms import accumulator_type, dequantized, factor, sizes
+from jaxnorm.ops.gemm.terms import accumulator_type, dequantized, factor, multiply, sizes
 from jaxnorm.ops.quantized import Quantized, check_arrays, with_one_gradient_path
 from jaxnorm.sharding import varying_alike
 from jaxnorm.spec.gemm import GemmInputs, Term
@@ -58,14 +57,16 @@ def flex_gemm(
     a, b = varying_alike(_checked_factors(a, b, transpose_b, batch_dims))
     if not callable(epilogue):
         raise TypeError(f"epilogue must be a function of the product, got {type(epilogue).__name__}.")
-    if not isinstance(b, Quantized):
-        b, epilogue = axes.merge_columns(b, epilogue, transpose_b, batch_dims)
-    terms = [Term(factor(a), factor(b, k_major=transpose_b))]
+    right = factor(b, k_major=transpose_b)
+    columns = "n" * (len(right.shape) - batch_dims - 1)
+    terms = [
+        Term(factor(a), dataclasses.replace(right, roles=f"{columns}k" if transpose_b else f"k{columns}"))
+    ]
 
     def in_plain_jax(reason: str = "") -> jax.Array:
-        left, right = (own.values[0] for own in dequantized(terms[0]))
-        left = mark_reference(left, "flex_gemm", backend, reason, sizes(terms))
-        return _named(product(left, right, transpose_b))
+        left, right = dequantized(terms[0])
+        marked = mark_reference(left.values[0], "flex_gemm", backend, reason, sizes(terms))
+        return _named(multiply(Term(factor(marked), right)))
 
     if backend == "reference":  # plain JAX, which has forward mode too
         return _named(epilogue(in_plain_jax()))
@@ -92,7 +93,7 @@ def _checked_factors(a: Any, b: Any, transpose_b: bool, batch_dims: int) -> tupl
     if isinstance(a, Quantized):
         check_arrays(a)
         check_arrays(b)
-        axes.check_shapes(a.values.shape, b.values.shape, transpose_b, batch_dims)
+        _check_shapes(a.values.shape, b.values.shape, transpose_b, batch_dims)
         if b.values.ndim > batch_dims + 2:
             raise ValueError(
                 f"a Quantized b must be a matrix, or with batch_dims a batch of them, got shape "
@@ -102,5 +103,19 @@ def _checked_factors(a: Any, b: Any, transpose_b: bool, batch_dims: int) -> tupl
     a, b = checks.float_array("a", a), checks.float_array("b", b)
     if a.dtype != b.dtype:
         raise TypeError(f"a and b must have one dtype, got {a.dtype} and {b.dtype}. Cast one with .astype.")
-    axes.check_shapes(a.shape, b.shape, transpose_b, batch_dims)
+    _check_shapes(a.shape, b.shape, transpose_b, batch_dims)
     return a, b
+
+
+def _check_shapes(a: tuple[int, ...], b: tuple[int, ...], transpose_b: bool, batch_dims: Any) -> None:
+    if not a:
+        raise ValueError("a must have shape (..., K), got a scalar.")
+    if type(batch_dims) is not int or not 0 <= batch_dims < len(a):
+        raise ValueError(
+            f"batch_dims must be an int from 0 to {len(a) - 1} for a of shape {a}, got {batch_dims!r}."
+        )
+    batch, own = a[:batch_dims], b[batch_dims:]
+    if b[:batch_dims] != batch or len(own) < 2 or own[-1 if transpose_b else 0] != a[-1]:
+        wanted = ", ".join(map(str, (*batch, "N", a[-1]) if transpose_b else (*batch, a[-1], "N")))
+        hint = " N may be several axes. For a batch of matrices, pass batch_dims=." if len(b) > 2 else ""
+        raise ValueError(f"b must have shape ({wanted}) for a of shape {a}, got {b}.{hint}")

@@ -73,7 +73,7 @@ class Gemm(Op):
 
         pairs = list(zip(inputs.terms, mapped.terms, strict=True))
         is_shared = all(
-            a.k_major and len(b.shape) == 2 and not any(jax.tree.leaves(has.b)) for (a, b), has in pairs
+            a.k_major and not b.batch_rank and not any(jax.tree.leaves(has.b)) for (a, b), has in pairs
         )
         terms = varying_alike(
             [Term(with_axis(a, has.a), b if is_shared else with_axis(b, has.b)) for (a, b), has in pairs]

@@ -1,6 +1,6 @@
 """What the terms of a GEMM mean, in plain JAX.
 
-`b` is `(*batch, K, N)` and `a` is `(*batch, *rows, K)`, or each has K where its `k_major` says.
+`b` is `(*batch, K, N)` and `a` is `(*batch, *rows, K)`, unless a factor's `k_major` or `roles` differ.
 """
 
 import dataclasses
@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxnorm.backends.reference.gemm import product
+from jaxnorm.backends.reference.gemm import contracted
 from jaxnorm.backends.reference.tangents import refuse_fp8_gradient
 from jaxnorm.ops.quantized import Quantized
 from jaxnorm.spec.gemm import Factor, Term
@@ -40,9 +40,20 @@ def dequantized(term: Term, dtype: DTypeLike = jnp.float32) -> Term:
 
 def multiply(term: Term, dtype: DTypeLike = jnp.float32) -> jax.Array:
     a, b = dequantized(term)
-    right = jnp.concatenate(b.values, -2 if b.k_major else -1) if len(b.values) > 1 else b.values[0]
-    (left,) = a.values
-    return product(left if a.k_major else jnp.moveaxis(left, right.ndim - 2, -1), right, b.k_major, dtype)
+    left = a.values[0] if a.k_major else jnp.moveaxis(a.values[0], b.batch_rank, -1)
+    products = [contracted(left, right, b.axes("k"), b.batch_rank, dtype) for right in b.values]
+    return jnp.stack(products, -1 - len(b.axes("n"))) if len(products) > 1 else products[0]
+
+
+def as_matrices(factor: Factor) -> Factor:
+    """The factor with one axis of K and one of N. That is a copy if their axes interleave, as for XLA."""
+    if not factor.roles:
+        return factor
+    order, rank = "nk" if factor.k_major else "kn", len(factor.shape)
+    axes = [*range(factor.batch_rank), *(rank + axis for role in order for axis in factor.axes(role))]
+    shape = (*factor.shape[: factor.batch_rank], *map(factor.extent, order))
+    values = tuple(array.transpose(axes).reshape(shape) for array in factor.values)
+    return dataclasses.replace(factor, values=values, roles="")
 
 
 def accumulator_type(terms: Sequence[Term]) -> Any:
@@ -76,5 +87,5 @@ def pullback(term: Term, wanted: Term, dacc: jax.Array) -> Term:
 def sizes(terms: Sequence[Term]) -> str:
     """As `explain` shows them."""
     b = terms[0].b
-    depths = (str(b.shape[-1 if b.k_major else -2]) for _, b in terms)
-    return f"N = {len(b.values) * b.shape[-2 if b.k_major else -1]}, K = {' + '.join(depths)}"
+    depths = (str(b.extent("k")) for _, b in terms)
+    return f"N = {len(b.values) * b.extent('n')}, K = {' + '.join(depths)}"
