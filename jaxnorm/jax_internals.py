@@ -7,17 +7,24 @@ JAX is moving checkpoints and custom derivatives to classes that share one primi
 from __future__ import annotations
 
 import copy
-import sys
+import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 from jax._src import pjit, xla_metadata_lib
+from jax._src.interpreters import remat
 from jax.extend import core, source_info_util
 from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.extend.core import primitives as p
-from jax.extend.mlir import ir
+from jax.interpreters import partial_eval
+
+_VERSION = jax.__version_info__
+# An older JAX takes whatever comes just before an `unreduced` type for a partial sum. If that is a kernel's
+# finished sum, it is counted once for each device.
+MISCOUNTS_PARTIAL_SUMS = _VERSION < (0, 12, 1)
 
 _CLASS_CALL, _CLASS_DERIVATIVE = "call_hi_primitive", "call_hi_primitive_linearized"
 _CLASSIC = {
@@ -51,12 +58,18 @@ class Kind:
     def __contains__(self, eqn: JaxprEqn) -> bool:
         return primitive_of(eqn) in self._members or eqn.primitive.name in self._members
 
+    @property
+    def names(self) -> set[str]:
+        return set(map(str, self._members))
+
 
 # Calls and loops
 
 CHECKPOINTS = Kind(p.remat_p)
 CUSTOM_VJPS = Kind(p.custom_vjp_call_p)
-CUSTOM_CALLS = Kind(p.custom_jvp_call_p, CUSTOM_VJPS)
+CUSTOM_JVPS = Kind(p.custom_jvp_call_p)
+CUSTOM_CALLS = Kind(CUSTOM_JVPS, CUSTOM_VJPS)
+CUSTOM_PULLBACKS = Kind(p.custom_lin_p)  # A `custom_vjp`'s tangent, whose transpose is the backward rule.
 JITS = Kind(p.jit_p)
 SCANS = Kind(p.scan_p)
 WHILES = Kind(p.while_p)
@@ -66,15 +79,61 @@ CALLS = Kind(_BARE_CALLS, JITS, CHECKPOINTS, CUSTOM_CALLS)  # They run their one
 # A new body of the same type may replace any of theirs. A custom call's would not match its rules.
 REBUILDABLE = Kind(_BARE_CALLS, JITS, CHECKPOINTS, SCANS, WHILES, p.cond_p, SHARD_MAPS)
 
-# Steps
+# Steps that move elements
 
-COPIES = Kind(p.copy_p, p.name_p, p.stop_gradient_p)
-CONSTRAINTS = Kind(p.sharding_constraint_p)
-BARRIERS = Kind(lax.optimization_barrier_p)
+NAMES = Kind(p.name_p)
+COPIES = Kind(p.copy_p, p.stop_gradient_p, NAMES)
+RESHAPES = Kind(p.reshape_p, p.squeeze_p)
 TRANSPOSES = Kind(p.transpose_p)
+VIEWS = Kind(COPIES, RESHAPES, TRANSPOSES)  # Their result holds each element once.
+BROADCASTS = Kind(p.broadcast_in_dim_p)
+SLICES = Kind(p.slice_p, lax.split_p, lax.unstack_p)
+REGROUPINGS = Kind(BROADCASTS, SLICES, p.concatenate_p, lax.stack_p)
+CONSTRAINTS = Kind(p.sharding_constraint_p)
+VARYING_CASTS = Kind("pvary")  # Under `shard_map`, they change only an array's type.
+MOVES = Kind(VIEWS, REGROUPINGS, VARYING_CASTS, p.pad_p, p.rev_p)
+IDENTITIES = Kind(COPIES, CONSTRAINTS, VARYING_CASTS, "reshard")
+BARRIERS = Kind(lax.optimization_barrier_p)
+METADATA_TAGS = Kind("xla_metadata_value")  # `set_xla_metadata(x)`, which tags the operation that made x
+
+# Pointwise steps
+
+CASTS = Kind(p.convert_element_type_p)
+SUMS = Kind(p.add_p, p.add_jaxvals_p)
+ARITHMETIC = Kind(SUMS, p.sub_p, p.mul_p, p.div_p, p.square_p, p.integer_pow_p)
+COMPARISONS = Kind(p.eq_p, p.ne_p, p.lt_p, p.le_p, p.gt_p, p.ge_p)
+CLAMPS = Kind(p.max_p, p.min_p, p.clamp_p)
+ROUNDINGS = Kind(p.floor_p, p.ceil_p, p.round_p, p.sign_p)
+LOGIC = Kind(p.and_p, p.or_p, p.xor_p, p.not_p)
+SHIFTS = Kind(p.shift_left_p, p.shift_right_logical_p, p.shift_right_arithmetic_p)
+FUNCTIONS = Kind(
+    *(p.sqrt_p, p.rsqrt_p, p.cbrt_p, p.pow_p, p.logistic_p, p.erf_p, p.erfc_p),
+    *(p.exp_p, p.exp2_p, p.expm1_p, p.log_p, p.log1p_p, "log2"),
+    *(p.sin_p, p.cos_p, p.tan_p, p.asin_p, p.acos_p, p.atan_p, p.atan2_p),
+    *(p.sinh_p, p.cosh_p, p.tanh_p, p.asinh_p, p.acosh_p, p.atanh_p),
+)
+# Their results are the same bits on any hardware.
+EXACT_STEPS = Kind(CLAMPS, ROUNDINGS, BARRIERS, p.select_n_p, p.neg_p, p.abs_p, p.reduce_precision_p)
+# Those that the kernels have. The rare ones, such as `lgamma` and `rem`, are left to XLA.
+POINTWISE = Kind(
+    *(CASTS, ARITHMETIC, COMPARISONS, LOGIC, SHIFTS, FUNCTIONS, EXACT_STEPS),
+    *(p.is_finite_p, p.bitcast_convert_type_p, "one_minus_square"),
+)
+
+# Steps that combine elements
+
+REDUCTIONS = Kind(
+    p.reduce_sum_p, p.reduce_prod_p, p.reduce_max_p, p.reduce_min_p, p.reduce_and_p, p.reduce_or_p
+)
+EXTREMA = Kind(
+    *(p.reduce_max_p, p.reduce_min_p, p.cummax_p, p.cummin_p, p.pmax_p, p.pmin_p),
+    *(p.reduce_window_max_p, p.reduce_window_min_p),
+)
+RANKINGS = Kind(p.argmax_p, p.argmin_p, p.top_k_p, p.approx_top_k_p, p.sort_p)
 DOTS = Kind(p.dot_general_p)
 OTHER_PRODUCTS = Kind(p.conv_general_dilated_p, "ragged_dot_general", "scaled_dot", "scaled_matmul_wrapper")
-METADATA_TAGS = Kind("xla_metadata_value")  # `set_xla_metadata(x)`, which tags the operation that made x
+
+# Equations and their bodies
 
 
 def name_of(eqn: JaxprEqn) -> str:
@@ -184,6 +243,70 @@ def constant_count(scan: JaxprEqn) -> int:
     """How many of a scan's first operands are the same in every step."""
     params = scan.params  # JAX 0.11 replaced the count with a tree of the inputs.
     return params["num_consts"] if "num_consts" in params else len(params["ft_in"].unpack()[0])
+
+
+def residual_count(pullback: JaxprEqn) -> int:
+    """How many operands of one of the `CUSTOM_PULLBACKS` come before the tangents."""
+    params = pullback.params
+    return params["num_res"] if "num_res" in params else params["residuals_tree"].num_leaves
+
+
+def library_name(jaxpr: Any) -> str | None:
+    """The name of the function that this open jaxpr was traced from, if that is one of JAX's own."""
+    origin = jaxpr.debug_info
+    return origin.func_name if (origin.func_filename or "").startswith(jax.__path__[0] + os.sep) else None
+
+
+def plainer_body_of(call: JaxprEqn) -> Any:
+    """JAX 0.12 spells parts of the derivatives of `erf` and `ndtr` more exactly than a kernel could."""
+    closed = body_of(call)
+    if not (factor := {"exp_neg_sq": -1.0, "exp_neg_half_sq": -0.5}.get(library_name(closed.jaxpr) or "")):
+        return closed
+    (operand,) = closed.in_avals
+    return jax.make_jaxpr(lambda x: lax.exp(factor * (x * x)))(
+        jax.ShapeDtypeStruct(operand.shape, operand.dtype)
+    )
+
+
+# Rules for our own primitives
+
+
+def register_pruning(primitive: Primitive, prune: Callable[[JaxprEqn, list[bool]], JaxprEqn]) -> None:
+    """`prune(eqn, used)` may drop results that nothing reads. An equation with no used result is removed."""
+
+    def rule(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+        eqn = rest[-1]  # JAX 0.12 passes one more argument before it.
+        return [any(used)] * len(eqn.invars), (eqn if all(used) else prune(eqn, used)) if any(used) else None
+
+    partial_eval.dce_rules[primitive] = rule
+
+
+def register_call(primitive: Primitive, repeated: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    """Lets JAX remove dead code from a call's `call_jaxpr`, and apply a checkpoint's policy inside it.
+
+    A checkpoint splits the call into a first run and a second one. `repeated` changes their parameters.
+    """
+
+    def classic_rule(saveable: Any, unknown: Any, instantiated: Any, eqn: JaxprEqn) -> Any:
+        rule = partial_eval.partial_eval_jaxpr_custom_rules[p.closed_call_p]
+        return rule(saveable, unknown, instantiated, eqn.replace(params=repeated(eqn.params)))
+
+    def rule(trace: Any, *operands: Any, call_jaxpr: Any, **params: Any) -> Any:
+        split: Any = remat.remat_jaxpr  # JAX 0.10 passes only the policy, and not its trace.
+        options = (trace.policy, trace.custom_vjp_rules, False) if _VERSION >= (0, 11) else (trace,)
+        first, second, _ = split(call_jaxpr, *options)
+        call, count = functools.partial(primitive.bind, **repeated(params)), len(call_jaxpr.out_avals)
+        outputs = call(*operands, call_jaxpr=first)
+
+        def again(saved: Sequence[Any], *operands: Any) -> Any:
+            return call(*saved, *operands, call_jaxpr=second)
+
+        results, saved = outputs[:count], outputs[count:]
+        return (results, saved, again) if _VERSION >= (0, 12) else (results, functools.partial(again, saved))
+
+    partial_eval.dce_rules[primitive] = partial_eval.dce_rules[p.closed_call_p]
+    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = classic_rule
+    remat.rules[primitive] = rule
 
 
 # Tracers and jitted functions

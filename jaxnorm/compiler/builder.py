@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxnorm import jax_internals
 from jaxnorm.compiler.graph import Operation
 from jaxnorm.errors import Unsupported
 from jaxnorm.spec.program import HALF_TYPES, Bits, Step
@@ -22,27 +23,23 @@ _NARROW_INTEGERS = ("int8", "uint8", "int16", "uint16")
 _WIDENED = {dtype: dtype for dtype in ("float32", "int32", "uint32", "bool")}
 _WIDENED |= dict.fromkeys(_NARROW_FLOATS, "float32") | dict.fromkeys(_NARROW_INTEGERS, "int32")
 
-_ARITHMETIC = {"add", "sub", "mul", "neg", "max", "min", "eq", "ne", "lt", "le", "gt", "ge"}
-_LOGIC = {"and", "or", "xor", "not"}
-_SHIFTS = {"shift_left", "shift_right_logical", "shift_right_arithmetic"}
+_ARITHMETIC = {"add", "sub", "mul", "neg", "max", "min", *jax_internals.COMPARISONS.names}
+_LOGIC, _SHIFTS = jax_internals.LOGIC.names, jax_internals.SHIFTS.names
 _ROUNDING = {"floor", "ceil", "round_even", "round_away"}
-_FUNCTIONS = {"sqrt", "rsqrt", "cbrt", "exp", "exp2", "expm1", "log", "log2", "log1p", "pow", "logistic"}
-_FUNCTIONS |= {"erf", "erfc", "sin", "cos", "tan", "asin", "acos", "atan", "atan2"}
-_FUNCTIONS |= {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
 # The pointwise steps that a kernel must have, by the type of their arguments.
 POINTWISE = {
-    "float32": _ARITHMETIC | _ROUNDING | _FUNCTIONS | {"abs", "div", "sign", "is_finite"},
+    "float32": _ARITHMETIC | _ROUNDING | jax_internals.FUNCTIONS.names | {"abs", "div", "sign", "is_finite"},
     "int32": _ARITHMETIC | _LOGIC | _SHIFTS | {"abs"},
     "uint32": _ARITHMETIC | _LOGIC | _SHIFTS,
     "bool": _LOGIC,
 }
 _EXACT = {"neg", "abs", "max", "min", "sign", *_ROUNDING}  # floats need no rounding after these
-_SPELLED = {"convert_element_type", "bitcast_convert_type", "reduce_precision", "select_n", "clamp", "round"}
-_SPELLED |= {"square", "one_minus_square", "integer_pow", "add_any", "inline_ptx", "optimization_barrier"}
+# The primitives that the builder spells in those steps.
+_SPELLED = jax_internals.Kind(jax_internals.POINTWISE, "inline_ptx")
 
 
-def is_pointwise(primitive: str) -> bool:
-    return primitive in _SPELLED or any(primitive in ops for ops in POINTWISE.values())
+def is_pointwise(equation: Any) -> bool:
+    return equation in _SPELLED
 
 
 def widened(dtype: Any) -> str:

@@ -46,7 +46,7 @@ def _ingredients(value: Value, layout: Layout) -> list[Placed]:
         if operation.name == "broadcast_in_dim":
             axes = operation.params["broadcast_dimensions"]
             return [_before_broadcast(inputs[0], value.shape, layout, axes)]
-        if is_pointwise(operation.name) and all(source.size <= value.size for source in inputs):
+        if is_pointwise(operation.equation) and all(source.size <= value.size for source in inputs):
             return [_before_broadcast(source, value.shape, layout) for source in inputs]
     except Unsupported:  # an ingredient's axes cut across the accumulator's
         pass
@@ -95,7 +95,7 @@ class Captures:
             args = [self._made(placed) for placed in ingredients]
             return (
                 self._builder.operation(value.producer, args)
-                if is_pointwise(value.producer.name)
+                if is_pointwise(value.producer.equation)
                 else args[0]
             )
         except Unsupported:

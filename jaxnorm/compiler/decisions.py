@@ -17,18 +17,31 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal
 
-_JUMPS = {"eq", "ne", "lt", "le", "gt", "ge", "is_finite", "floor", "ceil", "round", "sign", "rem"}
-_JUMPS |= {"argmax", "argmin", "top_k", "approx_top_k", "sort", "bitcast_convert_type", "nextafter"}
-_KINKS = {"max", "min", "clamp"}  # Their derivatives jump.
-_EXTREMA = {"reduce_max", "reduce_min", "cummax", "cummin", "pmax", "pmin"}
-_EXTREMA |= {"reduce_window_max", "reduce_window_min"}
-_MOVES = {"reshape", "squeeze", "transpose", "name", "stop_gradient", "copy", "pvary", "sharding_constraint"}
-_MOVES |= {"broadcast_in_dim", "slice", "split", "unstack", "concatenate", "stack", "pad", "rev"}
-_EXACT = _MOVES | _KINKS | {"select_n", "neg", "abs", "floor", "ceil", "round", "sign"}
-_EXACT |= {"reduce_precision", "optimization_barrier"}
-_ARITHMETIC = {"add", "add_any", "sub", "mul", "div", "square", "integer_pow"}
+from jaxnorm.jax_internals import (
+    ARITHMETIC,
+    CASTS,
+    CLAMPS,
+    COMPARISONS,
+    CONSTRAINTS,
+    EXACT_STEPS,
+    EXTREMA,
+    MOVES,
+    RANKINGS,
+    ROUNDINGS,
+    SUMS,
+    Kind,
+    bodies,
+)
+
+_JUMPS = Kind(
+    COMPARISONS, ROUNDINGS, RANKINGS, lax.is_finite_p, lax.rem_p, lax.bitcast_convert_type_p, lax.nextafter_p
+)
+_BRANCHES = Kind(_JUMPS, CLAMPS)  # A clamp's derivative jumps.
+_EXACT = Kind(MOVES, CONSTRAINTS, EXACT_STEPS)
+_COMPARABLE = Kind(_EXACT, ARITHMETIC, CASTS)  # Equal steps of these kinds on equal operands are merged.
 
 
 class Step(NamedTuple):
@@ -77,7 +90,7 @@ def first_spellings(steps: Sequence[Step]) -> dict[Any, Any]:
     """For each value that repeats an earlier one, as in `t * 8 - floor(t * 8)`, that earlier one."""
     firsts, seen = dict[Any, Any](), dict[Hashable, Sequence[Any]]()
     for eqn, inputs, outputs in steps:
-        if eqn.primitive.name in _EXACT or eqn.primitive.name in _ARITHMETIC or _is_cast(eqn):
+        if eqn in _COMPARABLE:
             operands = tuple(
                 (atom.aval, np.asarray(atom.val).tobytes())
                 if isinstance(atom, Literal)
@@ -91,7 +104,7 @@ def first_spellings(steps: Sequence[Step]) -> dict[Any, Any]:
 
 def decides(eqn: JaxprEqn) -> bool:
     """Whether an equation, or one in its bodies, tells apart values that differ in their last bit."""
-    return _holds(eqn, lambda inner: inner.primitive.name in _EXTREMA or _branches(inner))
+    return _holds(eqn, lambda inner: inner in EXTREMA or _branches(inner))
 
 
 def branches(eqn: JaxprEqn) -> bool:
@@ -101,10 +114,10 @@ def branches(eqn: JaxprEqn) -> bool:
 
 def is_exact(eqn: JaxprEqn) -> bool:
     """Whether an equation rounds nothing, so that it gives the same bits wherever it runs."""
-    if _is_cast(eqn):
+    if eqn in CASTS:
         source, target = _dtypes(eqn)
         return source == target or (target == np.float32 and source.itemsize < 4)
-    return eqn.primitive.name in _EXACT
+    return eqn in _EXACT
 
 
 def is_reproducible(eqn: JaxprEqn) -> bool:
@@ -112,46 +125,38 @@ def is_reproducible(eqn: JaxprEqn) -> bool:
 
     They differ in their functions, such as `tanh`, and in which float32 products they join with a sum.
     """
-    name = eqn.primitive.name
-    is_narrow_product = name in ("mul", "square") and _dtypes(eqn)[1].itemsize == 2
-    return is_exact(eqn) or _is_cast(eqn) or is_narrow_product or name in ("add", "add_any", "sub")
+    is_narrow_product = eqn.primitive in (lax.mul_p, lax.square_p) and _dtypes(eqn)[1].itemsize == 2
+    return is_exact(eqn) or eqn in CASTS or is_narrow_product or eqn in SUMS or eqn.primitive is lax.sub_p
 
 
 def _summed_exponents(steps: Sequence[Step]) -> set[Any]:
     """The `z` of each `sum(exp(z))`, perhaps masked. Rounding a large `z` moves its term by percents."""
-    sums = read_by(steps, lambda eqn: eqn.primitive.name == "reduce_sum")
-    terms = leading_to(steps, sums, lambda eqn: is_exact(eqn) or _is_cast(eqn) or eqn.primitive.name == "mul")
+    sums = read_by(steps, lambda eqn: eqn.primitive is lax.reduce_sum_p)
+    terms = leading_to(steps, sums, lambda eqn: is_exact(eqn) or eqn in CASTS or eqn.primitive is lax.mul_p)
     summed = [step for step in steps if not terms.isdisjoint(step.outputs)]
-    return read_by(summed, lambda eqn: eqn.primitive.name in ("exp", "exp2"))
+    return read_by(summed, lambda eqn: eqn.primitive in (lax.exp_p, lax.exp2_p))
 
 
 def _branches(eqn: JaxprEqn) -> bool:
-    if _is_cast(eqn):  # to an integer, a bool or FP8
+    if eqn in CASTS:  # to an integer, a bool or FP8
         source, target = _dtypes(eqn)
         return _is_float(source) and not (_is_float(target) and target.itemsize > 1)
-    name = eqn.primitive.name
-    return (name in _JUMPS or name in _KINKS) and any(_is_float(_dtype(atom)) for atom in eqn.invars)
+    return eqn in _BRANCHES and any(_is_float(_dtype(atom)) for atom in eqn.invars)
 
 
 def _holds(eqn: JaxprEqn, test: Callable[[JaxprEqn], bool]) -> bool:
-    return test(eqn) or any(
-        _holds(inner, test) for body in jaxprs_in_params(eqn.params) for inner in body.eqns
-    )
+    return test(eqn) or any(_holds(inner, test) for body in bodies(eqn) for inner in body.eqns)
 
 
 def _passes_on(eqn: JaxprEqn) -> bool:
     """Whether a decision on the result is one on the operand too, as `2 * t > 0` is on `t`."""
     arrays = {atom for atom in eqn.invars if not isinstance(atom, Literal)}
-    return is_exact(eqn) or (eqn.primitive.name in _ARITHMETIC and len(arrays) == 1)
+    return is_exact(eqn) or (eqn in ARITHMETIC and len(arrays) == 1)
 
 
 def _floats(step: Step) -> list[Any]:
     pairs = zip(step.equation.invars, step.inputs, strict=True)
     return [value for atom, value in pairs if not isinstance(atom, Literal) and _is_float(_dtype(atom))]
-
-
-def _is_cast(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name == "convert_element_type"
 
 
 def _dtypes(eqn: JaxprEqn) -> tuple[Any, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,14 +13,7 @@ from jax.extend import core, source_info_util
 
 from jaxnorm.compiler import decisions
 from jaxnorm.compiler.lookup import as_reduction
-
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
-_IDENTITIES = {"copy", "stop_gradient", "name", "pvary", "reshard", "sharding_constraint"}
-# JAX 0.12 spells these parts of the derivatives of `erf` and `ndtr` for more accuracy than the kernels have.
-_PLAINER = {
-    "exp_neg_sq": lambda x: jax.lax.exp(-(x * x)),
-    "exp_neg_half_sq": lambda x: jax.lax.exp(-0.5 * (x * x)),
-}
+from jaxnorm.jax_internals import BARRIERS, CALLS, CUSTOM_CALLS, IDENTITIES, name_of, plainer_body_of
 
 
 def trace(function: Callable[..., Any], *types: Any) -> tuple[Any, Any]:
@@ -56,7 +48,7 @@ class Operation:
 
     @property
     def name(self) -> str:
-        return self.equation.primitive.name
+        return name_of(self.equation)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -192,9 +184,9 @@ class Graph:
         return operation.outputs
 
     def _inline(self, closed: Any, inputs: Sequence[Value], caller: Any) -> list[Value]:
-        jaxpr = getattr(closed, "jaxpr", closed)
+        jaxpr = closed.jaxpr
         values = dict(zip(jaxpr.invars, inputs, strict=True))
-        for variable, constant in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+        for variable, constant in zip(jaxpr.constvars, closed.consts, strict=True):
             values[variable] = self._new_value(variable.aval, literal=constant)
 
         def read(atom: Any) -> Value:
@@ -203,29 +195,20 @@ class Graph:
 
         for equation in jaxpr.eqns:
             name, arguments = equation.primitive.name, [read(atom) for atom in equation.invars]
-            if name in _CALLS:
-                self.read_by_custom_rules.update(arguments if name.startswith("custom_") else ())
-                results = self._inline(_body(equation), arguments, caller or equation)
+            if equation in CALLS:
+                self.read_by_custom_rules.update(arguments if equation in CUSTOM_CALLS else ())
+                results = self._inline(plainer_body_of(equation), arguments, caller or equation)
             elif name == "gather" and self._reads_acc(arguments[0]) and (spelled := as_reduction(equation)):
                 types = (jax.ShapeDtypeStruct(value.shape, value.dtype) for value in arguments)
                 results = self._inline(jax.make_jaxpr(spelled)(*types), arguments, caller or equation)
             else:
                 self._key.append((equation.primitive, equation.params, [self._numbers[a] for a in arguments]))
-                if name in _IDENTITIES:
+                if equation in IDENTITIES:
                     results = arguments
-                elif name == "optimization_barrier":  # one each, as some may be the kernel's and some XLA's
+                elif equation in BARRIERS:  # one each, as some may be the kernel's and some XLA's
                     pairs = zip(arguments, equation.outvars, strict=True)
                     results = [self._add(equation.replace([o], [o]), [v], [o], caller)[0] for v, o in pairs]
                 else:
                     results = self._add(equation, arguments, equation.outvars, caller)
             values.update(zip(equation.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
-
-
-def _body(call: Any) -> Any:
-    body = call.params["jaxpr" if "jaxpr" in call.params else "call_jaxpr"]
-    origin = getattr(body, "jaxpr", body).debug_info
-    if origin.func_name in _PLAINER and (origin.func_filename or "").startswith(jax.__path__[0] + os.sep):
-        (x,) = body.in_avals
-        return jax.make_jaxpr(_PLAINER[origin.func_name])(jax.ShapeDtypeStruct(x.shape, x.dtype))
-    return body

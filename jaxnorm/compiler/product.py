@@ -1,10 +1,11 @@
 """How much of the product's precision an epilogue uses."""
 
 from jaxnorm.compiler.graph import Graph
+from jaxnorm.jax_internals import BROADCASTS, SLICES, VIEWS, Kind
 from jaxnorm.spec.program import HALF_TYPES
 
 # These move elements without changing them, so a rounding after them might as well come before.
-MOVES = {"reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "split", "unstack"}
+MOVES = Kind(VIEWS, BROADCASTS, SLICES)
 
 
 def product_dtype(epilogue: Graph) -> str:
@@ -14,7 +15,7 @@ def product_dtype(epilogue: Graph) -> str:
         read = operation.inputs[:1] if operation.name == "keep_in_kernel" else operation.inputs
         if not unrounded.intersection(read):
             continue
-        if operation.name in MOVES:
+        if operation.equation in MOVES:
             unrounded.update(operation.outputs)
         else:
             uses.add(

@@ -10,10 +10,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax import lax
 
 from jaxnorm.compiler.builder import Builder, is_pointwise, widened
 from jaxnorm.compiler.graph import Operation, Value
 from jaxnorm.errors import Unsupported
+from jaxnorm.jax_internals import BROADCASTS, CASTS, RESHAPES, Kind
 from jaxnorm.spec.program import Bits
 from jaxnorm.spec.row_program import RowType
 
@@ -24,11 +26,13 @@ COLUMN = "column"  # indexed by the position along the row
 PAIR = "pair"  # by position // 2
 PARITY = "parity"  # by position % 2
 
-RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
+SHAPINGS = Kind(RESHAPES, BROADCASTS)
 _DTYPES = ("bfloat16", "float16", "float32")
 _ALONG_ROW = Bits(cols=-1)
 # What is redone for every row rather than have XLA write a weight or a table to memory once more.
-_CHEAP = {*RESHAPES, "convert_element_type", "add", "sub", "mul", "neg", "slice", "split", "concatenate"}
+_CHEAP = Kind(
+    SHAPINGS, CASTS, lax.add_p, lax.sub_p, lax.mul_p, lax.neg_p, lax.slice_p, lax.split_p, lax.concatenate_p
+)
 _SUPPORTED = "the kernel has pointwise operations, sums, and slices and concatenations of the last axis"
 
 
@@ -78,7 +82,7 @@ class RowSteps:
         if isinstance(value.literal, np.ndarray) and value.size == 1:
             number = self.builder.constant(value.literal.reshape(()), value.dtype)
         elif operation is None or (
-            is_shared and operation.name not in _CHEAP and str(value.dtype) in _DTYPES
+            is_shared and operation.equation not in _CHEAP and str(value.dtype) in _DTYPES
         ):
             number = self._load(placed)
         else:
@@ -106,7 +110,7 @@ class RowSteps:
 
     def _compute(self, operation: Operation, value: Value, roles: Roles) -> int:
         name, params = operation.name, operation.params
-        if is_pointwise(name):
+        if is_pointwise(operation.equation):
             args = [self.step(arg, roles if arg.shape else ()) for arg in operation.inputs]
             return self.builder.operation(operation, args)
         if not operation.inputs:

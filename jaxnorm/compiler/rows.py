@@ -14,7 +14,7 @@ from jaxnorm.compiler.row_steps import (
     COLUMN,
     PAIR,
     PARITY,
-    RESHAPES,
+    SHAPINGS,
     Placed,
     RowSteps,
     Shape,
@@ -22,11 +22,12 @@ from jaxnorm.compiler.row_steps import (
     long_axes,
 )
 from jaxnorm.errors import Unsupported
+from jaxnorm.jax_internals import CASTS, Kind
 from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.program import Step
 from jaxnorm.spec.row_program import RowProgram, Store
 
-_FREE = (*RESHAPES, "convert_element_type")  # XLA merges these into whatever reads their results
+_FREE = Kind(SHAPINGS, CASTS)  # XLA merges these into whatever reads their results
 _MAX_OPERATIONS = 400  # each is unrolled over a thread's elements
 _MAX_DEPTH = 120  # of a chain of operations, which is followed by recursion
 
@@ -90,7 +91,7 @@ def only_copies(graph: Graph) -> bool:
 
 
 def _is_copy(value: Value) -> bool:
-    while (operation := value.producer) and operation.name in _FREE:
+    while (operation := value.producer) and operation.equation in _FREE:
         value = operation.inputs[0]
     return value.producer is None
 
@@ -119,7 +120,7 @@ class _Translator:
             if operation.name.startswith("psum"):
                 raise Unsupported(f"{operation.describe()} sums across devices")
             full = (v for v in operation.inputs if len(long_axes(v.shape)) > len(self.steps.row_axes) > 0)
-            if operation.name not in _FREE and any(map(self.has_every_row, full)):
+            if operation.equation not in _FREE and any(map(self.has_every_row, full)):
                 raise Unsupported(f"{operation.describe()} needs a second pass over the rows")
 
     def has_every_row(self, value: Value) -> bool:
@@ -177,7 +178,7 @@ class _Translator:
             value = readers[0].outputs[0]
             if readers[0].name == "convert_element_type" and str(value.dtype) in ("bfloat16", "float16"):
                 return value
-            if readers[0].name not in (*RESHAPES, "reduce_sum"):
+            if readers[0].equation not in SHAPINGS and readers[0].name != "reduce_sum":
                 break
         return total
 

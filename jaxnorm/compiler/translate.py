@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jax.extend import core
 
 from jaxnorm.compiler import layout as layouts
 from jaxnorm.compiler.builder import Builder, is_pointwise, widened
@@ -22,6 +21,7 @@ from jaxnorm.compiler.layout import Frame, Layout, Mode
 from jaxnorm.compiler.partials import Partials, remaining_axes
 from jaxnorm.compiler.product import product_dtype
 from jaxnorm.errors import Unsupported
+from jaxnorm.jax_internals import bodies
 from jaxnorm.spec.program import Bits, Matrix, Program
 
 MAX_GROUP_ROWS, MAX_GROUP_COLS = 128, 256
@@ -113,7 +113,7 @@ class _Translator:
 
     def place(self, operation: Operation) -> str | None:
         """Add the operation to the program if it belongs there. Returns why it must follow the kernel."""
-        if any(core.jaxprs_in_params(operation.params)):
+        if bodies(operation.equation):
             raise Unsupported(
                 f"{operation.describe()} holds a function of its own, as control flow does; use jnp.where"
             )
@@ -165,7 +165,7 @@ class _Translator:
         name, params, source = operation.name, operation.params, operation.inputs[0]
         if not all(value.size for value in operation.outputs):
             raise Unsupported("its result is empty")
-        if is_pointwise(name):
+        if is_pointwise(operation.equation):
             layout, args = self.arguments(operation.inputs, operation.outputs[0].shape)
             return [_Held(self.builder.operation(operation, args), layout)]
         if name == "keep_in_kernel":

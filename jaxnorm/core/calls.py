@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import Primitive, jaxprs_in_params
+from jax.extend.core import Primitive
 from jax.interpreters import partial_eval
 
 from jaxnorm.compiler.graph import trace
 from jaxnorm.core import planning
 from jaxnorm.core.op import Op, op_p
 from jaxnorm.core.planning import Plan, Target
+from jaxnorm.jax_internals import bodies
 
 # Primitives that become ops only when lowered, with the jaxpr that an equation becomes on a target.
 EXPANSIONS: dict[Primitive, Callable[[Any, Any], Any]] = {}
@@ -48,12 +49,10 @@ def plan_all(jaxpr: Any, target: Target, outer_mesh: Any) -> Iterator[PlannedCal
 def equations(jaxpr: Any, target: Target | None = None) -> Iterator[tuple[Any, tuple[Any, ...]]]:
     """Every equation at any depth, with its source and those of the equations around it."""
     for equation in jaxpr.eqns:
-        params, own = equation.params, (equation.source_info,)
+        own = (equation.source_info,)
         yield equation, own
         is_expanded = target and equation.primitive in EXPANSIONS
-        for body in (
-            [EXPANSIONS[equation.primitive](equation, target)] if is_expanded else jaxprs_in_params(params)
-        ):
+        for body in [EXPANSIONS[equation.primitive](equation, target)] if is_expanded else bodies(equation):
             yield from ((inner, sources + own) for inner, sources in equations(body, target))
 
 

@@ -12,7 +12,9 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import ad, batching, mlir
+
+from jaxnorm.jax_internals import register_pruning
 
 # From what was saved and the results' cotangents to the inputs' gradients. None stands for zero in both.
 Backward = Callable[[Any, Sequence[Any]], list[Any]]
@@ -73,15 +75,12 @@ def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, linear: _
     return jax.vmap(linear, tuple(dims))(*operands), [0] * len(linear.computed)
 
 
-def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+def _pruned(equation: Any, used: list[bool]) -> Any:
     """A backward pass refuses a cotangent for FP8 values, so it must not get one that nothing reads."""
-    equation = rest[-1]  # JAX 0.12 passes one more argument before it
-    if not any(used):
-        return [False] * len(equation.invars), None
     linear = equation.params["linear"]
     linear = dataclasses.replace(linear, computed=tuple(compress(linear.computed, used)))
     outvars = list(compress(equation.outvars, used))
-    return [True] * len(equation.invars), equation.replace(outvars=outvars, params={"linear": linear})
+    return equation.replace(outvars=outvars, params={"linear": linear})
 
 
 _linear_p = Primitive("jaxnorm_linear")
@@ -91,5 +90,5 @@ _linear_p.def_abstract_eval(lambda *_, linear: [aval for _, aval in linear.compu
 ad.primitive_transposes[_linear_p] = _transpose
 ad.primitive_jvps[_linear_p] = _jvp
 batching.fancy_primitive_batchers[_linear_p] = _batch
-partial_eval.dce_rules[_linear_p] = _drop_unused
+register_pruning(_linear_p, _pruned)
 mlir.register_lowering(_linear_p, mlir.lower_fun(_run))

@@ -17,12 +17,13 @@ from typing import Any
 import jax
 from jax.extend import source_info_util
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval, xla
+from jax.interpreters import ad, batching, mlir, xla
 
 from jaxnorm.core import lowering
 from jaxnorm.core.contexts import explaining, inside_derivative
 from jaxnorm.core.kernel_call import Plannable
 from jaxnorm.core.linear import linear_tangents
+from jaxnorm.jax_internals import register_pruning
 
 # Errors and profiles then name the user's lines, not ours.
 source_info_util.register_exclusion(os.path.join(Path(__file__).parents[1], ""))
@@ -188,20 +189,16 @@ def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, op: Op, b
     return results, [0] * len(results)
 
 
-def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+def _pruned(equation: Any, used: list[bool]) -> Any:
     """XLA cannot see into a kernel, so results that nothing reads are removed here."""
-    equation = rest[-1]  # JAX 0.12 passes one more argument before it
-    if not any(used):
-        return [False] * len(equation.invars), None
     op, binding = equation.params["op"], equation.params["binding"]
-    if not all(used):
-        types = binding.tree.unflatten([operand.aval for operand in equation.invars])
-        with equation.ctx.manager, binding.context():
-            pruned = op.pruned(used, types)
-        if pruned is not None:
-            outvars = list(compress(equation.outvars, used))
-            equation = equation.replace(outvars=outvars, params={"op": pruned, "binding": binding})
-    return [True] * len(equation.invars), equation
+    types = binding.tree.unflatten([operand.aval for operand in equation.invars])
+    with equation.ctx.manager, binding.context():
+        pruned = op.pruned(used, types)
+    if pruned is None:
+        return equation
+    outvars = list(compress(equation.outvars, used))
+    return equation.replace(outvars=outvars, params={"op": pruned, "binding": binding})
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, op: Op, binding: Binding) -> Any:
@@ -215,7 +212,7 @@ op_p.def_abstract_eval(lambda *types, op, binding: _trace(op, binding, *types)[0
 ad.primitive_jvps[op_p] = _jvp
 ad.primitive_transposes[op_p] = _transpose
 batching.fancy_primitive_batchers[op_p] = _batch
-partial_eval.dce_rules[op_p] = _drop_unused
+register_pruning(op_p, _pruned)
 # Equal calls share one function, so that a program holds each kernel once and not once a layer.
 mlir.register_lowering(op_p, _lower, inline=False)
 mlir.register_lowering(op_p, _lower, platform="cuda", inline=False)  # a branch of its own in an export

@@ -11,18 +11,17 @@ from jax.interpreters import mlir
 
 from jaxnorm.backends import choice
 from jaxnorm.core import calls, lowering, planning
+from jaxnorm.core.body import Body, replacement, traced, type_of, variables
 from jaxnorm.core.contexts import explaining
 from jaxnorm.core.notes import note
 from jaxnorm.core.planning import Target
 from jaxnorm.fusion import gemms, norms, pins, scatters, skipped, sums, unmerged
-from jaxnorm.fusion.body import Body, is_plain_call, replacement, traced, type_of, variables
 from jaxnorm.fusion.factors import without_transposes
 from jaxnorm.fusion.planner import GroupPlanner, Remark
 from jaxnorm.fusion.region import Settings, region_p
-from jaxnorm.fusion.residuals import with_forward_mode
 from jaxnorm.fusion.sealed import sealed, unsealed
 from jaxnorm.fusion.walk import Walk, inside_shard_map
-from jaxnorm.jax_internals import CUSTOM_CALLS, annotation
+from jaxnorm.jax_internals import CUSTOM_CALLS, NAMES, annotation, is_plain_call
 
 # The GEMMs go first, since a kernel that is busy multiplying has memory bandwidth to spare.
 PASSES = (sums.absorb, gemms.absorb, norms.absorb, scatters.widen)
@@ -35,13 +34,13 @@ def absorbed(closed: Any, settings: Settings, target: Target) -> tuple[Body, lis
     merged = [settings]
 
     def is_inlined(eqn: JaxprEqn) -> bool:
-        """No derivative can follow, so custom ones have done their work."""
+        """No derivative can follow, so custom ones and checkpoint names have done their work."""
         if eqn.primitive is region_p:
             merged.append(eqn.params["settings"])
             return True
-        return is_plain_call(eqn) or (eqn in CUSTOM_CALLS and not annotation(eqn))
+        return is_plain_call(eqn) or ((eqn in CUSTOM_CALLS or eqn in NAMES) and not annotation(eqn))
 
-    body = with_forward_mode(Body.of(closed).inlined(is_inlined).pruned())
+    body = Body.of(closed).inlined(is_inlined).pruned()
     body = sealed(pins.rounded(without_transposes(body), any(part.is_repeated for part in merged)))
     if explaining.value:
         planner.remarks += (
@@ -53,8 +52,7 @@ def absorbed(closed: Any, settings: Settings, target: Target) -> tuple[Body, lis
     body = unmerged.kept_apart(body, target.devices)
     # A checkpoint's recomputation and its backward pass are two regions by now. As one, they fuse better.
     walk = Walk(settings.backend)
-    body.eqns = [walk.equation(unsealed(eqn)) for eqn in body.eqns]
-    return body, planner.remarks
+    return body.replace(eqns=[walk.equation(unsealed(eqn)) for eqn in body.eqns]), planner.remarks
 
 
 def _run(*arrays: jax.Array, call_jaxpr: Any, settings: Settings) -> list[jax.Array]:
@@ -88,12 +86,12 @@ def _with_notes(region: JaxprEqn, target: Target) -> Any:
     with region.ctx.manager:
         body, remarks = absorbed(region.params["call_jaxpr"], region.params["settings"], target)
     notes = [_note(remark, region) for remark in remarks]
-    body.invars = [*body.invars, *(var for eqn in notes for var in variables(eqn.invars))]
+    invars = [*body.invars, *(var for eqn in notes for var in variables(eqn.invars))]
     # Each note goes where the equation that it speaks of is.
     positions = {id(eqn.source_info): i for i, eqn in enumerate(body.eqns)}
     placed = [*((positions.get(id(eqn.source_info), 0), eqn) for eqn in notes), *enumerate(body.eqns)]
-    body.eqns = [eqn for _, eqn in sorted(placed, key=lambda pair: pair[0])]
-    return body.inlined(lambda _: False).closed().jaxpr
+    eqns = [eqn for _, eqn in sorted(placed, key=lambda pair: pair[0])]
+    return body.replace(invars=invars, eqns=eqns).inlined(lambda _: False).closed().jaxpr
 
 
 def _note(remark: Remark, region: JaxprEqn) -> JaxprEqn:

@@ -11,17 +11,18 @@ import jax
 from jaxnorm import jax_internals
 from jaxnorm.backends.choice import automatic_backend, requested_backend, use_backend
 from jaxnorm.core import planning
+from jaxnorm.core.body import Body, replacement
 from jaxnorm.core.calls import equations
 from jaxnorm.core.contexts import explaining
 from jaxnorm.core.notes import note
 from jaxnorm.fusion import absorb, transforms  # noqa: F401  They give regions their rules.
-from jaxnorm.fusion.body import Body, is_plain_call, replacement
 from jaxnorm.fusion.closures import StaleClosure
 from jaxnorm.fusion.planner import GroupPlanner, Remark
 from jaxnorm.fusion.recognise import recognise
 from jaxnorm.fusion.sealed import sealed
 from jaxnorm.fusion.tracing import trace_call
 from jaxnorm.fusion.walk import Walk
+from jaxnorm.jax_internals import is_plain_call
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -90,16 +91,15 @@ def _with_note(result: Any, reason: str) -> Any:
     leaves, tree = jax.tree.flatten(result)
     if (first := next((i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)), None)) is not None:
         leaves[first] = note(leaves[first], "fuse", reason)
-    return tree.unflatten(leaves)
+    return jax.tree.unflatten(tree, leaves)
 
 
 def _rewritten(jaxpr: Any, backend: str, jitted: MutableMapping[Any, dict[str, Any]]) -> Any:
     """A function that is jitted stays so. `jitted` keeps its new body, so that it compiles only once."""
     is_jitted = len(jaxpr.eqns) == 1 and jaxpr.eqns[0] in jax_internals.JITS
     bodies = jitted.setdefault(jaxpr.eqns[0].params["jaxpr"], {}) if is_jitted else {}
-    # An older JAX takes whatever comes just before an `unreduced` type for a partial sum. If that is a
-    # kernel's finished sum, it is counted once for each device. A kept body has passed this check already.
-    if backend not in bodies and jax.__version_info__ < (0, 12, 1) and _has_partial_sums(jaxpr):
+    # A kept body has passed this check already.
+    if backend not in bodies and jax_internals.MISCOUNTS_PARTIAL_SUMS and _has_partial_sums(jaxpr):
         warnings.warn(_NEEDS_NEWER_JAX, stacklevel=3)
         return jaxpr
     walk = Walk(backend, functools.partial(_recognised, backend=backend))
@@ -125,7 +125,7 @@ def _has_kernels(backend: str) -> bool:
 def _recognised(body: Body, backend: str) -> tuple[Body, list[Remark]]:
     """The body with jaxnorm's ops in place of the hand-written norms and losses that a kernel would serve."""
     planner, replacements = GroupPlanner(backend, planning.likely_target()), []
-    matches, misses = recognise(sealed(body).eqns, body.outvars, body.consts)
+    matches, misses = recognise(sealed(body))
     for match in matches:
         like = body.eqns[match.position].replace(source_info=match.source_info)
         with use_backend(backend):

@@ -16,7 +16,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jax.interpreters import ad
 
 from jaxnorm import jax_internals
-from jaxnorm.fusion.body import Atom, Body, replacement, traced, variables
+from jaxnorm.core.body import Atom, Body, replacement, traced, variables
 from jaxnorm.jax_internals import CUSTOM_CALLS, CUSTOM_VJPS
 
 # The search for tracers ends at these, through which it would reach the whole process.
@@ -77,7 +77,7 @@ def _reads_loop_variable(function: Any, call: JaxprEqn) -> bool:
 
     If such a variable belongs to the function around it, then both definitions were in one loop.
     """
-    callers = call.source_info.traceback.raw_frames()[0] if call.source_info.traceback else ()
+    callers: Any = call.source_info.traceback.raw_frames()[0] if call.source_info.traceback else ()
     names = {name for code in callers if function.__code__ in code.co_consts for name in code.co_cellvars}
     cells = zip(function.__code__.co_freevars, function.__closure__, strict=True)
     return any(name in names and not all(map(callable, gc.get_referents(cell))) for name, cell in cells)
@@ -86,20 +86,20 @@ def _reads_loop_variable(function: Any, call: JaxprEqn) -> bool:
 def _converted(closed: Any, atoms: Sequence[tuple[Any, Atom]], candidates: Iterable[JaxprEqn]) -> Any:
     """`atoms` pairs each old tracer with what holds its value in this jaxpr."""
     body, replacements = Body.of(closed), {}
-    positions = {var: i for i, eqn in enumerate(body.eqns) for var in eqn.outvars}
     for eqn in candidates:
         reached = {call: set(map(id, _reachable(call, set()))) for call in _custom_calls([eqn])}
         holders = [call for call, ids in reached.items() if any(id(tracer) in ids for tracer, _ in atoms)]
-        if not (holders and eqn.outvars):
+        if not holders:
             continue
         tracers, held = zip(*(x for x in atoms if any(id(x[0]) in reached[c] for c in holders)), strict=True)
-        if any(positions.get(var, -1) >= positions[eqn.outvars[0]] for var in variables(held)):
+        if any(body.positions.get(var, -1) >= body.positions[eqn] for var in variables(held)):
             raise StaleClosure
         with_rules = _with_vjp if any(call in CUSTOM_VJPS for call in holders) else _with_jvp
         function, operands = with_rules(_Call(eqn, tracers)), [*held, *eqn.invars]
         replacements[eqn] = replacement(traced(function, operands, eqn), operands, eqn.outvars, eqn)
-    body.eqns = [replacements.get(eqn, eqn) for eqn in body.eqns]
-    return body.inlined(lambda _: False).closed()
+    return (
+        body.replace(eqns=[replacements.get(eqn, eqn) for eqn in body.eqns]).inlined(lambda _: False).closed()
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +124,7 @@ class _Call:
         closed = _converted(closed, atoms, [eqn for eqn in closed.jaxpr.eqns if eqn in CUSTOM_CALLS])
         consts = [values.get(id(const), const) for const in closed.consts]
         results = jax.core.eval_jaxpr(closed.jaxpr, consts, *jax.tree.leaves((arrays, arguments)))
-        return jax.tree.structure(shapes).unflatten(results)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _with_jvp(call: _Call) -> Callable[..., Any]:

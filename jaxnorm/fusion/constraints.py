@@ -10,11 +10,8 @@ from collections.abc import Sequence
 import jax
 from jax.extend.core import JaxprEqn, Var
 
-from jaxnorm.fusion.body import Body, bind, type_of, variables
-
-
-def is_constraint(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name == "sharding_constraint"
+from jaxnorm.core.body import Body, type_of, variables
+from jaxnorm.jax_internals import CONSTRAINTS, bind
 
 
 def moved_to_results(group: Body, has_reference: bool) -> dict[Var, JaxprEqn] | None:
@@ -23,7 +20,7 @@ def moved_to_results(group: Body, has_reference: bool) -> dict[Var, JaxprEqn] | 
     `has_reference` tells whether XLA will see the op's reference while it propagates shardings.
     """
     moved: dict[Var, JaxprEqn] = {}
-    for constraint in filter(is_constraint, group.eqns):
+    for constraint in (eqn for eqn in group.eqns if eqn in CONSTRAINTS):
         later = set(constraint.outvars)
         for eqn in group.eqns:
             later.update(() if later.isdisjoint(variables(eqn.invars)) else eqn.outvars)

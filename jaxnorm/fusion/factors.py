@@ -1,8 +1,7 @@
 """Sees a `dot_general` as the product of an `(..., K)` array and a matrix, which is what the kernel takes."""
 
-import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jaxnorm.fusion.body import Body, size, type_of
-from jaxnorm.jax_internals import TRANSPOSES, annotation
+from jaxnorm.core.body import Body, size, type_of
+from jaxnorm.jax_internals import DOTS, TRANSPOSES, annotation
 from jaxnorm.spec.gemm import Factor, Term
 from jaxnorm.spec.work import DotWork
 
@@ -37,7 +36,7 @@ class Factors(NamedTuple):
             tuple(axis for axis in range(type_of(operand).ndim) if axis not in (*axes, *shared))
             for operand, axes, shared in zip(dot.invars, contracted, batch, strict=True)
         ]
-        is_transposed = len(readers) == 1 and readers[0].primitive.name == "transpose"
+        is_transposed = len(readers) == 1 and readers[0] in TRANSPOSES
         is_swapped = is_transposed and not batch[0] and readers[0].params["permutation"][-1] < len(free[0])
         a, b = (1, 0) if is_swapped else (0, 1)
         pairs = sorted(zip(contracted[a], contracted[b], strict=True))
@@ -125,20 +124,19 @@ def fits_kernel(eqn: JaxprEqn) -> bool:
 
 def is_gemm(eqn: JaxprEqn) -> bool:
     """A `dot_general` that contracts no axis is only a product of elements."""
-    return eqn.primitive.name == "dot_general" and bool(eqn.params["dimension_numbers"][0][0])
+    return eqn in DOTS and bool(eqn.params["dimension_numbers"][0][0])
 
 
 def without_transposes(body: Body) -> Body:
     """`x @ w.T` as a product that reads `w`. XLA does the same for its own GEMMs, to save a copy."""
-    makers = body.makers()
-    eqns = [_reading_in_place(eqn, makers) if fits_kernel(eqn) else eqn for eqn in body.eqns]
-    return dataclasses.replace(body, eqns=eqns).pruned()
+    eqns = [_reading_in_place(eqn, body) if fits_kernel(eqn) else eqn for eqn in body.eqns]
+    return body.replace(eqns=eqns).pruned()
 
 
-def _reading_in_place(dot: JaxprEqn, makers: Mapping[Any, JaxprEqn]) -> JaxprEqn:
+def _reading_in_place(dot: JaxprEqn, body: Body) -> JaxprEqn:
     operands, (contracted, batch) = list(dot.invars), map(list, dot.params["dimension_numbers"])
     for i, operand in enumerate(operands):
-        if (maker := makers.get(operand)) is not None and maker in TRANSPOSES and not annotation(maker):
+        if (maker := body.maker_of(operand)) and maker in TRANSPOSES and not annotation(maker):
             source = maker.params["permutation"]
             free = [axis for j, axis in enumerate(source) if j not in (*contracted[i], *batch[i])]
             if free == sorted(free):  # Otherwise the product's axes would change places.

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
+from jaxnorm.core.body import Body, has_types, type_of, variables
 from jaxnorm.errors import Unsupported
 from jaxnorm.fusion import norms, small, storage, sums
-from jaxnorm.fusion.body import Body, has_types, type_of, variables
-from jaxnorm.fusion.constraints import is_constraint
 from jaxnorm.fusion.factors import Factors, fits_kernel, is_gemm, why_not_kernel
 from jaxnorm.fusion.groups import Grouping, Reach, is_long_reduction
 from jaxnorm.fusion.pins import evaluate
 from jaxnorm.fusion.planner import GroupPlanner, Remark
+from jaxnorm.jax_internals import CONSTRAINTS, REDUCTIONS, REGROUPINGS, VIEWS
 from jaxnorm.ops.gemm.op import fused_gemm
 
 # A head of 256 needs a tile whose epilogue cannot hide behind the main loop. In Gemma's layers that doubled
@@ -24,20 +24,20 @@ _WIDEST_HEAD = 128
 
 
 def _is_pointwise(eqn: JaxprEqn) -> bool:
-    return storage.is_elementwise(eqn) or eqn.primitive.name in storage.VIEWS or is_constraint(eqn)
+    return storage.is_elementwise(eqn) or eqn in VIEWS or eqn in CONSTRAINTS
 
 
 def _is_within_tile(eqn: JaxprEqn) -> bool:
-    if eqn.primitive.name in storage.REDUCTIONS:
+    if eqn in REDUCTIONS:
         return not is_long_reduction(eqn)
     if norms.is_forward_norm(eqn):
         return norms.is_plain(eqn) and type_of(eqn.invars[0]).shape[-1] in range(_WIDEST_HEAD + 1)
-    return _is_pointwise(eqn) or eqn.primitive.name in storage.REGROUPINGS
+    return _is_pointwise(eqn) or eqn in REGROUPINGS
 
 
 # From the most to the least. The translator has the last word on what a kernel can do.
 REACHES = (
-    Reach(lambda eqn: _is_within_tile(eqn) or eqn.primitive.name == "reduce_sum"),
+    Reach(lambda eqn: _is_within_tile(eqn) or eqn.primitive is jax.lax.reduce_sum_p),
     Reach(_is_within_tile),
     Reach(_is_pointwise),
 )
@@ -62,8 +62,8 @@ def absorb(body: Body, planner: GroupPlanner) -> Body:
                 take(*found)
         if not is_gemm(dot):
             continue
-        factors = Factors.of(dot, grouping.readers_of(dot.outvars[0]))
-        siblings = [eqn for eqn in grouping.readers_of(factors.a(dot)) if is_gemm(eqn) and eqn is not dot]
+        factors = Factors.of(dot, body.readers_of(dot.outvars[0]))
+        siblings = [eqn for eqn in body.readers_of(factors.a(dot)) if is_gemm(eqn) and eqn is not dot]
         reason = (
             why_not_kernel(dot)
             or factors.why_not()

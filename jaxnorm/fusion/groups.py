@@ -12,13 +12,19 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.compiler import decisions
 from jaxnorm.compiler.translate import MAX_GROUP_COLS
+from jaxnorm.core.body import Body, renamed, size, type_of, variables
 from jaxnorm.fusion import storage
-from jaxnorm.fusion.body import Atom, Body, renamed, size, type_of, variables
-from jaxnorm.fusion.constraints import is_constraint
+from jaxnorm.jax_internals import (
+    BROADCASTS,
+    CASTS,
+    CONSTRAINTS,
+    REDUCTIONS,
+    Kind,
+)
 
 Test = Callable[[JaxprEqn], bool]
 
-_PROMOTIONS = ("convert_element_type", "broadcast_in_dim")
+_PROMOTIONS = Kind(CASTS, BROADCASTS)
 
 
 class Reach(NamedTuple):
@@ -33,9 +39,7 @@ class Grouping:
 
     def __init__(self, body: Body, is_anchor: Test, is_recomputable: Test) -> None:
         self._body, self._is_anchor = body, is_anchor
-        self._makers, self._readers = body.makers(), body.readers()
-        self._positions = {eqn: i for i, eqn in enumerate(body.eqns)}
-        self._results = set(variables(body.outvars))
+        self._makers, self._positions = body.makers, body.positions
         self._in_memory = storage.read_from_memory(body)
         self._taken: set[JaxprEqn] = set()
         self._written: set[Var] = set()
@@ -70,18 +74,14 @@ class Grouping:
         results = self._stored(members)
         members |= self._recomputed_operands(members, max(map(size, anchor.outvars)))
         group = Body([], results, self._in_order(members)).pruned()
-        group.eqns = self._with_shared_operands(group)
-        group.invars = _operands(group)
-        return group
+        group = group.replace(eqns=self._with_shared_operands(group))
+        return group.replace(invars=_operands(group))
 
     def take(self, group: Body) -> None:
         self._taken.update(
             self._makers[var] for eqn in group.eqns for var in eqn.outvars if var in self._makers
         )
         self._written.update(variables(group.outvars))
-
-    def readers_of(self, atom: Atom) -> list[JaxprEqn]:
-        return self._readers.get(atom, []) if isinstance(atom, Var) else []
 
     def precedes(self, values: Iterable[Var], anchor: JaxprEqn) -> bool:
         """Whether these values wait neither for `anchor` nor for a later one."""
@@ -103,7 +103,7 @@ class Grouping:
                 members.add(eqn)
                 if eqn is anchor or not is_long_reduction(eqn):  # No tile sees the whole of such a sum.
                     made.update(eqn.outvars)
-                    for reader in (reader for var in eqn.outvars for reader in self.readers_of(var)):
+                    for reader in (reader for var in eqn.outvars for reader in self._body.readers_of(var)):
                         heapq.heappush(waiting, self._positions[reader])
         return members
 
@@ -115,7 +115,7 @@ class Grouping:
         def visit(eqn: JaxprEqn) -> None:
             for var in variables(eqn.invars):
                 if var in self._makers and var not in self._written and size(var) * storage.COMPACT > largest:
-                    heapq.heappush(waiting, -self._positions[self._makers[var]])
+                    heapq.heappush(waiting, -self._positions[var])
 
         def can_wait(reader: JaxprEqn) -> bool:
             return reader not in self._taken and self._level(reader.outvars[0]) >= start
@@ -126,8 +126,8 @@ class Grouping:
             eqn = self._body.eqns[-heapq.heappop(waiting)]
             if eqn in members or not joins(eqn):
                 continue
-            others = [r for var in eqn.outvars for r in self.readers_of(var) if r not in members]
-            is_private = not others and self._results.isdisjoint(eqn.outvars)
+            others = [r for var in eqn.outvars for r in self._body.readers_of(var) if r not in members]
+            is_private = not others and self._body.results.isdisjoint(eqn.outvars)
             # A residual stream has other readers too. The kernel then writes it for them.
             if is_private or (eqn.outvars[0] in variables(anchor.invars) and all(map(can_wait, others))):
                 members.add(eqn)
@@ -144,7 +144,7 @@ class Grouping:
             var
             for eqn in members
             for var in eqn.outvars
-            if var in self._results or not members.issuperset(self.readers_of(var))
+            if var in self._body.results or not members.issuperset(self._body.readers_of(var))
         ]
         while stack:
             var = stack.pop()
@@ -162,7 +162,7 @@ class Grouping:
 
         def recipe(var: Var) -> Any:
             eqn = self._makers.get(var)
-            if eqn is None or eqn.primitive.name not in _PROMOTIONS or not isinstance(eqn.invars[0], Var):
+            if eqn is None or eqn not in _PROMOTIONS or not isinstance(eqn.invars[0], Var):
                 return var
             return eqn.primitive, tuple(eqn.params.items()), recipe(eqn.invars[0])
 
@@ -192,18 +192,17 @@ class Grouping:
 
 
 def _operands(group: Body) -> list[Var]:
-    made = group.makers()
-    return list({var: None for eqn in group.eqns for var in variables(eqn.invars) if var not in made})
+    return [var for var in group.readers if var not in group.makers]
 
 
 def _is_free(eqn: JaxprEqn) -> bool:
     """Such an equation is no work, so at either end of a group it is left outside."""
-    return storage.is_view(eqn) or is_constraint(eqn)
+    return storage.is_view(eqn) or eqn in CONSTRAINTS
 
 
 def is_long_reduction(eqn: JaxprEqn) -> bool:
     """Whether an equation reduces more than one head of a row, as the gradient of a bias does."""
-    if eqn.primitive.name not in storage.REDUCTIONS:
+    if eqn not in REDUCTIONS:
         return False
     operand, axes = eqn.invars[0], eqn.params["axes"]
     shape = type_of(operand).shape

@@ -8,17 +8,25 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
+from jaxnorm.core.body import Body, is_sum, replacement, traced, type_of
 from jaxnorm.core.op import op_p
 from jaxnorm.fusion import small, storage
-from jaxnorm.fusion.body import Body, bind, is_plain_call, is_sum, replacement, traced, type_of
-from jaxnorm.fusion.constraints import is_constraint
 from jaxnorm.fusion.groups import Grouping, Reach
 from jaxnorm.fusion.pins import evaluate
 from jaxnorm.fusion.planner import Function, GroupPlanner, Remark
+from jaxnorm.jax_internals import (
+    CONSTRAINTS,
+    COPIES,
+    REGROUPINGS,
+    RESHAPES,
+    Kind,
+    bind,
+    is_plain_call,
+)
 from jaxnorm.ops.forms.row_op import map_rows
 from jaxnorm.ops.norm.op import Norm, NormBackward
 
-_REGROUPINGS = storage.REGROUPINGS | (storage.VIEWS - {"transpose"}) | {"pad"}
+_REGROUPINGS = Kind(REGROUPINGS, COPIES, RESHAPES, jax.lax.pad_p)
 
 
 def is_forward_norm(eqn: JaxprEqn) -> bool:
@@ -86,13 +94,13 @@ def _reaches(norm: JaxprEqn) -> list[Reach]:
     def is_within_row(eqn: JaxprEqn) -> bool:
         if is_norm(eqn):
             return is_plain(eqn) and type_of(eqn.invars[0]).shape == type_of(norm.invars[0]).shape
-        if eqn.primitive.name == "reduce_sum":
+        if eqn.primitive is jax.lax.reduce_sum_p:
             # A bias's gradient is summed down the rows, and that of a row's or a token's scale along them.
             axes = tuple(eqn.params["axes"])
             return has_rows(eqn.invars) and (axes == tuple(range(len(rows))) or len(rows) in axes)
-        if eqn.primitive.name in _REGROUPINGS:
+        if eqn in _REGROUPINGS:
             return has_rows([eqn.invars[0], *eqn.outvars])
-        return has_rows(eqn.outvars) and (storage.is_elementwise(eqn) or is_constraint(eqn))
+        return has_rows(eqn.outvars) and (storage.is_elementwise(eqn) or eqn in CONSTRAINTS)
 
     def is_prologue(eqn: JaxprEqn) -> bool:
         return not is_norm(eqn) and is_within_row(eqn)
@@ -164,7 +172,7 @@ def _with_cotangent(group: Body, norm: JaxprEqn) -> Function | None:
 
 
 def _is_recomputable(eqn: JaxprEqn) -> bool:
-    return storage.is_recomputable_in_kernel(eqn) and eqn.primitive.name not in ("reshape", "squeeze")
+    return storage.is_recomputable_in_kernel(eqn) and eqn not in RESHAPES
 
 
 def _name(norm: JaxprEqn) -> str:

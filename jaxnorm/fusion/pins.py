@@ -3,7 +3,6 @@
 XLA drops a cast to 16 bits and back, so each rounding is written as a `reduce_precision`, which it keeps.
 """
 
-import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,9 +13,9 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.compiler import decisions
 from jaxnorm.compiler.builder import is_pointwise
+from jaxnorm.core.body import Atom, Body, renamed, type_of, variables
 from jaxnorm.core.op import op_p
 from jaxnorm.fusion import storage
-from jaxnorm.fusion.body import Atom, Body, renamed, type_of, variables
 from jaxnorm.fusion.sealed import seal
 from jaxnorm.spec.program import HALF_TYPES
 
@@ -33,7 +32,7 @@ def rounded(body: Body, is_repeated: bool) -> Body:
         return body
     names = {var: first for var, first in decisions.first_spellings(steps).items() if var in values}
     eqns = [eqn.replace(renamed(eqn.invars, names)) for eqn in body.eqns]
-    body = dataclasses.replace(body, eqns=eqns, outvars=renamed(body.outvars, names)).pruned()
+    body = body.replace(eqns=eqns, outvars=renamed(body.outvars, names)).pruned()
     if not is_repeated:
         return _with_roundings(body, values, hidden=())
     earlier = decisions.leading_to(decisions.steps_of(body.eqns), values, lambda _: True)
@@ -66,7 +65,7 @@ def evaluate(body: Body, known: Mapping[Var, Any], apply: Callable[..., Sequence
 def _with_roundings(body: Body, values: set[Var], hidden: Collection[JaxprEqn]) -> Body:
     """Each rounding comes as late as it can. A view needs none, and a GEMM reads rounded factors anyway."""
     unrounded = {var for var in values if type_of(var).dtype.name in HALF_TYPES}
-    eqns, names, readers = list[JaxprEqn](), dict[Var, Var](), body.readers()
+    eqns, names = list[JaxprEqn](), dict[Var, Var]()
 
     def round_all(atoms: Iterable[Atom], like: JaxprEqn) -> list[Atom]:
         for var in variables(atoms):
@@ -79,7 +78,9 @@ def _with_roundings(body: Body, values: set[Var], hidden: Collection[JaxprEqn]) 
     def is_lone_relu(eqn: JaxprEqn) -> bool:
         """It gives the same whether it comes before a rounding or after, and cuBLAS can only do it before."""
         operands = variables(eqn.invars)
-        is_alone = len(operands) == 1 and readers[operands[0]] == [eqn] and operands[0] not in body.outvars
+        is_alone = (
+            len(operands) == 1 and body.readers[operands[0]] == [eqn] and operands[0] not in body.results
+        )
         return eqn.primitive is lax.max_p and is_alone
 
     for eqn in body.eqns:
@@ -96,14 +97,14 @@ def _with_roundings(body: Body, values: set[Var], hidden: Collection[JaxprEqn]) 
             moved = eqn.replace(round_all(eqn.invars, eqn))
         eqns.append(seal(moved) if eqn in hidden else moved)
     outvars = round_all(body.outvars, body.eqns[-1])
-    return dataclasses.replace(body, eqns=eqns, outvars=outvars)
+    return body.replace(eqns=eqns, outvars=outvars)
 
 
 def _before_branches(body: Body) -> Collection[JaxprEqn]:
     """The pointwise steps before a branch, from the first on which a kernel and XLA could disagree."""
 
     def is_cheap(eqn: JaxprEqn) -> bool:
-        return is_pointwise(eqn.primitive.name) or decisions.is_exact(eqn)
+        return is_pointwise(eqn) or decisions.is_exact(eqn)
 
     steps = decisions.steps_of(body.eqns)
     values = decisions.leading_to(steps, decisions.read_by(steps, decisions.branches), is_cheap)

@@ -8,12 +8,12 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jaxnorm.backends import choice
+from jaxnorm.core.body import Atom, Body, has_types, replacement, traced
 from jaxnorm.core.calls import plan_all
 from jaxnorm.core.contexts import explaining
 from jaxnorm.core.planning import Target
 from jaxnorm.errors import BackendError, Unsupported
 from jaxnorm.fusion import constraints
-from jaxnorm.fusion.body import Atom, Body, has_types, replacement, traced
 from jaxnorm.ops.loss.op import Loss
 from jaxnorm.spec.work import DotWork, HeadWork, NormWork
 

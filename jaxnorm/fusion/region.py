@@ -11,7 +11,7 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn, Primitive
 
-from jaxnorm.fusion.body import Body
+from jaxnorm.core.body import Body
 from jaxnorm.fusion.planner import Remark
 
 

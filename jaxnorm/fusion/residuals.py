@@ -1,7 +1,6 @@
 """Splits a body's derivative into a forward and a linear part, and chooses what passes between them."""
 
-import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,24 +8,11 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.compiler import decisions
 from jaxnorm.compiler.translate import MAX_GROUP_COLS
+from jaxnorm.core.body import Body, of_some, size, traced, type_of, variables
 from jaxnorm.fusion import storage
-from jaxnorm.fusion.body import (
-    Body,
-    bind,
-    is_plain_call,
-    is_pure,
-    of_some,
-    replacement,
-    size,
-    traced,
-    type_of,
-    variables,
-)
 from jaxnorm.fusion.norms import is_forward_norm
+from jaxnorm.jax_internals import CUSTOM_PULLBACKS, MOVES, NAMES, bind, is_plain_call, is_pure, residual_count
 
-# A checkpoint name and a sharding constraint are absent, so a value that has passed one is kept as it is.
-# A policy then saves what it saved before, and no collective runs twice.
-_REPEATABLE = (storage.VIEWS - {"name"}) | storage.REGROUPINGS | {"pad", "rev", "iota", "pvary"}
 _SHRINKING = 4  # A part of a packed projection is still computed again.
 
 
@@ -70,37 +56,21 @@ def linearized(closed: Any, tangent_types: dict[int, Any], is_looped: bool) -> L
     recomputed = _recomputed(forward, Body(tangents, result_tangents, linear_eqns), is_looped)
     stored = [*primals, *(var for eqn in forward_eqns for var in eqn.outvars if var not in recomputed)]
     linear = Body([*stored, *tangents], result_tangents, joint.eqns, joint.consts).pruned()
-    read = linear.readers()
-    residuals = [var for var in stored if var in read]
-    linear.invars = [*residuals, *tangents]
+    residuals = [var for var in stored if var in linear.readers]
     returned = {*primals, *variables(results)}
-    forward.outvars = [*results, *(var for var in residuals if var not in returned)]
-    return Linearized(forward.pruned(), linear, has_tangent)
+    forward = forward.replace(outvars=[*results, *(var for var in residuals if var not in returned)])
+    return Linearized(forward.pruned(), linear.replace(invars=[*residuals, *tangents]), has_tangent)
 
 
 def is_repeatable(eqn: JaxprEqn) -> bool:
-    """Whether the backward pass may run an equation again, in place of keeping its results."""
-    return storage.is_elementwise(eqn) or eqn.primitive.name in _REPEATABLE
+    """Whether the backward pass may run an equation again, in place of keeping its results.
 
-
-def with_forward_mode(body: Body) -> Body:
-    """The body, with the linear part of each `custom_vjp` in a form that can run and not only be transposed.
-
-    A hand-written norm has a forward-mode derivative, so it must keep one as jaxnorm's op. That derivative
-    is the transpose of the op's backward pass.
+    A value that has passed a checkpoint name or a sharding constraint is kept as it is. A policy then saves
+    what it saved before, and no collective runs twice.
     """
-
-    def transposed_twice(eqn: JaxprEqn) -> JaxprEqn:
-        count = eqn.params["num_res"]
-
-        def derivative(*operands: Any) -> Any:
-            backward, tangents = _transposed(eqn, operands[:count]), operands[count:]
-            return jax.linear_transpose(backward, [var.aval for var in eqn.outvars])(tangents)[0]
-
-        return replacement(traced(derivative, eqn.invars, eqn), eqn.invars, eqn.outvars, eqn)
-
-    replacements = [transposed_twice(eqn) for eqn in body.eqns if eqn.primitive.name == "custom_lin"]
-    return body.pruned(replacements).inlined(is_plain_call) if replacements else body
+    return (
+        storage.is_elementwise(eqn) or eqn.primitive is jax.lax.iota_p or (eqn in MOVES and eqn not in NAMES)
+    )
 
 
 def _recomputed(forward: Body, linear: Body, is_looped: bool) -> set[Var]:
@@ -109,9 +79,9 @@ def _recomputed(forward: Body, linear: Body, is_looped: bool) -> set[Var]:
     The operand of a GEMM is in memory anyway, so it is kept for that GEMM's gradient. A loop would have to
     copy it to a stack and back, which takes longer than to compute it again, even through a norm.
     """
-    needed = linear.readers()
+    needed = linear.readers
     free, in_memory = {*forward.invars, *forward.consts}, storage.read_from_memory(forward)
-    with_views = dataclasses.replace(linear, eqns=[*filter(storage.is_view, forward.eqns), *linear.eqns])
+    with_views = linear.replace(eqns=[*filter(storage.is_view, forward.eqns), *linear.eqns])
     kept = set() if is_looped else in_memory & storage.read_from_memory(with_views)
     kept -= {eqn.invars[0] for eqn in forward.eqns if _normalises_float32_heads(eqn)}
 
@@ -127,18 +97,16 @@ def _recomputed(forward: Body, linear: Body, is_looped: bool) -> set[Var]:
         return 0 if var in free else storage.byte_size(var) * (1 if var in in_memory else 2)
 
     def choose(decided_on: Collection[Var]) -> set[Var]:
-        once = storage.computed_once(
-            dataclasses.replace(forward, eqns=forward.eqns + linear.eqns), decided_on
-        )
+        once = storage.computed_once(forward.replace(eqns=forward.eqns + linear.eqns), decided_on)
         return storage.recomputed_values(forward, is_recomputable, price, once, needed)
 
     recomputed = choose(())
-    rules = (eqn for eqn in linear.eqns if eqn.primitive.name == "custom_lin")
+    rules = (eqn for eqn in linear.eqns if eqn in CUSTOM_PULLBACKS)
     decided_on = [
         var
         for rule in rules
         if not recomputed.isdisjoint(variables(rule.invars)) and _backward_decides(rule)
-        for var in variables(rule.invars[: rule.params["num_res"]])
+        for var in variables(rule.invars[: residual_count(rule)])
     ]
     return choose(decided_on) if decided_on else recomputed
 
@@ -151,17 +119,17 @@ def _normalises_float32_heads(eqn: JaxprEqn) -> bool:
     return heads.dtype == "float32" and heads.shape[-1] in range(MAX_GROUP_COLS + 1)
 
 
-def _backward_decides(custom_lin: JaxprEqn) -> bool:
+def _backward_decides(pullback: JaxprEqn) -> bool:
     """Whether the backward rule of a `custom_vjp` holds a decision. Only transposing shows that rule."""
-    count = custom_lin.params["num_res"]
+    count = residual_count(pullback)
 
     def backward(*operands: Any) -> Any:
-        return _transposed(custom_lin, operands[:count])(list(operands[count:]))
+        def linear(*tangents: Any) -> list[Any]:
+            return list(bind(pullback, [*operands[:count], *tangents]))
 
-    closed = traced(backward, [*custom_lin.invars[:count], *custom_lin.outvars], custom_lin)
+        return jax.linear_transpose(linear, *(x.aval for x in pullback.invars[count:]))(
+            list(operands[count:])
+        )
+
+    closed = traced(backward, [*pullback.invars[:count], *pullback.outvars], pullback)
     return any(map(decisions.decides, closed.eqns))
-
-
-def _transposed(custom_lin: JaxprEqn, residuals: Sequence[Any]) -> Callable[..., Any]:
-    types = (atom.aval for atom in custom_lin.invars[len(residuals) :])
-    return jax.linear_transpose(lambda *tangents: list(bind(custom_lin, [*residuals, *tangents])), *types)

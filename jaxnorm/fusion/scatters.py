@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from jaxnorm.fusion.body import Body, replacement, size, traced, type_of
+from jaxnorm.core.body import Body, replacement, size, traced, type_of
 from jaxnorm.fusion.planner import GroupPlanner
 
 _UPDATES_PER_ELEMENT = 4  # With fewer, collisions are rare and the table's casts are a noticeable cost.
@@ -21,7 +21,7 @@ def widen(body: Body, planner: GroupPlanner) -> Body:
 
 
 def _is_crowded(eqn: JaxprEqn, devices: int) -> bool:
-    if eqn.primitive.name != "scatter-add":
+    if eqn.primitive is not jax.lax.scatter_add_p:
         return False
     table, _, updates = eqn.invars
     is_narrow = type_of(table).dtype in (jnp.bfloat16, jnp.float16)

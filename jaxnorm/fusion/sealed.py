@@ -3,13 +3,12 @@
 A sealed equation has a primitive that no rule knows, so it counts as work that no kernel can do.
 """
 
-import dataclasses
 from typing import Any
 
 from jax.extend.core import JaxprEqn, Primitive
 
 from jaxnorm import jax_internals
-from jaxnorm.fusion.body import Body, variables
+from jaxnorm.core.body import Body, variables
 from jaxnorm.jax_internals import BARRIERS, METADATA_TAGS
 
 
@@ -47,4 +46,4 @@ def sealed(body: Body) -> Body:
         instruction = jax_internals.annotation(eqn)
         return seal(eqn, instruction) if instruction or eqn in BARRIERS else eqn
 
-    return dataclasses.replace(body, eqns=list(map(as_needed, body.eqns)))
+    return body.replace(eqns=list(map(as_needed, body.eqns)))

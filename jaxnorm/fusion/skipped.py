@@ -6,7 +6,7 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jaxnorm import jax_internals
-from jaxnorm.fusion.body import size
+from jaxnorm.core.body import size
 from jaxnorm.fusion.planner import Remark
 from jaxnorm.fusion.region import region_p
 from jaxnorm.fusion.sealed import Sealed, unsealed

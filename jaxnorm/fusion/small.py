@@ -2,7 +2,7 @@
 
 from jax.extend.core import JaxprEqn
 
-from jaxnorm.fusion.body import type_of
+from jaxnorm.core.body import type_of
 from jaxnorm.fusion.planner import GroupPlanner
 from jaxnorm.spec.work import DotWork, NormWork
 

@@ -7,47 +7,45 @@ backward pass. For a gated MLP it finds "keep gate and up" without knowing the a
 from collections.abc import Callable, Collection, Iterable
 
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Var
+from jax import lax
+from jax.extend.core import JaxprEqn, Var, primitives
 
 from jaxnorm.compiler import decisions
 from jaxnorm.compiler.builder import is_pointwise
-from jaxnorm.fusion.body import Body, size, type_of, variables
+from jaxnorm.core.body import Body, size, type_of, variables
+from jaxnorm.jax_internals import BROADCASTS, MOVES, REDUCTIONS, VIEWS, Kind
 
-VIEWS = {"reshape", "squeeze", "transpose", "name", "stop_gradient", "copy"}
-REGROUPINGS = {"broadcast_in_dim", "slice", "split", "unstack", "concatenate", "stack"}
-REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or"}
 COMPACT = 16  # A value is small beside another that has so many times its elements.
 
 # XLA computes the operands of these as it goes, so it needs none of them in memory.
-_FUSED_BY_XLA = VIEWS | REGROUPINGS | REDUCTIONS | {"pad", "rev", "iota", "argmax", "argmin", "pvary"}
-_FUSED_BY_XLA |= {"random_bits"}
+_FUSED_BY_XLA = Kind(MOVES, REDUCTIONS, lax.iota_p, lax.argmax_p, lax.argmin_p, primitives.random_bits_p)
 _MAX_SOURCES = 6  # Without a limit, each layer's residual would be summed again from all earlier layers.
 _SLACK = 1.125  # So that a small source, such as a bias, does not tip the scales.
 
 
 def is_elementwise(eqn: JaxprEqn) -> bool:
-    return is_pointwise(eqn.primitive.name)
+    return is_pointwise(eqn)
 
 
 def is_view(eqn: JaxprEqn) -> bool:
     """Whether an equation's result holds the same numbers as its operand."""
-    if eqn.primitive.name == "reduce_precision":  # `jax.checkpoint` rounds what it saves to its own dtype.
+    if eqn.primitive is lax.reduce_precision_p:  # `jax.checkpoint` rounds what it saves to its own dtype.
         info = jnp.finfo(type_of(eqn.invars[0]).dtype)
         return (eqn.params["exponent_bits"], eqn.params["mantissa_bits"]) == (info.nexp, info.nmant)
-    if eqn.primitive.name == "broadcast_in_dim":
+    if eqn in BROADCASTS:
         return size(eqn.invars[0]) == size(eqn.outvars[0])
-    return eqn.primitive.name in VIEWS
+    return eqn in VIEWS
 
 
 def is_recomputable_in_kernel(eqn: JaxprEqn) -> bool:
     """XLA computes a table of sines once, where a kernel would compute it again in every tile."""
-    if eqn.primitive.name in ("sin", "cos", "tan", "transpose"):
+    if eqn.primitive in (lax.sin_p, lax.cos_p, lax.tan_p, lax.transpose_p):
         return False
-    return is_elementwise(eqn) or is_view(eqn) or eqn.primitive.name == "broadcast_in_dim"
+    return is_elementwise(eqn) or is_view(eqn) or eqn in BROADCASTS
 
 
 def is_fused_by_xla(eqn: JaxprEqn) -> bool:
-    return is_elementwise(eqn) or eqn.primitive.name in _FUSED_BY_XLA
+    return is_elementwise(eqn) or eqn in _FUSED_BY_XLA
 
 
 def read_from_memory(body: Body) -> set[Var]:

@@ -10,13 +10,14 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, Var
 
+from jaxnorm.core.body import Body, is_sum, type_of, variables
 from jaxnorm.core.op import op_p
 from jaxnorm.errors import Unsupported
 from jaxnorm.fusion import norms, storage
-from jaxnorm.fusion.body import Body, is_sum, type_of, variables
 from jaxnorm.fusion.factors import Factors, fits_kernel
 from jaxnorm.fusion.pins import evaluate
 from jaxnorm.fusion.planner import GroupPlanner
+from jaxnorm.jax_internals import CASTS
 from jaxnorm.ops.gemm.op import Gemm, fused_gemm
 from jaxnorm.sharding import mesh_axes
 from jaxnorm.spec.gemm import Term
@@ -27,9 +28,11 @@ _MOST_TERMS = 4
 
 def absorb(body: Body, planner: GroupPlanner) -> Body:
     """Takes each whole sum. `gemms` then gives it the cheap work that follows, as it does a product."""
-    makers, readers, in_memory = body.makers(), body.readers(), storage.read_from_memory(body)
+    in_memory = storage.read_from_memory(body)
     # A value that something else reads must be stored, so it cannot stay in the accumulator.
-    private = {var: eqn for var, eqn in makers.items() if len(readers[var]) == 1 and var not in in_memory}
+    private = {
+        v: eqn for v, eqn in body.makers.items() if len(body.readers_of(v)) == 1 and v not in in_memory
+    }
     replacements, inner = list[JaxprEqn](), set[JaxprEqn]()
     for last in reversed(body.eqns):
         if is_sum(last) and last not in inner and (eqns := _sum_of_products(last, private)):
@@ -69,7 +72,7 @@ def _sum_of_products(last: JaxprEqn, private: Mapping[Any, JaxprEqn]) -> list[Ja
         found.append(eqn := stack.pop())
         if fits_kernel(eqn):
             continue
-        is_widening = eqn.primitive.name == "convert_element_type" and eqn.params["new_dtype"] == "float32"
+        is_widening = eqn in CASTS and eqn.params["new_dtype"] == "float32"
         if not (is_sum(eqn) or is_widening) or not all(
             isinstance(v, Var) and v in private for v in eqn.invars
         ):

@@ -2,22 +2,21 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Var, find_top_trace
 
 from jaxnorm import jax_internals
-from jaxnorm.fusion.body import size
+from jaxnorm.core.body import size
 from jaxnorm.fusion.closures import with_explicit_closures
-from jaxnorm.jax_internals import CALLS, CONSTRAINTS, COPIES, REBUILDABLE, TRANSPOSES, Kind
+from jaxnorm.jax_internals import CALLS, IDENTITIES, REBUILDABLE, TRANSPOSES, Kind
 
 _CHANGES_STATE = (
     "jaxnorm.fuse cannot keep changes to NNX state, such as dropout's keys, caches or batch statistics. "
     "Use jaxnorm.flax.nnx.fuse, and pass it the modules that change."
 )
-_IDENTITIES = Kind(COPIES, CONSTRAINTS)
 _WITH_BODIES = Kind(CALLS, REBUILDABLE)
 
 
@@ -34,14 +33,14 @@ def trace_call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Traced:
         traces.append(find_top_trace(()))
         own_args, own_kwargs = arguments = _copied((args, kwargs))
         modules = _nnx_objects(arguments)
-        old_leaves, old_structure = jax.tree.flatten(modules)
+        old_leaves, old_structure = cast(Any, jax.tree.flatten(modules))
         try:
             leaves, tree = jax.tree.flatten(fn(*own_args, **own_kwargs))
         except Exception as error:
             if type(error).__name__ == "TraceContextError":  # NNX's own, for a module that is closed over
                 error.add_note(_CHANGES_STATE)
             raise
-        new_leaves, new_structure = jax.tree.flatten(modules)
+        new_leaves, new_structure = cast(Any, jax.tree.flatten(modules))
         if new_structure != old_structure:
             raise ValueError(_CHANGES_STATE)
         changes = [(old, new) for old, new in zip(old_leaves, new_leaves, strict=True) if new is not old]
@@ -100,7 +99,7 @@ def _origins(jaxpr: Any) -> list[Any]:
         return found.get(atom, own) if isinstance(atom, Var) else own
 
     for eqn in jaxpr.eqns:
-        if eqn in _IDENTITIES:
+        if eqn in IDENTITIES:
             found[eqn.outvars[0]] = origin(eqn.invars[0])
         elif eqn in TRANSPOSES:  # `nnx.scan` moves the axis of layers to the front, and back
             atom, axes = origin(eqn.invars[0])

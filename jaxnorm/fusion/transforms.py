@@ -6,23 +6,21 @@ from itertools import compress, filterfalse
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun, primitives
+from jax.extend.core import Var, jaxpr_as_fun, primitives
 from jax.interpreters import ad, batching, partial_eval
 
-from jaxnorm.core.op import op_p
-from jaxnorm.fusion.body import Atom, Body, is_plain_call, is_pure, of_some, variables
-from jaxnorm.fusion.region import Settings, as_region, region_p
-from jaxnorm.fusion.residuals import linearized, with_forward_mode
+from jaxnorm.core.body import Atom, Body, of_some, variables
+from jaxnorm.fusion.region import Settings, region_p
+from jaxnorm.fusion.residuals import linearized
 from jaxnorm.fusion.walk import Walk, invariant_part
+from jaxnorm.jax_internals import is_plain_call, is_pure, register_call
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call_jaxpr: Any, settings: Settings) -> Any:
     live = {i: tangent for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
     types = {i: jax.typeof(tangent) for i, tangent in live.items()}
-    closed = with_forward_mode(Body.of(call_jaxpr)).closed()
-    if (parts := linearized(closed, types, settings.is_looped)) is None:
-        function = of_some(_with_ops_as_regions(closed, Settings(settings.backend)), primals)
-        return jax.jvp(function, [{i: primals[i] for i in live}], [live])
+    if (parts := linearized(call_jaxpr, types, settings.is_looped)) is None:
+        return jax.jvp(of_some(call_jaxpr, primals), [{i: primals[i] for i in live}], [live])
     forward, linear, has_tangent = parts
     outputs = _call(forward, settings, primals)
     results = outputs[: len(has_tangent)]
@@ -37,19 +35,6 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call_jaxpr: Any, se
         next(found) if has else ad.Zero(jax.typeof(result).to_tangent_aval())
         for result, has in zip(results, has_tangent, strict=True)
     ]
-
-
-def _with_ops_as_regions(closed: Any, settings: Settings) -> Any:
-    """JAX differentiates the other equations itself. An op has a forward mode only inside a region."""
-
-    def alone(eqn: JaxprEqn) -> JaxprEqn:
-        operands = list(dict.fromkeys(variables(eqn.invars)))
-        return as_region(Body(operands, eqn.outvars, [eqn]), operands, eqn.outvars, settings, eqn)
-
-    body = Body.of(closed)
-    if len(body.eqns) > 1:  # Otherwise this is such a region already.
-        body.eqns = [alone(eqn) if eqn.primitive is op_p else eqn for eqn in body.eqns]
-    return body.closed()
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, call_jaxpr: Any, settings: Settings) -> list[Any]:
@@ -75,15 +60,14 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call_jaxpr: Any, setti
 
 def _batch(axis: Any, operands: Sequence[Any], dims: Any, *, call_jaxpr: Any, settings: Settings) -> Any:
     """`jit`'s rule does the work. Unlike `jax.vmap`, it tells which results are not mapped."""
-    closed = with_forward_mode(Body.of(call_jaxpr)).closed()
-    function = jax.jit(jaxpr_as_fun(closed), keep_unused=True)
+    function = jax.jit(jaxpr_as_fun(call_jaxpr), keep_unused=True)
     with jax.disable_jit(False):
-        (call,) = jax.make_jaxpr(function, axis_env=[(axis.name, axis.size)])(*closed.in_avals).eqns
+        (call,) = jax.make_jaxpr(function, axis_env=[(axis.name, axis.size)])(*call_jaxpr.in_avals).eqns
     result_dims = []
 
     def batched(*operands: Any) -> Any:
         rule = batching.fancy_primitive_batchers[primitives.jit_p]
-        results, found = rule(axis, operands, dims, **call.params | {"jaxpr": closed})
+        results, found = rule(axis, operands, dims, **call.params | {"jaxpr": call_jaxpr})
         result_dims.extend(found)
         return results
 
@@ -112,13 +96,9 @@ def _partial_eval(trace: Any, *tracers: Any, call_jaxpr: Any, settings: Settings
     return [values[atom] if is_given(atom) else next(results) for atom in body.outvars]
 
 
-def _apply_policy(saveable: Any, unknown: Any, instantiated: Any, region: JaxprEqn) -> Any:
-    """Splits a region as a checkpoint splits any call. Its two parts must then make the same decisions."""
-    settings = dataclasses.replace(region.params["settings"], is_repeated=True)
-    rule = partial_eval.partial_eval_jaxpr_custom_rules[primitives.closed_call_p]
-    return rule(
-        saveable, unknown, instantiated, region.replace(params=region.params | {"settings": settings})
-    )
+def _repeated(params: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint splits a region in two, and both parts must make the same decisions."""
+    return params | {"settings": dataclasses.replace(params["settings"], is_repeated=True)}
 
 
 def _traced_call(function: Callable[..., Any], settings: Settings, *arguments: Any) -> list[Any]:
@@ -141,6 +121,4 @@ ad.primitive_jvps[region_p] = _jvp
 ad.primitive_transposes[region_p] = _transpose
 batching.fancy_primitive_batchers[region_p] = _batch
 partial_eval.custom_partial_eval_rules[region_p] = _partial_eval
-# JAX's rule for a call removes its dead code.
-partial_eval.dce_rules[region_p] = partial_eval.dce_rules[primitives.closed_call_p]
-partial_eval.partial_eval_jaxpr_custom_rules[region_p] = _apply_policy
+register_call(region_p, _repeated)

@@ -1,6 +1,5 @@
 """Walks a function and the bodies inside it, and makes a region of each stretch without side effects."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -9,9 +8,9 @@ import jax
 from jax.extend.core import JaxprEqn, Var
 from jax.extend.source_info_util import new_name_stack
 
+from jaxnorm.core.body import Body, renamed, variables
 from jaxnorm.core.contexts import explaining
 from jaxnorm.fusion import skipped, storage
-from jaxnorm.fusion.body import Body, renamed, variables
 from jaxnorm.fusion.planner import Remark
 from jaxnorm.fusion.region import Settings, as_region, region_p
 from jaxnorm.fusion.residuals import is_repeatable
@@ -93,14 +92,17 @@ class Walk:
         like = first.replace(source_info=first.source_info.replace(name_stack=new_name_stack()))
         body = stretch.inlined(_is_inlined if self._rewrite else is_plain_call).pruned()
         body, remarks = self._rewrite(body) if self._rewrite else (body, [])
-        body.eqns = [self.equation(eqn, is_looped) for eqn in body.eqns]
+        body, operands = (
+            body.replace(eqns=[self.equation(eqn, is_looped) for eqn in body.eqns]),
+            stretch.invars,
+        )
         if constants and (invariant := invariant_part(body, set(constants))).outvars:
             outvars = [Var(var.aval) for var in invariant.outvars]
             yield as_region(invariant, invariant.invars, outvars, Settings(self._backend), like)
-            stretch.invars = [*stretch.invars, *outvars]
-            body = dataclasses.replace(body, invars=[*body.invars, *invariant.outvars]).pruned()
+            operands = [*operands, *outvars]
+            body = body.replace(invars=[*body.invars, *invariant.outvars]).pruned()
         settings = Settings(self._backend, is_looped, tuple(remarks))
-        yield as_region(body, stretch.invars, stretch.outvars, settings, like)
+        yield as_region(body, operands, stretch.outvars, settings, like)
 
     def _shard_map(self, eqn: JaxprEqn, is_looped: bool) -> JaxprEqn:
         """The ops that `rewrite` traces need the mapped axes in scope, so the body is walked inside them."""
@@ -133,7 +135,7 @@ def invariant_part(body: Body, constants: Collection[Var]) -> Body:
     In a region of their own JAX moves them out of a loop. Otherwise it would stack a copy for each step.
     """
     invariant, wanted = {*constants, *body.consts}, list[Var]()
-    results, in_memory = set(variables(body.outvars)), storage.read_from_memory(body)
+    results, in_memory = body.results, storage.read_from_memory(body)
     once = storage.computed_once(body)
     for eqn in body.eqns:
         if invariant.issuperset(variables(eqn.invars)):

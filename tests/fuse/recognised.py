@@ -7,6 +7,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 import jaxnorm
+from jaxnorm.core.body import Body
 from jaxnorm.fusion.recognise import recognise
 
 
@@ -14,7 +15,7 @@ def _evaluate(jaxpr, consts, arguments, matches=()):
     """Runs a jaxpr with its `jit`s inlined, and `matches` in place of their equations."""
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *arguments), strict=True))
     starts = {match.position: match for match in matches}
-    skipped = {index for match in matches for index in match.replaces}
+    skipped = {eqn for match in matches for eqn in match.replaces}
 
     def read(atoms):
         return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
@@ -24,7 +25,7 @@ def _evaluate(jaxpr, consts, arguments, matches=()):
             for var, value in zip(match.outvars, match.compute(*read(match.invars)), strict=True):
                 assert jax.typeof(value).update(weak_type=False) == var.aval
                 values[var] = value
-        elif index not in skipped:
+        elif eqn not in skipped:
             if eqn.primitive.name == "jit":
                 results = _evaluate(eqn.params["jaxpr"].jaxpr, eqn.params["jaxpr"].consts, read(eqn.invars))
             else:
@@ -46,11 +47,10 @@ class Recognised:
         flat = jax.make_jaxpr(lambda *a: _evaluate(nested.jaxpr, nested.consts, a))(*leaves)
         jaxpr, _ = partial_eval.dce_jaxpr(flat.jaxpr, [True] * len(flat.out_avals), instantiate=True)
         self.jaxpr, self.consts, self.tree = jaxpr, flat.consts, jax.tree.structure(shapes)
-        known = dict(zip(jaxpr.constvars, flat.consts, strict=True))
-        self.matches, self.misses = recognise(jaxpr.eqns, jaxpr.outvars, known)
+        self.matches, self.misses = recognise(Body.of(core.ClosedJaxpr(jaxpr, flat.consts)))
         self.names = [match.name for match in self.matches]
-        replaced = {index for match in self.matches for index in match.replaces}
-        self.left = [eqn.primitive.name for index, eqn in enumerate(jaxpr.eqns) if index not in replaced]
+        replaced = {eqn for match in self.matches for eqn in match.replaces}
+        self.left = [eqn.primitive.name for eqn in jaxpr.eqns if eqn not in replaced]
 
     def __call__(self, *arguments):
         return self.tree.unflatten(

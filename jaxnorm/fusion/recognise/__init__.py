@@ -5,12 +5,9 @@ each result as a polynomial. `norm.py` and `loss.py` say what the polynomial's s
 polynomials a jaxnorm op computes.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
 from jax.extend.core import JaxprEqn, Var
 
-from jaxnorm.fusion.recognise.body import Atom, Body
+from jaxnorm.core.body import Body
 from jaxnorm.fusion.recognise.loss import find_losses
 from jaxnorm.fusion.recognise.match import Match, NearMiss
 from jaxnorm.fusion.recognise.norm import find_norms
@@ -18,29 +15,21 @@ from jaxnorm.fusion.recognise.norm import find_norms
 __all__ = ["Match", "NearMiss", "recognise"]
 
 
-def recognise(
-    eqns: Sequence[JaxprEqn], outvars: Sequence[Atom], known: Mapping[Var, Any] | None = None
-) -> tuple[list[Match], list[NearMiss]]:
+def recognise(body: Body) -> tuple[list[Match], list[NearMiss]]:
     """The parts of a body that jaxnorm's ops can compute, and the parts that they nearly can.
 
-    Any subset of the matches may be applied.
-
-    Args:
-        eqns: In order, with nested `jit`s inlined and dead equations removed.
-        outvars: The variables that are read after `eqns`.
-        known: The values of the body's constants.
+    The body has its `jit`s inlined and its dead equations removed. Any subset of the matches may be applied.
     """
-    body = Body(eqns, outvars, known or {})
     matches: list[Match] = []
     misses: list[NearMiss] = []
     read: set[Var] = set()
     removed: set[Var] = set()
-    replaced: set[int] = set()
+    replaced: set[JaxprEqn] = set()
     for found in (*find_norms(body), *find_losses(body)):
         if isinstance(found, NearMiss):
             misses.append(found)
             continue
-        interior = {var for index in found.replaces for var in eqns[index].outvars} - set(found.outvars)
+        interior = {var for eqn in found.replaces for var in eqn.outvars} - set(found.outvars)
         if replaced & found.replaces or read & interior or removed.intersection(found.invars):
             reason = "it shares steps with another fused operation"
             misses.append(NearMiss(found.name, found.source_info, reason))

@@ -10,11 +10,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxnorm.fusion.recognise.body import Atom, Body, Equation, is_cast
+from jaxnorm.core.body import Body
+from jaxnorm.fusion.recognise.search import (
+    Atom,
+    Equation,
+    is_cast,
+)
+from jaxnorm.jax_internals import BROADCASTS, RESHAPES, TRANSPOSES, VARYING_CASTS, Kind
 from jaxnorm.sharding import partitions, with_partitions
 
 # For each dimension, an axis of the source. None marks a dimension along which the array does not vary.
 Axes = tuple[int | None, ...]
+
+_DIMENSION_MOVES = Kind(BROADCASTS, TRANSPOSES, RESHAPES)
 
 
 class Operand(NamedTuple):
@@ -37,9 +45,9 @@ def moved_dimensions(eqn: Equation) -> Axes | None:
     name = eqn.primitive.name
     if len(eqn.invars) != 1:
         return None
-    if is_cast(eqn) or name == "pvary":
+    if is_cast(eqn) or eqn in VARYING_CASTS:
         return own_axes(eqn.invars[0].aval.shape)
-    if name not in ("broadcast_in_dim", "transpose", "squeeze", "reshape"):
+    if eqn not in _DIMENSION_MOVES:
         return None
     before, after = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
     own = own_axes(before)
@@ -58,7 +66,7 @@ def moved_dimensions(eqn: Equation) -> Axes | None:
 
 def before_moves(body: Body, atom: Atom, axes: Axes) -> Operand:
     """What `atom` was before it was cast, broadcast or transposed."""
-    while (eqn := body.producer(atom)) and (origins := moved_dimensions(eqn)) is not None:
+    while (eqn := body.maker_of(atom)) and (origins := moved_dimensions(eqn)) is not None:
         atom, moved = eqn.invars[0], dict(zip(origins, axes, strict=True))
         axes = tuple(moved.get(dimension) for dimension in range(atom.aval.ndim))
     return Operand(atom, tuple(None if n == 1 else a for a, n in zip(axes, atom.aval.shape, strict=True)))

@@ -10,9 +10,16 @@ from jax import lax
 from jax.extend.core import Var
 
 from jaxnorm.backends.reference.tangents import straight_through
+from jaxnorm.core.body import Body
 from jaxnorm.fusion.recognise.axes import Operand, before_moves, is_placed, moved_dimensions, named
-from jaxnorm.fusion.recognise.body import FLOATS, Atom, Body, Equation, is_cast
 from jaxnorm.fusion.recognise.polynomial import fit_float32, tidy
+from jaxnorm.fusion.recognise.search import (
+    FLOATS,
+    Atom,
+    Equation,
+    is_cast,
+)
+from jaxnorm.jax_internals import name_of
 from jaxnorm.sharding import explicit_sharding, partitions, with_partitions
 
 _MAX_STEPS = 32
@@ -102,10 +109,10 @@ def find_head(body: Body, logits: Atom, classes: int) -> Head | str:
     scale, softcap, bias, bias_scale = 1.0, None, None, 1.0
     row_steps: list[tuple[Equation, int]] = []
     for _ in range(_MAX_STEPS):
-        if (eqn := body.producer(logits)) is None:
+        if (eqn := body.maker_of(logits)) is None:
             break
         name, operands = eqn.primitive.name, list(eqn.invars)
-        constants = [body.constant(atom) for atom in operands]
+        constants = [body.constants.number(atom) for atom in operands]
         if name == "dot_general":
             if isinstance(factors := _factors(body, eqn, classes), str):
                 return factors
@@ -131,7 +138,7 @@ def find_head(body: Body, logits: Atom, classes: int) -> Head | str:
             logits, classes = operands[0], before
             continue
         else:
-            return f"its logits pass through `{name}` after their matrix product"
+            return f"its logits pass through `{name_of(eqn)}` after their matrix product"
         if operands[0].aval.shape != logits.aval.shape:
             break
         logits = operands[0]

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnorm.core.body import Body
 from jaxnorm.fusion.recognise.axes import Axes, Operand, before_moves, is_placed, named
-from jaxnorm.fusion.recognise.body import Atom, Body, Equation
+from jaxnorm.fusion.recognise.search import Atom, Equation
 
 
 class Gathered(NamedTuple):
@@ -16,7 +17,7 @@ class Gathered(NamedTuple):
 
 def one_hot_labels(body: Body, mask: Operand, classes: int, count: int) -> Operand | None:
     """The labels, if `mask` is `labels == arange(count)` along the axis `classes`."""
-    while (eqn := body.producer(mask.atom)) and eqn.primitive.name in ("convert_element_type", "reshard"):
+    while (eqn := body.maker_of(mask.atom)) and eqn.primitive.name in ("convert_element_type", "reshard"):
         mask = before_moves(body, eqn.invars[0], mask.axes)
     if eqn is None or eqn.primitive.name != "eq":
         return None
@@ -67,14 +68,14 @@ def dropped_dimension(body: Body, gather: Equation) -> int | None:
     numbers = gather.params["dimension_numbers"]
     array, indices = gather.invars
     is_whole = tuple(gather.params["slice_sizes"]) == array.aval.shape and indices.aval.shape == (1,)
-    if is_whole and len(numbers.collapsed_slice_dims) == 1 and body.constant(indices) == 0:
+    if is_whole and len(numbers.collapsed_slice_dims) == 1 and body.constants.number(indices) == 0:
         return numbers.collapsed_slice_dims[0]
     return None
 
 
 def _index_columns(body: Body, indices: Atom) -> list[Atom]:
     """A gather's indices, as one array for each dimension that they index."""
-    eqn = body.producer(indices)
+    eqn = body.maker_of(indices)
     if eqn and eqn.primitive.name == "concatenate" and eqn.params["dimension"] == indices.aval.ndim - 1:
         return list(eqn.invars)
     return [indices]
@@ -82,8 +83,10 @@ def _index_columns(body: Body, indices: Atom) -> list[Atom]:
 
 def _is_zero(body: Body, column: Atom) -> bool:
     start = _before_wrapping(body, before_moves(body, column, (None,) * column.aval.ndim)).atom
-    eqn = body.producer(start)
-    return body.constant(start) == 0 or bool(eqn and eqn.primitive.name == "iota" and start.aval.size == 1)
+    eqn = body.maker_of(start)
+    return body.constants.number(start) == 0 or bool(
+        eqn and eqn.primitive.name == "iota" and start.aval.size == 1
+    )
 
 
 def _counts_along(body: Body, operand: Operand, count: int) -> int | None:
@@ -91,23 +94,23 @@ def _counts_along(body: Body, operand: Operand, count: int) -> int | None:
     atom, axes = _before_wrapping(body, operand)
     if not (_holds(operand.atom, count) and _holds(atom, count)):
         return None
-    if (eqn := body.producer(atom)) and eqn.primitive.name == "iota":
+    if (eqn := body.maker_of(atom)) and eqn.primitive.name == "iota":
         return axes[eqn.params["dimension"]] if atom.aval.shape[eqn.params["dimension"]] == count else None
-    if len(named(axes)) == 1 and (value := body.value(atom)) is not None and isinstance(count, int):
+    if len(named(axes)) == 1 and (value := body.constants.array(atom)) is not None and isinstance(count, int):
         return named(axes)[0] if np.array_equal(np.ravel(value), np.arange(count)) else None
     return None
 
 
 def _before_wrapping(body: Body, operand: Operand) -> Operand:
     """Undoes `where(i < 0, i + n, i)`, which indexing adds and which leaves an `arange` as it is."""
-    select = body.producer(operand.atom)
+    select = body.maker_of(operand.atom)
     if select is None or select.primitive.name != "select_n":
         return operand
     is_negative, index = select.invars[:2]
-    if (known := body.value(is_negative)) is not None:  # NumPy indices are compared while tracing.
+    if (known := body.constants.array(is_negative)) is not None:  # NumPy indices are compared while tracing.
         is_wrap = not np.any(known)
-    elif (test := body.producer(is_negative)) and test.primitive.name == "lt":
-        is_wrap = test.invars[0] is index and body.constant(test.invars[1]) == 0
+    elif (test := body.maker_of(is_negative)) and test.primitive.name == "lt":
+        is_wrap = test.invars[0] is index and body.constants.number(test.invars[1]) == 0
     else:
         is_wrap = False
     return before_moves(body, index, operand.axes) if is_wrap else operand

@@ -9,15 +9,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Var
+from jax.extend.core import Var, jaxpr_as_fun
 
+from jaxnorm.core.body import Body, variables
 from jaxnorm.core.calls import equations
 from jaxnorm.fusion.recognise.axes import Operand, can_restore, from_source, to_source
-from jaxnorm.fusion.recognise.body import FLOATS, Body, Equation, evaluate, variables
 from jaxnorm.fusion.recognise.head import Head, find_head
 from jaxnorm.fusion.recognise.match import Match, NearMiss
 from jaxnorm.fusion.recognise.polynomial import Polynomial
+from jaxnorm.fusion.recognise.search import FLOATS, Equation, ancestors, before_casts, hoisted, unused_without
 from jaxnorm.fusion.recognise.softmax import Result, SoftmaxWalk, library_call
+from jaxnorm.jax_internals import CUSTOM_CALLS, CUSTOM_JVPS, body_of
 from jaxnorm.ops.loss.api import linear_cross_entropy, nan_where
 from jaxnorm.sharding import partitions, with_partitions
 
@@ -43,12 +45,12 @@ def find_losses(body: Body) -> Iterator[Match | NearMiss]:
 
 def _is_custom_loss(body: Body, call: Equation) -> bool:
     """Whether a custom rule seems to hide a head's loss. This decides only what `explain` says."""
-    if call.primitive.name not in ("custom_vjp_call", "custom_jvp_call") or library_call(call):
+    if call not in CUSTOM_CALLS or library_call(call):
         return False
     matrices = (atom for atom in call.invars if atom.aval.ndim > 1)
     if all(isinstance(find_head(body, atom, atom.aval.ndim - 1), str) for atom in matrices):
         return False
-    steps = {eqn.primitive.name for eqn, _ in equations(call.params["call_jaxpr"].jaxpr)}
+    steps = {eqn.primitive.name for eqn, _ in equations(body_of(call).jaxpr)}
     return {"exp", "reduce_sum", "log"} <= steps and "dot_general" not in steps  # Attention has a product.
 
 
@@ -56,15 +58,15 @@ def _logits(body: Body, log: Equation) -> tuple[Var, int] | None:
     """The logits and their axis of classes, if `log` seems to take the logarithm of a softmax's sum."""
 
     def is_sum(eqn: Equation) -> bool:
-        return eqn.primitive.name in ("reduce_sum", "custom_jvp_call")
+        return eqn.primitive is lax.reduce_sum_p or eqn in CUSTOM_JVPS
 
     if log.primitive.name == "log":
-        total = next(filter(is_sum, body.ancestors(log.invars[0], is_sum)), None)
+        total = next(filter(is_sum, ancestors(body, log.invars[0], is_sum)), None)
     else:
         total = log if (call := library_call(log)) and not call.is_softmax else None
     if total is None or not total.invars:
         return None
-    exp = body.producer(body.before_casts(total.invars[0]))
+    exp = body.maker_of(before_casts(body, total.invars[0]))
     if call := library_call(total):
         logits, axes = total.invars[0], [call.classes]
     elif total.primitive.name == "reduce_sum" and exp and exp.primitive.name == "exp":
@@ -72,7 +74,7 @@ def _logits(body: Body, log: Equation) -> tuple[Var, int] | None:
     else:
         return None
     shape, dtype = logits.aval.shape, logits.aval.dtype
-    while (eqn := body.producer(logits := body.before_casts(logits))) and eqn.primitive.name == "sub":
+    while (eqn := body.maker_of(logits := before_casts(body, logits))) and eqn.primitive.name == "sub":
         if eqn.invars[0].aval.shape != shape:
             break
         logits = eqn.invars[0]  # A user's own shift may come before the one in `log_softmax`.
@@ -98,22 +100,19 @@ def _match(walk: SoftmaxWalk, head: Head, log: Equation) -> Match | str:
     operands = {name: operand for name, operand in walk.operands.items() if name in symbols}
     atoms = [*head.inputs, walk.labels.atom, *(operand.atom for operand in operands.values())]
     position = min(body.positions[var] for var in results)
-    hoisted = body.hoisted(variables(atoms), position)
-    eqns, invars = hoisted or ([], [])
-    is_circular = any(var in walk.values or var in results for eqn in eqns for var in variables(eqn.invars))
-    if hoisted is None or is_circular or len(variables(atoms)) != len(atoms):
+    inputs = hoisted(body, atoms, position) if len(variables(atoms)) == len(atoms) else None
+    if inputs is None or any(var in walk.values or var in results for var in inputs.readers):
         return "its labels or its mask are not ready when its first result is needed"
-    replaces = body.unused_without(results, invars)
-    if body.positions[head.dot.outvars[0]] not in replaces:
+    replaces = unused_without(body, results, inputs.invars)
+    if head.dot not in replaces:
         return "its logits are also used elsewhere"
-    call = _Call(invars, eqns, head, walk.shape, walk.classes, walk.labels, operands, results, symbols)
-    return Match(_NAME, tuple(invars), tuple(results), position, replaces, call, log.source_info)
+    call = _Call(inputs, head, walk.shape, walk.classes, walk.labels, operands, results, symbols)
+    return Match(_NAME, tuple(inputs.invars), tuple(results), position, replaces, call, log.source_info)
 
 
 @dataclass(frozen=True)
 class _Call:
-    invars: list[Var]
-    hoisted: list[Equation]  # They compute the labels and masks, if the user's code does so too late.
+    inputs: Body  # It computes the labels and masks, if the user's code does so too late.
     head: Head
     shape: tuple[Any, ...]  # of the logits
     classes: int
@@ -122,9 +121,8 @@ class _Call:
     results: dict[Var, Result]
     symbols: set[str]
 
-    def __call__(self, *inputs: jax.Array) -> list[jax.Array]:
-        values: dict[Var, Any] = dict(zip(self.invars, inputs, strict=True))
-        evaluate(self.hoisted, values)
+    def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
+        values = dict(zip(self.inputs.outvars, jaxpr_as_fun(self.inputs.closed())(*arrays), strict=True))
         head, last = self.head.arguments(values), self.shape[self.classes] - 1
         labels = self._per_row(self.labels, values)
         labels = labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.extend.core import Var
+from jax.extend.core import JaxprEqn, Var
 
 
 @dataclass(frozen=True)
@@ -17,8 +17,8 @@ class Match:
         invars: What `compute` takes. All are defined before the equation at `position`.
         outvars: What `compute` returns, with these variables' types.
         position: The index of the equation in whose place `compute` is called.
-        replaces: The indices of the equations to skip, `position` among them. The equations that stay read
-            none of their results except `outvars`.
+        replaces: The equations to skip, with the one at `position`. The equations that stay read none
+            of their results except `outvars`.
         compute: Calls the op with the ambient back end.
         source_info: Where the user wrote the operation.
     """
@@ -27,7 +27,7 @@ class Match:
     invars: tuple[Var, ...]
     outvars: tuple[Var, ...]
     position: int
-    replaces: frozenset[int]
+    replaces: frozenset[JaxprEqn]
     compute: Callable[..., list[jax.Array]]
     source_info: Any
 

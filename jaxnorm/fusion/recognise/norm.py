@@ -11,11 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Var
 
+from jaxnorm.core.body import Body, variables
 from jaxnorm.fusion.recognise.axes import Axes, Operand, can_restore, from_source, named, own_axes, to_source
-from jaxnorm.fusion.recognise.body import FLOATS, Atom, Body, Equation, is_cast, rounds, variables
 from jaxnorm.fusion.recognise.match import Match, NearMiss
 from jaxnorm.fusion.recognise.polynomial import Polynomial, fit_float32, number, symbol, tidy
+from jaxnorm.fusion.recognise.search import (
+    FLOATS,
+    Atom,
+    Equation,
+    ancestors,
+    before_casts,
+    is_cast,
+    rounds,
+    unused_without,
+)
 from jaxnorm.fusion.recognise.walk import Value, Walk, exponent, summed_dimensions
+from jaxnorm.jax_internals import name_of
 from jaxnorm.ops.norm.api import layer_norm, rms_norm
 
 X, ABS, MEAN, MEAN_SQUARE = map(symbol, ("x", "abs", "mean", "mean square"))
@@ -97,7 +108,7 @@ class _NormWalk(Walk):
 
     def as_norm(self, var: Atom, position: int) -> _Norm | None:
         """`var` as a norm that divides by the root at `position`."""
-        value, producer = self.values[var], self.body.producer(var)
+        value, producer = self.values[var], self.body.maker_of(var)
         if var.aval.shape != self.shape or value.axes != own_axes(self.shape) or not can_restore(var.aval):
             return None
         if producer and is_cast(producer) and not rounds(producer):
@@ -120,7 +131,7 @@ def find_norms(body: Body) -> Iterator[Match | NearMiss]:
     for position, root in enumerate(body.eqns):
         if not _is_root(body, root):
             continue
-        sums = (eqn for eqn in body.ancestors(root.invars[0], _is_sum) if _is_sum(eqn))
+        sums = (eqn for eqn in ancestors(body, root.invars[0], _is_sum) if _is_sum(eqn))
         total, squared = next(((eqn, a) for eqn in sums if (a := _squared(body, eqn))), (None, None))
         if total is None or squared is None:
             continue
@@ -151,8 +162,8 @@ def _match(walk: _NormWalk, position: int, total: Equation, axes: tuple[int, ...
     for var, norm in reversed(norms):
         names = sorted(norm.weight.symbols | norm.bias.symbols)
         invars = (walk.source, *(walk.operands[name].atom for name in names))
-        replaces = body.unused_without([var], variables(invars))
-        if {position, body.positions[total.outvars[0]]} <= replaces and len(variables(invars)) == len(invars):
+        replaces = unused_without(body, [var], variables(invars))
+        if {body.eqns[position], total} <= replaces and len(variables(invars)) == len(invars):
             root = walk.roots[position]
             if not fit_float32(root.eps, *_weight_options(norm.weight), *norm.bias.terms.values()):
                 return "its eps for a mean of squares, or another constant, is outside float32's normal range"
@@ -224,7 +235,9 @@ def _reciprocal(polynomial: Polynomial) -> Polynomial | None:
 
 def _is_root(body: Body, eqn: Equation) -> bool:
     name = eqn.primitive.name
-    return name in ("sqrt", "rsqrt") or (name == "pow" and body.constant(eqn.invars[1]) in (0.5, -0.5))
+    return name in ("sqrt", "rsqrt") or (
+        name == "pow" and body.constants.number(eqn.invars[1]) in (0.5, -0.5)
+    )
 
 
 def _is_sum(eqn: Equation) -> bool:
@@ -234,11 +247,11 @@ def _is_sum(eqn: Equation) -> bool:
 def _squared(body: Body, total: Equation) -> Atom | None:
     """The array whose squares `total` seems to add up. This only says where to start: the walk decides."""
     eqn = (
-        total if total.primitive.name == "dot_general" else body.producer(body.before_casts(total.invars[0]))
+        total if total.primitive.name == "dot_general" else body.maker_of(before_casts(body, total.invars[0]))
     )
     if eqn and eqn.primitive.name in ("mul", "div"):  # the squares may be divided by N before the sum
-        arrays = [atom for atom in eqn.invars if body.constant(atom) is None]
-        eqn = body.producer(body.before_casts(arrays[0])) if len(arrays) == 1 else eqn
+        arrays = [atom for atom in eqn.invars if body.constants.number(atom) is None]
+        eqn = body.maker_of(before_casts(body, arrays[0])) if len(arrays) == 1 else eqn
     if eqn is None:
         return None
     name = eqn.primitive.name
@@ -246,20 +259,20 @@ def _squared(body: Body, total: Equation) -> Atom | None:
         left, right = (_sources(body, atom) for atom in eqn.invars)
         is_square = any(a is b for a in left for b in right)
     else:
-        power = body.constant(eqn.invars[1]) if name == "pow" else eqn.params.get("y")
+        power = body.constants.number(eqn.invars[1]) if name == "pow" else eqn.params.get("y")
         is_square = name == "square" or power == 2
     return eqn.invars[0] if is_square and isinstance(eqn.invars[0], Var) else None
 
 
 def _sources(body: Body, squared: Atom) -> list[Atom]:
     """What may be the norm's input: the array that is squared, or first what was centred to make it."""
-    eqn = body.producer(body.before_casts(squared))
+    eqn = body.maker_of(before_casts(body, squared))
     if eqn and eqn.primitive.name == "abs":
         squared = eqn.invars[0]
-        eqn = body.producer(body.before_casts(squared))
-    sources = [body.before_casts(squared, exact=True)]
+        eqn = body.maker_of(before_casts(body, squared))
+    sources = [before_casts(body, squared, exact=True)]
     if eqn and eqn.primitive.name == "sub" and eqn.invars[0].aval.shape == squared.aval.shape:
-        sources[:0] = variables([body.before_casts(eqn.invars[0], exact=True)])
+        sources[:0] = variables([before_casts(body, eqn.invars[0], exact=True)])
     return sources
 
 
@@ -280,9 +293,9 @@ def _why_no_root(walk: _NormWalk, root: Equation) -> str:
             return "its eps is a traced value, and the kernels need a Python number"
         return "what is under its root is not a variance plus a non-negative eps"
     stops = {id(eqn) for eqn in walk.stops}
-    path = walk.body.ancestors(root.invars[0], lambda eqn: id(eqn) in stops)
+    path = ancestors(walk.body, root.invars[0], lambda eqn: id(eqn) in stops)
     stop = next((eqn for eqn in path if id(eqn) in stops), None)
-    return f"its statistic passes through `{stop.primitive.name}`" if stop else "its statistic is no variance"
+    return f"its statistic passes through `{name_of(stop)}`" if stop else "its statistic is no variance"
 
 
 def _why_no_norm(walk: _NormWalk, position: int) -> str:
@@ -291,10 +304,10 @@ def _why_no_norm(walk: _NormWalk, position: int) -> str:
         return "its eps is added outside the root"
     if any("x" in walk.values[var].polynomial.symbols for var in uses):
         return "its result is not the normalised input times one weight plus one bias"
-    readers = sorted(index for var in uses for index in walk.body.readers[var])
-    for eqn in (walk.body.eqns[index] for index in readers if index < len(walk.body.eqns)):
+    readers = (eqn for var in uses for eqn in walk.body.readers_of(var))
+    for eqn in sorted(readers, key=walk.body.positions.__getitem__):
         if eqn.outvars and eqn.outvars[0] not in walk.values:
             if eqn.primitive.name in ("mul", "div"):
                 return "its statistic scales something other than the rows that it was taken from"
-            return f"its statistic passes through `{eqn.primitive.name}`"
+            return f"its statistic passes through `{name_of(eqn)}`"
     return "its statistic does not scale its input"

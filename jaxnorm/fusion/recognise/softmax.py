@@ -11,24 +11,23 @@ Sums and gathers along the classes leave polynomials in these symbols, each of w
 """
 
 import math
-import os
 from typing import NamedTuple
 
-import jax
 from jax import lax
 from jax.extend.core import Var
 
+from jaxnorm.core.body import Body
 from jaxnorm.fusion.recognise.axes import Axes, Operand
-from jaxnorm.fusion.recognise.body import FLOATS, Body, Equation
 from jaxnorm.fusion.recognise.labels import dropped_dimension, gathered_labels, one_hot_labels
 from jaxnorm.fusion.recognise.polynomial import Polynomial, number, symbol
+from jaxnorm.fusion.recognise.search import FLOATS, Equation
 from jaxnorm.fusion.recognise.walk import Value, Walk
+from jaxnorm.jax_internals import CUSTOM_JVPS, body_of, library_name, name_of
 
 X, HOT, LOSS, LSE, MEAN, VALID = map(symbol, ("x", "hot", "loss", "lse", "mean", "valid"))
 LABEL_LOGIT = LSE - LOSS
 
 _SHIFT_STEPS = ("max", "is_finite", "select_n", "stop_gradient")
-_JAX = os.path.dirname(jax.__file__) + os.sep
 
 
 class Result(NamedTuple):
@@ -55,12 +54,11 @@ class SoftmaxWalk(Walk):
         """Every value that is read outside the walk, or why `linear_cross_entropy` cannot give them all."""
         outputs = dict(self.totals)
         for var, value in self.values.items():
-            for index in self.body.readers[var]:
-                reader = self.body.eqns[index] if index < len(self.body.eqns) else None
+            for reader in (*self.body.readers_of(var), *([None] if var in self.body.results else [])):
                 if reader and any(out in self.values or out in self.totals for out in reader.outvars):
                     continue
                 if self.classes in value.axes:
-                    use = f"read by `{reader.primitive.name}`" if reader else "returned"
+                    use = f"read by `{name_of(reader)}`" if reader else "returned"
                     return f"its logits or probabilities are also {use}"
                 outputs[var] = (value, ())
         results = {}
@@ -163,7 +161,7 @@ class SoftmaxWalk(Walk):
 
     def _changed_shift(self, eqn: Equation) -> Value | None:
         """Softmax is the same for any shift, so a function of a shift is just another one."""
-        values = [self.value(atom) for atom in eqn.invars if self.body.constant(atom) is None]
+        values = [self.value(atom) for atom in eqn.invars if self.body.constants.number(atom) is None]
         names = [(value and value.polynomial.lone_symbol) or "" for value in values]
         if not all("shift" in name for name in names) or len({value and value.axes for value in values}) != 1:
             return None
@@ -200,13 +198,14 @@ def library_call(eqn: Equation) -> LibraryCall | None:
 
     A user's own `custom_jvp` may have any derivative, so the function must be JAX's.
     """
-    if eqn.primitive.name != "custom_jvp_call" or (len(eqn.invars), len(eqn.outvars)) != (1, 1):
+    if eqn not in CUSTOM_JVPS or (len(eqn.invars), len(eqn.outvars)) != (1, 1):
         return None
-    jaxpr = eqn.params["call_jaxpr"].jaxpr
+    closed = body_of(eqn)
+    jaxpr = closed.jaxpr
     sums = [inner.params["axes"] for inner in jaxpr.eqns if inner.primitive.name == "reduce_sum"]
-    if len(sums) != 1 or len(sums[0]) != 1 or not (jaxpr.debug_info.func_filename or "").startswith(_JAX):
+    if len(sums) != 1 or len(sums[0]) != 1 or not library_name(jaxpr):
         return None
-    walk = SoftmaxWalk(Body(jaxpr.eqns, jaxpr.outvars, {}), jaxpr.invars[0], int(sums[0][0]))
+    walk = SoftmaxWalk(Body.of(closed), jaxpr.invars[0], int(sums[0][0]))
     if (result := walk.value(jaxpr.outvars[0])) is None:
         return None
     is_softmax = walk.exponent(result.polynomial) == X - LSE

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Var
 
+from jaxnorm.core.body import Body, variables
 from jaxnorm.fusion.recognise.axes import (
     Axes,
     Operand,
@@ -16,8 +17,12 @@ from jaxnorm.fusion.recognise.axes import (
     named,
     own_axes,
 )
-from jaxnorm.fusion.recognise.body import FLOATS, Atom, Body, Equation, variables
 from jaxnorm.fusion.recognise.polynomial import Polynomial, number, symbol
+from jaxnorm.fusion.recognise.search import (
+    FLOATS,
+    Atom,
+    Equation,
+)
 
 # No spelling comes near these limits. They bound the work for each source, whatever the program does.
 _MAX_STEPS = 64
@@ -60,9 +65,9 @@ class Walk:
         self._names: dict[tuple[int, Axes], str] = {}
 
     def run(self) -> None:
-        queue, last = sorted(self.body.readers[self.source]), -1
-        while queue and (index := heapq.heappop(queue)) < len(self.body.eqns):
-            if index == last:
+        queue, last = [self.body.positions[eqn] for eqn in self.body.readers_of(self.source)], -1
+        while queue:
+            if (index := heapq.heappop(queue)) == last:
                 continue
             last, eqn = index, self.body.eqns[index]
             steps = 1 + max(self.values[var].steps for var in variables(eqn.invars) if var in self.values)
@@ -71,8 +76,8 @@ class Walk:
                 self.stops.append(eqn)
                 continue
             self.values[eqn.outvars[0]] = value._replace(steps=steps)
-            for reader in self.body.readers[eqn.outvars[0]]:
-                heapq.heappush(queue, reader)
+            for reader in self.body.readers_of(eqn.outvars[0]):
+                heapq.heappush(queue, self.body.positions[reader])
 
     def value(self, atom: Atom) -> Value | None:
         return self.values.get(atom) if isinstance(atom, Var) else None
@@ -81,7 +86,7 @@ class Walk:
         name, first = eqn.primitive.name, self.value(eqn.invars[0])
         if first and (origins := moved_dimensions(eqn)) is not None:
             return Value(first.polynomial, tuple(None if d is None else first.axes[d] for d in origins))
-        if name == "select_n" and (which := self.body.constant(eqn.invars[0])) is not None:
+        if name == "select_n" and (which := self.body.constants.number(eqn.invars[0])) is not None:
             return self.value(eqn.invars[1 + int(which)])  # `jnp.var` checks its constant divisor
         if name == "reduce_sum" and first:
             return self._sum(eqn, first, eqn.params["axes"])
@@ -156,7 +161,11 @@ class Walk:
             # place. If they are not, the product with x will disagree.
             for value, atom in zip(values, atoms, strict=True):
                 for at in named(own_axes(atom.aval.shape)) if value is None else ():
-                    if joint[at] is None and shape[at] == self.shape[at] and self.body.constant(atom) is None:
+                    if (
+                        joint[at] is None
+                        and shape[at] == self.shape[at]
+                        and self.body.constants.number(atom) is None
+                    ):
                         joint[at] = at
         axes = tuple(joint)
         if len(set(named(axes))) != len(named(axes)):
@@ -172,10 +181,10 @@ class Walk:
 
     def _outside(self, atom: Atom, own: Axes, axes: Axes, depth: int) -> Polynomial | None:
         """The polynomial for an array that the walk did not reach, such as `1 + weight`."""
-        if (constant := self.body.constant(atom)) is not None:
+        if (constant := self.body.constants.number(atom)) is not None:
             return number(constant) if math.isfinite(constant) else None
         operand = before_moves(self.body, atom, own)
-        eqn = self.body.producer(operand.atom)
+        eqn = self.body.maker_of(operand.atom)
 
         def whole() -> Polynomial | None:
             return self.admit(operand, axes) if is_placed(operand) else None
@@ -189,7 +198,7 @@ class Walk:
 
         # Constants are taken into the polynomial. Other arithmetic stays the user's where it can.
         is_affine = eqn and eqn.primitive.name in ("add", "sub", "mul", "div", "neg")
-        if eqn and is_affine and sum(self.body.constant(a) is None for a in eqn.invars) == 1:
+        if eqn and is_affine and sum(self.body.constants.number(a) is None for a in eqn.invars) == 1:
             return expanded() or whole()
         return whole() or expanded()
 

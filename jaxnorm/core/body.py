@@ -1,4 +1,4 @@
-"""A flat list of equations, and the few edits that `fuse` makes to one.
+"""A flat list of equations, indexed by who makes and who reads each variable, and a few edits to one.
 
 The edits move equations without tracing them again, which keeps `fuse` quick on long programs.
 """
@@ -9,6 +9,7 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -16,8 +17,9 @@ import numpy as np
 from jax.extend import core, source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
+from jaxnorm.core.constants import Constants
 from jaxnorm.core.contexts import explaining
-from jaxnorm.jax_internals import bind, body_of, is_plain_call, is_pure  # noqa: F401
+from jaxnorm.jax_internals import SUMS, body_of
 from jaxnorm.sharding import partitions
 
 Atom = Var | Literal
@@ -27,7 +29,7 @@ _SYMBOLIC_EXTENT = 1024  # Sizes only steer choices, so a guess will do for a sy
 _replacement_p = core.Primitive("jaxnorm_replacement")  # `Body.inlined` removes it; it is never bound.
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
 class Body:
     invars: list[Var]
     outvars: list[Any]  # variables, or literals
@@ -45,16 +47,42 @@ class Body:
         jaxpr = core.Jaxpr(list(self.consts), self.invars, self.outvars, self.eqns, effects, _DEBUG_INFO)
         return core.ClosedJaxpr(jaxpr, list(self.consts.values()))
 
+    def replace(self, **changes: Any) -> Body:
+        return dataclasses.replace(self, **changes)
+
+    @cached_property
     def makers(self) -> dict[Var, JaxprEqn]:
         """The equation that defines each variable. If there are several, the last one counts."""
         return {var: eqn for eqn in self.eqns for var in eqn.outvars}
 
+    @cached_property
     def readers(self) -> dict[Var, list[JaxprEqn]]:
+        """For each variable that an equation reads, those equations in order."""
         readers = defaultdict(list)
         for eqn in self.eqns:
             for var in variables(eqn.invars):
                 readers[var].append(eqn)
-        return readers
+        return dict(readers)
+
+    @cached_property
+    def results(self) -> set[Var]:
+        return set(variables(self.outvars))
+
+    @cached_property
+    def positions(self) -> dict[Any, int]:
+        """The index of each equation, and of the equation that defines each variable."""
+        return {key: i for i, eqn in enumerate(self.eqns) for key in (eqn, *eqn.outvars)}
+
+    @cached_property
+    def constants(self) -> Constants:
+        return Constants(self.eqns, self.consts)
+
+    def maker_of(self, atom: Atom) -> Any:
+        """The equation, or None for an input or a literal."""
+        return self.makers.get(atom) if isinstance(atom, Var) else None
+
+    def readers_of(self, atom: Atom) -> list[JaxprEqn]:
+        return self.readers.get(atom, []) if isinstance(atom, Var) else []
 
     def inlined(self, is_inlined: Callable[[JaxprEqn], bool]) -> Body:
         """The body with replacements, and the calls that `is_inlined` accepts, written out in place."""
@@ -85,7 +113,7 @@ class Body:
 
         A variable that is an input, or a result of one of `replacements`, is no longer computed as before.
         """
-        makers = self.makers() | {var: eqn for eqn in replacements for var in eqn.outvars}
+        makers = self.makers | {var: eqn for eqn in replacements for var in eqn.outvars}
         for var in self.invars:
             makers.pop(var, None)
         # The second pass restores the program's own order, as far as the replacements allow.
@@ -142,7 +170,7 @@ def has_types(types: Iterable[Any], outvars: Iterable[Var]) -> bool:
 def is_sum(eqn: JaxprEqn) -> bool:
     """Whether an equation adds two arrays of one shape."""
     types = {(type_of(operand).shape, type_of(operand).dtype) for operand in (*eqn.invars, *eqn.outvars)}
-    return eqn.primitive.name in ("add", "add_any") and len(types) == 1
+    return eqn in SUMS and len(types) == 1
 
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:
