@@ -229,6 +229,11 @@ def _needs_own_rules(eqn: JaxprEqn) -> bool:
     return not inner or "_prim" in eqn.params or any(map(_needs_own_rules, inner))
 
 
+def recomputes_apart(eqn: JaxprEqn) -> bool:
+    """Whether it is a checkpoint whose second run and backward pass will not share one body."""
+    return eqn in CHECKPOINTS and "_prim" in eqn.params
+
+
 def annotation(eqn: JaxprEqn) -> str | None:
     """The user's instruction to XLA about this equation, if it has one that the code around it lacks."""
     if getattr(eqn.ctx, "compute_type", None):  # After JAX 0.10, `compute_on` is a call.

@@ -22,6 +22,7 @@ class Settings:
     remarks: tuple[Remark, ...] = ()
     is_linear: bool = False  # whether it is a derivative, which computes some values again on purpose
     is_repeated: bool = False  # whether a checkpoint runs its equations in both passes
+    is_whole_checkpoint: bool = False  # whether it is all the body of one that `recomputes_apart`
 
     def __repr__(self) -> str:
         return self.backend
@@ -37,6 +38,10 @@ def as_region(
 
 class _Region(Primitive):
     multiple_results = True
+
+    def is_high(self, *types: Any, **params: Any) -> bool:
+        """Its own lowering expands whatever JAX would have expanded before."""
+        return False
 
     def bind(self, *operands: Any, subfuns: Any = None, **params: Any) -> Any:
         """`checkify` binds a call with a checked function for its body. That runs in place, step by step."""

@@ -34,7 +34,7 @@ def linearized(closed: Any, tangent_types: dict[int, Any], is_looped: bool) -> L
 
     try:
         joint = Body.of(jax.make_jaxpr(both)(closed.in_avals, tangent_types))
-    except ValueError:  # Forward mode may still work. If it does not, it raises its own error.
+    except (ValueError, NotImplementedError):  # Forward mode may still work, or raise its own error.
         return None
     if not all(map(is_pure, joint.eqns)):
         return None

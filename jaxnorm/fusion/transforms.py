@@ -22,15 +22,26 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call_jaxpr: Any, se
     if (parts := linearized(call_jaxpr, types, settings.is_looped)) is None:
         return jax.jvp(of_some(call_jaxpr, primals), [{i: primals[i] for i in live}], [live])
     forward, linear, has_tangent = parts
+    linear_settings = Settings(settings.backend, is_linear=True, is_repeated=settings.is_repeated)
+
+    def derivative(primals: Sequence[Any], outputs: Sequence[Any], live: dict[int, Any]) -> list[Any]:
+        # An input goes to the linear part directly, so that `scan` sees that it need not stack a weight.
+        pairs: list[tuple[Atom, Any]] = [*zip(forward.outvars, outputs, strict=True)]
+        pairs += zip(forward.invars, primals, strict=True)
+        values = {var: value for atom, value in pairs for var in variables([atom])}
+        residuals = [values[var] for var in linear.invars[: len(linear.invars) - len(live)]]
+        return _call(linear, linear_settings, [*residuals, *live.values()])
+
+    def with_second_run(primals: Sequence[Any], live: dict[int, Any]) -> list[Any]:
+        """In one region, a checkpoint's second run and its backward pass can share kernels."""
+        return derivative(primals, _call(forward, settings, primals), live)
+
     outputs = _call(forward, settings, primals)
     results = outputs[: len(has_tangent)]
-
-    # An input goes to the linear part directly, so that `scan` sees that it need not stack a weight.
-    pairs: list[tuple[Atom, Any]] = [*zip(forward.outvars, outputs, strict=True)]
-    pairs += zip(forward.invars, primals, strict=True)
-    values = {var: value for atom, value in pairs for var in variables([atom])}
-    residuals = [values[var] for var in linear.invars[: len(linear.invars) - len(live)]]
-    found = iter(_call(linear, Settings(settings.backend, is_linear=True), [*residuals, *live.values()]))
+    if settings.is_repeated and settings.is_whole_checkpoint:  # `outputs` are then dead code.
+        found = iter(_traced_call(with_second_run, linear_settings, primals, live))
+    else:
+        found = iter(derivative(primals, outputs, live))
     return results, [
         next(found) if has else ad.Zero(jax.typeof(result).to_tangent_aval())
         for result, has in zip(results, has_tangent, strict=True)

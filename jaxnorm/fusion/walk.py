@@ -1,5 +1,6 @@
 """Walks a function and the bodies inside it, and makes a region of each stretch without side effects."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -25,6 +26,7 @@ from jaxnorm.jax_internals import (
     constant_count,
     is_plain_call,
     is_pure,
+    recomputes_apart,
     with_bodies,
 )
 
@@ -55,7 +57,8 @@ class Walk:
         # Whether a loop stacks what the bodies keep for the backward pass.
         is_looped = eqn in SCANS or (is_looped and eqn not in WHILES and eqn not in CHECKPOINTS)
         constants = constant_count(eqn) if eqn in SCANS and self._rewrite else 0
-        return with_bodies(eqn, lambda jaxpr: self.jaxpr(jaxpr, is_looped, constants))
+        eqn = with_bodies(eqn, lambda jaxpr: self.jaxpr(jaxpr, is_looped, constants))
+        return with_bodies(eqn, _as_whole_checkpoint) if recomputes_apart(eqn) else eqn
 
     def _stretches(self, jaxpr: Any, is_looped: bool, constants: int) -> Iterator[JaxprEqn]:
         last_read = {var: i for i, eqn in enumerate(jaxpr.eqns) for var in variables(eqn.invars)}
@@ -112,6 +115,14 @@ class Walk:
                 lambda: self.jaxpr(eqn.params["jaxpr"], is_looped), mesh, axes, check_vma
             )
         return eqn.replace(params=eqn.params | {"jaxpr": walked})
+
+
+def _as_whole_checkpoint(jaxpr: Any) -> Any:
+    if [eqn.primitive for eqn in jaxpr.eqns] != [region_p]:
+        return jaxpr
+    (region,) = jaxpr.eqns
+    settings = dataclasses.replace(region.params["settings"], is_whole_checkpoint=True)
+    return jaxpr.replace(eqns=[region.replace(params=region.params | {"settings": settings})])
 
 
 def _is_inlined(eqn: JaxprEqn) -> bool:
