@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from jax._src.interpreters import remat
 from jax.extend import core, source_info_util
 from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.extend.core import primitives as p
+from jax.extend.mlir import ir
 from jax.interpreters import partial_eval
 
 _VERSION = jax.__version_info__

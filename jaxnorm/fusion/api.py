@@ -15,7 +15,7 @@ from jaxnorm.core.body import Body, replacement
 from jaxnorm.core.calls import equations
 from jaxnorm.core.contexts import explaining
 from jaxnorm.core.notes import note
-from jaxnorm.fusion import absorb, transforms  # noqa: F401  They give regions their rules.
+from jaxnorm.fusion import absorb, skipped, transforms  # noqa: F401  They give regions their rules.
 from jaxnorm.fusion.closures import StaleClosure
 from jaxnorm.fusion.planner import GroupPlanner, Remark
 from jaxnorm.fusion.recognise import recognise
@@ -140,4 +140,6 @@ def _recognised(body: Body, backend: str) -> tuple[Body, list[Remark]]:
         reason = _INSIDE_DERIVATIVE if is_differentiated else miss.reason
         operand = by_source[id(miss.source_info)].invars[0]
         planner.remarks.append(Remark(miss.name, operand.aval, reason, miss.source_info))
+    if explaining.value:
+        planner.remarks += skipped.inside_custom_calls(body.eqns)
     return body.pruned(replacements).inlined(is_plain_call), planner.remarks

@@ -15,7 +15,7 @@ from jaxnorm.fusion.factors import Factors, fits_kernel, is_gemm, why_not_kernel
 from jaxnorm.fusion.groups import Grouping, Reach, is_long_reduction
 from jaxnorm.fusion.pins import evaluate
 from jaxnorm.fusion.planner import GroupPlanner, Remark
-from jaxnorm.jax_internals import CONSTRAINTS, REDUCTIONS, REGROUPINGS, VIEWS
+from jaxnorm.jax_internals import CONSTRAINTS, REDUCTIONS, REGROUPINGS, VIEWS, name_of
 from jaxnorm.ops.gemm.op import fused_gemm
 
 # A head of 256 needs a tile whose epilogue cannot hide behind the main loop. In Gemma's layers that doubled
@@ -92,12 +92,20 @@ def _offer(
     planner: GroupPlanner,
 ) -> tuple[Body, JaxprEqn] | str:
     """The largest group that a kernel takes and the equation for it, or why the smallest was declined."""
-    answer: JaxprEqn | str = "no cheap work follows it, or a later kernel takes that work in"
+    answer: JaxprEqn | str = ""
     for group in _groups(dot, partners, grouping):
         answer = planner.group(group, dot, functools.partial(function, group))
         if not isinstance(answer, str):
             return group, answer
-    return str(answer)
+    return str(answer) or _why_alone(dot, grouping)
+
+
+def _why_alone(dot: JaxprEqn, grouping: Grouping) -> str:
+    """For a product whose kernel would store nothing but the product itself."""
+    reader = grouping.end_of_work(dot, _is_pointwise)
+    if reader is None or not storage.is_fused_by_xla(reader) or storage.is_elementwise(reader):
+        return "no cheap work follows it, or a later kernel takes that work in"
+    return f"the cheap work after it leads to a `{name_of(reader)}`, and XLA does both in one pass"
 
 
 def _groups(dot: JaxprEqn, partners: list[JaxprEqn], grouping: Grouping) -> Iterator[Body]:

@@ -83,6 +83,14 @@ class Grouping:
         )
         self._written.update(variables(group.outvars))
 
+    def end_of_work(self, anchor: JaxprEqn, joins: Test) -> JaxprEqn | None:
+        """The first equation out of reach that reads the cheap work after the anchor, if there is any."""
+        members = self._after(anchor, joins)
+        made = (var for eqn in members - {anchor} for var in eqn.outvars)
+        readers = {reader for var in made for reader in self._body.readers_of(var)} - members
+        has_work = any(map(storage.is_elementwise, members))
+        return self._in_order(readers)[0] if has_work and readers else None
+
     def precedes(self, values: Iterable[Var], anchor: JaxprEqn) -> bool:
         """Whether these values wait neither for `anchor` nor for a later one."""
         return all(self._level(var) < self._positions[anchor] for var in values)

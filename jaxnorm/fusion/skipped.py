@@ -6,8 +6,9 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jaxnorm import jax_internals
-from jaxnorm.core.body import size
+from jaxnorm.core.body import Body, size
 from jaxnorm.fusion.planner import Remark
+from jaxnorm.fusion.recognise import recognise
 from jaxnorm.fusion.region import region_p
 from jaxnorm.fusion.sealed import Sealed, unsealed
 from jaxnorm.jax_internals import CUSTOM_CALLS, DOTS, OTHER_PRODUCTS, REBUILDABLE, Kind
@@ -22,6 +23,15 @@ def remarks(eqns: Iterable[JaxprEqn]) -> Iterator[Remark]:
         if reason := _reason(eqn):
             operand = next(iter(types), jax.core.ShapedArray((), bool))
             yield Remark(jax_internals.name_of(unsealed(eqn)), operand, reason, eqn.source_info)
+
+
+def inside_custom_calls(eqns: Iterable[JaxprEqn]) -> Iterator[Remark]:
+    """The norms and losses in them stay as they are. Their GEMMs are fused once no derivative can follow."""
+    for call in (eqn for eqn in eqns if eqn in CUSTOM_CALLS):
+        body = Body.of(jax_internals.body_of(call)).inlined(jax_internals.is_plain_call).pruned()
+        for match in recognise(body)[0]:
+            reason = "it is inside a function with a custom derivative, which is kept"
+            yield Remark(match.name, match.invars[0].aval, reason, call.source_info)
 
 
 def _reason(sealed: JaxprEqn) -> str | None:

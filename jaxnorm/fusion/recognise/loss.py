@@ -19,20 +19,21 @@ from jaxnorm.fusion.recognise.match import Match, NearMiss
 from jaxnorm.fusion.recognise.polynomial import Polynomial
 from jaxnorm.fusion.recognise.search import FLOATS, Equation, ancestors, before_casts, hoisted, unused_without
 from jaxnorm.fusion.recognise.softmax import Result, SoftmaxWalk, library_call
-from jaxnorm.jax_internals import CUSTOM_CALLS, CUSTOM_JVPS, body_of
+from jaxnorm.jax_internals import CUSTOM_CALLS, CUSTOM_JVPS, body_of, library_name
 from jaxnorm.ops.loss.api import linear_cross_entropy, nan_where
 from jaxnorm.sharding import partitions, with_partitions
 
 _NAME = "linear_cross_entropy"
 _CUSTOM_DERIVATIVE = "it has a custom derivative, which is kept; call jaxnorm.linear_cross_entropy instead"
+_MASKED = "its softmax has a mask, as `where=` gives it; to mask tokens, multiply their losses instead"
 
 
 def find_losses(body: Body) -> Iterator[Match | NearMiss]:
     """One result for each array of logits whose normaliser's logarithm is taken."""
     seen = set()
     for eqn in body.eqns:
-        if _is_custom_loss(body, eqn):
-            yield NearMiss(_NAME, eqn.source_info, _CUSTOM_DERIVATIVE)
+        if reason := _why_hidden(body, eqn):
+            yield NearMiss(_NAME, eqn.source_info, reason)
         if (found := _logits(body, eqn)) is None or found in seen:
             continue
         seen.add(found)
@@ -43,25 +44,40 @@ def find_losses(body: Body) -> Iterator[Match | NearMiss]:
         yield NearMiss(_NAME, eqn.source_info, match) if isinstance(match, str) else match
 
 
-def _is_custom_loss(body: Body, call: Equation) -> bool:
-    """Whether a custom rule seems to hide a head's loss. This decides only what `explain` says."""
-    if call not in CUSTOM_CALLS or library_call(call):
-        return False
-    matrices = (atom for atom in call.invars if atom.aval.ndim > 1)
-    if all(isinstance(find_head(body, atom, atom.aval.ndim - 1), str) for atom in matrices):
-        return False
-    steps = {eqn.primitive.name for eqn, _ in equations(body_of(call).jaxpr)}
-    return {"exp", "reduce_sum", "log"} <= steps and "dot_general" not in steps  # Attention has a product.
+def _why_hidden(body: Body, eqn: Equation) -> str | None:
+    """If a custom rule or a mask seems to hide a head's loss here: why it stays. Only `explain` uses this."""
+    if eqn in CUSTOM_CALLS and not library_call(eqn) and _reads_logits(body, eqn):
+        jaxpr = body_of(eqn).jaxpr
+        steps = {step.primitive for step, _ in equations(jaxpr)}
+        if {
+            lax.exp_p,
+            lax.reduce_sum_p,
+            lax.log_p,
+        } <= steps and lax.dot_general_p not in steps:  # not attention
+            return _MASKED if library_name(jaxpr) and len(eqn.invars) > 1 else _CUSTOM_DERIVATIVE
+    if eqn.primitive is lax.log_p:
+        total = next(filter(_is_sum, ancestors(body, eqn.invars[0], _is_sum)), None)
+        terms = total and total.invars and body.maker_of(before_casts(body, total.invars[0]))
+        if terms and terms.primitive is lax.select_n_p:
+            steps = set(ancestors(body, terms.outvars[0], lambda step: step.primitive is lax.dot_general_p))
+            has_exp = any(step.primitive is lax.exp_p for step in steps)
+            return _MASKED if has_exp and any(_reads_logits(body, step) for step in steps) else None
+    return None
+
+
+def _reads_logits(body: Body, eqn: Equation) -> bool:
+    matrices = (atom for atom in eqn.invars if atom.aval.ndim > 1)
+    return any(isinstance(find_head(body, atom, atom.aval.ndim - 1), Head) for atom in matrices)
+
+
+def _is_sum(eqn: Equation) -> bool:
+    return eqn.primitive is lax.reduce_sum_p or eqn in CUSTOM_JVPS
 
 
 def _logits(body: Body, log: Equation) -> tuple[Var, int] | None:
     """The logits and their axis of classes, if `log` seems to take the logarithm of a softmax's sum."""
-
-    def is_sum(eqn: Equation) -> bool:
-        return eqn.primitive is lax.reduce_sum_p or eqn in CUSTOM_JVPS
-
     if log.primitive.name == "log":
-        total = next(filter(is_sum, ancestors(body, log.invars[0], is_sum)), None)
+        total = next(filter(_is_sum, ancestors(body, log.invars[0], _is_sum)), None)
     else:
         total = log if (call := library_call(log)) and not call.is_softmax else None
     if total is None or not total.invars:
