@@ -41,7 +41,7 @@ Axes = tuple[tuple[str, ...], ...]  # for each axis of an array, the mesh axes t
 
 def why_hidden(ctx: mlir.LoweringRuleContext | None = None) -> str | None:
     """Why XLA cannot call us back with the shardings: in this process, or in the program being lowered."""
-    if not jax.config.values["jax_use_shardy_partitioner"]:
+    if not jax.config.values.get("jax_use_shardy_partitioner", True):
         return "an Auto mesh's shardings can be asked for only with jax_use_shardy_partitioner=True"
     if ctx is None:
         return None

@@ -44,7 +44,9 @@ class Keepalives(list[Any]):
             is_renamed = jax_internals.rename_partitioning_callback(self, name, owner)
         self.append(owner)
         settings = jax.config.values
-        has_cache = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
+        has_cache = settings.get("jax_enable_compilation_cache", True) and settings.get(
+            "jax_compilation_cache_dir"
+        )
         if not is_renamed and has_cache and not settings.get(_FLAG):
             _warn_once()
 

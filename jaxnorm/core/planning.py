@@ -78,7 +78,7 @@ def likely_target() -> Target:
 
     It is the GPU that `JAXNORM_CUDA_ARCH` names, or else JAX's default device.
     """
-    default = jax.config.values["jax_default_device"] or jax.default_backend()
+    default = jax.default_device.value or jax.default_backend()
     platform = getattr(default, "platform", default)
     if (platform == "gpu" or os.environ.get("JAXNORM_CUDA_ARCH")) and not choice.load("cuda").unavailable():
         platform = choice.KERNEL_BACKENDS["cuda"].platforms[0]

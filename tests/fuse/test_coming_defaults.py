@@ -63,3 +63,9 @@ def test_the_same_kernels_keep_the_same_arrays(emulated, name):
     (*classic, expected), (*coming, actual) = run(False), run(True)
     assert coming == classic and len(classic[0]) >= 5
     assert_close(actual, expected)
+
+
+def test_a_flag_that_jax_has_removed_is_no_error(emulated, monkeypatch):
+    monkeypatch.delitem(jax.config._value_holders, "jax_use_shardy_partitioner", raising=False)
+    assert "jax_use_shardy_partitioner" not in jax.config.values
+    assert "flex_gemm" in str(jaxnorm.explain(fuse(block), *arguments()))
