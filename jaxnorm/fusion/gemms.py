@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxnorm.core.body import Body, has_types, type_of, variables
 from jaxnorm.errors import Unsupported
-from jaxnorm.fusion import norms, small, storage, sums
+from jaxnorm.fusion import norms, storage, sums
 from jaxnorm.fusion.factors import Factors, fits_kernel, is_gemm, why_not_kernel
 from jaxnorm.fusion.groups import Grouping, Reach, is_long_reduction
 from jaxnorm.fusion.pins import evaluate
@@ -67,8 +67,7 @@ def absorb(body: Body, planner: GroupPlanner) -> Body:
         reason = (
             why_not_kernel(dot)
             or factors.why_not()
-            or (small.why_not_shared_input(dot, factors.row_count(dot), planner) if siblings else None)
-            or small.why_not_gemm(dot, planner)
+            or planner.why_slower(factors.work(dot, shares_input=bool(siblings)))
         )
         partners = [eqn for eqn in siblings if eqn in left and _can_pair(eqn, dot, factors)]
         answer = reason or _offer(

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxnorm.core.body import Body, is_sum, replacement, traced, type_of
 from jaxnorm.core.op import op_p
-from jaxnorm.fusion import small, storage
+from jaxnorm.fusion import storage
 from jaxnorm.fusion.groups import Grouping, Reach
 from jaxnorm.fusion.pins import evaluate
 from jaxnorm.fusion.planner import Function, GroupPlanner, Remark
@@ -25,6 +25,7 @@ from jaxnorm.jax_internals import (
 )
 from jaxnorm.ops.forms.row_op import map_rows
 from jaxnorm.ops.norm.op import Norm, NormBackward
+from jaxnorm.spec.work import NormWork
 
 _REGROUPINGS = Kind(REGROUPINGS, COPIES, RESHAPES, jax.lax.pad_p)
 
@@ -73,7 +74,8 @@ def _without_small_norms(body: Body, planner: GroupPlanner) -> Body:
     replacements = []
     for eqn in filter(is_norm, body.eqns):
         op, x = eqn.params["op"], eqn.invars[0]
-        if op.backend == "auto" and is_plain(eqn) and (reason := small.why_not_norm(eqn, planner)):
+        work = NormWork(type_of(x).size)
+        if op.backend == "auto" and is_plain(eqn) and (reason := planner.why_slower(work)):
             closed = traced(lambda *arrays, eqn=eqn: bind_reference(eqn, arrays), eqn.invars, eqn)
             replacements.append(replacement(closed, eqn.invars, eqn.outvars, eqn))
             planner.remarks.append(Remark(_name(eqn), x.aval, reason, eqn.source_info))
