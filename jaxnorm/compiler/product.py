@@ -12,8 +12,7 @@ def product_dtype(epilogue: Graph) -> str:
     """The 16-bit type to which the epilogue rounds the product before every use, or else float32."""
     unrounded, uses = {epilogue.inputs[0]}, set()
     for operation in epilogue.needed(epilogue.outputs):
-        read = operation.inputs[:1] if operation.name == "keep_in_kernel" else operation.inputs
-        if not unrounded.intersection(read):
+        if not unrounded.intersection(operation.inputs):
             continue
         if operation.equation in MOVES:
             unrounded.update(operation.outputs)

@@ -168,9 +168,6 @@ class _Translator:
         if is_pointwise(operation.equation):
             layout, args = self.arguments(operation.inputs, operation.outputs[0].shape)
             return [_Held(self.builder.operation(operation, args), layout)]
-        if name == "keep_in_kernel":
-            layout, args = self.arguments(operation.inputs, source.shape)
-            return [_Held(args[0], layout)]
         if name in ("concatenate", "stack"):
             return [self.join(operation.inputs, params["dimension" if name == "concatenate" else "axis"])]
         if source not in self.held:

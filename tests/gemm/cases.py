@@ -10,7 +10,6 @@ from jax import lax
 
 import jaxnorm
 from jaxnorm import epilogues
-from jaxnorm.compiler.markers import keep_in_kernel
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 E4M3, E5M2, E8M0 = jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float8_e8m0fnu
@@ -215,11 +214,6 @@ def long_sums(acc, draw):
     return acc.astype(BF16), acc.sum(rows_together), heads, *wide_groups, acc.min(), (acc > 2).any(-2)
 
 
-def kept(acc, draw):
-    scaled = draw(acc.shape, BF16) * draw(acc.shape[-1:], F32)
-    return acc + scaled, keep_in_kernel(scaled.astype(F16), acc)
-
-
 def head_norm(acc, draw):
     return epilogues.head_rms_norm(acc, 128, draw((128,), BF16)).astype(BF16)
 
@@ -289,7 +283,6 @@ CASES = SHIPPED | {
     e8m0_scales: (1, 32),
     whole_rows: (1, 128),
     long_sums: (4, 192),
-    kept: (1, 8),
     saving_swiglu: (1, 16),
 }
 

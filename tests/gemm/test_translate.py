@@ -13,7 +13,6 @@ from jax import lax
 
 import jaxnorm
 from jaxnorm import epilogues
-from jaxnorm.compiler.markers import keep_in_kernel
 from jaxnorm.compiler.translate import translate
 from jaxnorm.ops.gemm import kernel_call as plan
 from tests.gemm import cases
@@ -212,21 +211,6 @@ def test_a_mapped_index_is_one_column_a_row(emulated):
         return jax.vmap(lambda row, index: row[index])(acc, (draw((6,), F32) * 30).astype(jnp.int32))
 
     run_emulated(cases.Problem(case, (6, 128), depth=8))
-
-
-def test_a_kept_value_is_stored_by_the_kernel(emulated):
-    results = lowered_program(emulated, cases.kept).program.results
-    assert [result.dtype for result in results] == ["float32", "float16"]
-
-
-def test_keep_in_kernel_is_an_identity_under_transforms():
-    value, acc = jnp.arange(3.0), jnp.ones((2, 3), BF16)
-    mapped = jax.jit(jax.vmap(keep_in_kernel, (None, 0)))
-    np.testing.assert_array_equal(mapped(value, acc), [value, value])
-    dvalue, dacc = jax.grad(lambda *args: (mapped(*args) ** 2).sum(), (0, 1))(value, acc)
-    assert dvalue.tolist() == [0, 4, 8] and not dacc.any()
-    (transposed,) = jax.linear_transpose(lambda value: keep_in_kernel(value, acc[0]), value)(value)
-    assert transposed.tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize(("shape", "rows_loaded"), [((512, 8), 1024), ((2, 1, 8), 8), ((1, 8), 1)])

@@ -20,13 +20,7 @@ from jaxnorm.sharding import varying_alike
 from jaxnorm.spec.gemm import GemmInputs, Term
 
 CHECKPOINT_NAME = "flex_gemm"
-_UNREMARKABLE = {
-    *MOVES.names,
-    "convert_element_type",
-    "keep_in_kernel",
-    "optimization_barrier",
-    "reduce_precision",
-}
+_UNREMARKABLE = {*MOVES.names, "convert_element_type", "optimization_barrier", "reduce_precision"}
 
 
 def fused_gemm(
