@@ -86,7 +86,8 @@ def _recomputed(forward: Body, linear: Body, is_looped: bool) -> set[Var]:
     kept -= {eqn.invars[0] for eqn in forward.eqns if _normalises_float32_heads(eqn)}
 
     def is_recomputable(eqn: JaxprEqn, var: Var) -> bool:
-        if var in kept and not storage.is_view(eqn):
+        # A second view of a norm's weight is free on one device, but a mesh would gather it again.
+        if var in kept and (not storage.is_view(eqn) or type_of(eqn.invars[0]).ndim == 1):
             return False
         # A statistic, or a small slice of a loop's carry, is less to keep than what it came from.
         if any(size(var) * _SHRINKING < size(operand) for operand in eqn.invars):

@@ -95,7 +95,7 @@ def test_a_jitted_function_compiles_once(emulated):
 
 def test_unrolled_layers_also_keep_the_operands_of_gemms(emulated):
     expected = [(*TOKENS, width) for width in (1, WIDTH, HIDDEN, HIDDEN, HIDDEN)]
-    assert kept_shapes(fuse(block), *arguments()) == expected
+    assert kept_shapes(fuse(block), *arguments()) == [(1, 1, WIDTH), *expected]  # with the norm's weight
 
 
 @pytest.mark.parametrize(
