@@ -123,14 +123,19 @@ def _normalises_float32_heads(eqn: JaxprEqn) -> bool:
 def _backward_decides(pullback: JaxprEqn) -> bool:
     """Whether the backward rule of a `custom_vjp` holds a decision. Only transposing shows that rule."""
     count = residual_count(pullback)
+    # An integer operand or result has a tangent too, which takes no part in the transpose.
+    inputs, results = (
+        {i: atom for i, atom in enumerate(atoms) if i >= start and type_of(atom).dtype != jax.dtypes.float0}
+        for atoms, start in ((pullback.invars, count), (pullback.outvars, 0))
+    )
 
     def backward(*operands: Any) -> Any:
-        def linear(*tangents: Any) -> list[Any]:
-            return list(bind(pullback, [*operands[:count], *tangents]))
+        def linear(tangents: dict[int, Any]) -> list[Any]:
+            found = bind(pullback, [tangents.get(i, operands[i]) for i in range(len(pullback.invars))])
+            return [found[i] for i in results]
 
-        return jax.linear_transpose(linear, *(x.aval for x in pullback.invars[count:]))(
-            list(operands[count:])
-        )
+        cotangents = list(operands[len(pullback.invars) :])
+        return jax.linear_transpose(linear, {i: operands[i] for i in inputs})(cotangents)
 
-    closed = traced(backward, [*pullback.invars[:count], *pullback.outvars], pullback)
+    closed = traced(backward, [*pullback.invars, *results.values()], pullback)
     return any(map(decisions.decides, closed.eqns))

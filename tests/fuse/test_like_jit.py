@@ -69,6 +69,16 @@ def test_such_a_rule_under_other_transforms(emulated, masked, around):
     assert emulated
 
 
+def test_a_custom_vjp_may_take_and_give_integers(emulated):
+    def layer(x, count):
+        mask = jnp.arange(64) < count
+        function = jax.custom_vjp(lambda y, i: (y, i + 1))
+        function.defvjp(lambda y, i: ((y, i + 1), 2 * y), lambda y, g: (g[0] * y * mask, None))
+        return function(x @ W, count)[0]
+
+    assert_same(lambda fn: lambda x, count: gradient(lambda x: fn(x, count))(x), layer, X, 24)
+
+
 def test_such_a_rule_gives_second_derivatives(emulated):
     def total(y):
         return masked_by_jvp(jnp.arange(64) < 24)(y).sum()
