@@ -164,7 +164,8 @@ class Decision:
         split = None
         try:
             split = _split(call, found, sizes, strict=self._automatic)
-            return chosen, split, per_shard(call, backend, split, sizes, 1, self._automatic)
+            gathered = [_gathers_last_axis(*pair, split) for pair in zip(call.operands, found, strict=False)]
+            return chosen, split, per_shard(call, backend, split, sizes, 1, self._automatic, gathered)
         except Unsupported as error:
             if not self._automatic:
                 return chosen, {}, per_shard(call, backend, {}, sizes, 1, False)
@@ -217,6 +218,13 @@ def _check_operands(call: KernelCall, operands: Sequence[tuple[Buffer, Axes]], s
             kept = tuple(axis for axis in axes if axis not in gathered)
             if kept != split.get(factor or "", ())[: len(kept)]:
                 raise Unsupported(call.whole.get(factor or "", "an operand is sharded unlike the result"))
+
+
+def _gathers_last_axis(operand: Buffer, sharded: Axes | None, split: Split) -> bool:
+    """The last axis is that of the op's own array, which may be a run of the buffer's axes."""
+    last = -operand.runs[-1] if operand.runs else -1
+    axes = zip(operand.factors[last:], (sharded or ())[last:], strict=True)
+    return any(set(own) - set(split.get(factor or "", ())) for factor, own in axes)
 
 
 def _cuttable(call: KernelCall) -> set[str]:

@@ -54,6 +54,8 @@ class Shard(NamedTuple):
     split: Split  # collectives may name these mesh axes
     devices: int  # above 1, XLA may still cut the shard that many ways, and does not tell us how
     automatic: bool  # whether "auto" chose the back end, which then declines what XLA does faster
+    # For each operand, whether XLA gathers it along its last axis. That axis is then outermost in memory.
+    arrives_transposed: Sequence[bool] = ()
 
 
 class KernelCall(ABC):
@@ -103,6 +105,7 @@ def per_shard(
     sizes: Mapping[Any, int],
     devices: int,
     automatic: bool,
+    arrives_transposed: Sequence[bool] = (),
 ) -> Launch:
     """What each device runs when the mesh axes, of these `sizes`, shard the factors as `split` says.
 
@@ -115,7 +118,7 @@ def per_shard(
         return Type(shape, buffer.dtype)
 
     results = [shard(result.widened(split)) for result in call.results]
-    own = Shard(list(map(shard, call.operands)), results, split, devices, automatic)
+    own = Shard(list(map(shard, call.operands)), results, split, devices, automatic, arrives_transposed)
     launch = call.shard_reference(own) if backend is None else call.local(backend, own)
 
     def run(*shards: jax.Array) -> list[jax.Array]:

@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxnorm
-from tests.support.meshes import Run, make_mesh, normal
+from tests.support.meshes import Run, assert_close, make_mesh, normal, placed
 
 pytestmark = pytest.mark.usefixtures("any_size_pays")
 
@@ -67,3 +67,21 @@ def test_gate_and_up_are_one_gemm_on_each_device(emulated, spelling, scheme, kin
     assert sum(ours.traffic.values()) <= sum(plain.traffic.values()), (ours.traffic, plain.traffic)
     rows, columns = (2 * LENGTH, HIDDEN // 2) if "tensor" in scheme else (LENGTH, HIDDEN)
     assert (rows, 2, columns, WIDTH) in {(c.rows, c.program.halves, c.cols, c.k) for c in emulated}
+
+
+@pytest.mark.parametrize("transpose_b", [False, True])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_weight_is_read_as_its_gather_leaves_it(emulated, axis, transpose_b):
+    """The axis that XLA gathers along is outermost in memory."""
+    x, weight = (
+        array.astype(jnp.bfloat16) for array in normal((16, 32), (64, 32) if transpose_b else (32, 64))
+    )
+    mesh = make_mesh("auto")
+    arguments = placed(mesh, [x, weight], [P(ALL), P(*[None] * axis, ALL)])
+    run = Run(
+        lambda x, weight: jaxnorm.flex_gemm(x, weight, jnp.abs, transpose_b=transpose_b),
+        *arguments,
+        out_shardings=arguments[0].sharding,
+    )
+    assert_close(run.results, np.abs(np.float32(x) @ np.float32(weight.T if transpose_b else weight)))
+    assert [call.terms[0].b.k_major for call in emulated] == [transpose_b != bool(axis)]

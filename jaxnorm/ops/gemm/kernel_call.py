@@ -1,5 +1,6 @@
 """How the arrays of a GEMM reach a kernel."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from itertools import chain
@@ -76,9 +77,10 @@ class GemmKernelCall(KernelCall):
 
     def local(self, backend: Backend, shard: Shard) -> Launch:
         call = self._gemm_call(shard)
-        gemm, examples = backend.gemm(call), math.prod(shard.operands[0].shape[: self._examples])
+        stored = dataclasses.replace(call, terms=self._as_stored(shard, call.terms))
+        gemm, examples = backend.gemm(stored), math.prod(shard.operands[0].shape[: self._examples])
         if shard.automatic:
-            backend.check_faster(call)
+            backend.check_faster(stored)
 
         def for_each_block(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
             """An array that has no rows to split is repeated."""
@@ -91,10 +93,19 @@ class GemmKernelCall(KernelCall):
             if self._on_mesh:
                 terms = tuple(Term(a, scales.one_for_each_block(b, examples)) for a, b in terms)
             terms = jax.tree.map(lambda array, like: for_each_block(array, like.shape), terms, call.terms)
-            results = gemm(GemmInputs(terms, list(map(for_each_block, captured, call.operand_shapes))))
+            captured = list(map(for_each_block, captured, call.operand_shapes))
+            results = gemm(GemmInputs(self._as_stored(shard, terms), captured))
             return [result.reshape(like.shape) for result, like in zip(results, shard.results, strict=True)]
 
         return launch
+
+    def _as_stored(self, shard: Shard, terms: Sequence[Term]) -> tuple[Term, ...]:
+        """Turns each `b` that arrives transposed. The kernel reads either way, so XLA then copies nothing."""
+        if not any(shard.arrives_transposed):
+            return tuple(terms)
+        flags = jax.tree.unflatten(self._tree, shard.arrives_transposed).terms
+        pairs = zip(terms, flags, strict=True)
+        return tuple(Term(a, _turned(b) if all(flag.b.values) and not b.fp8 else b) for (a, b), flag in pairs)
 
     def _check(self, term: Term, column_shardings: Sequence[Any]) -> None:
         scales.check(term)
@@ -194,3 +205,11 @@ class GemmKernelCall(KernelCall):
 
     def _buffer(self, matrix: Matrix) -> Buffer:
         return self._grid.matrix(matrix.varies, jnp.dtype(matrix.dtype))
+
+
+def _turned(b: Factor) -> Factor:
+    """A kernel's `b`, of arrays or of types, with K at the other end."""
+    order = (0, 3, 1, 2) if b.k_major else (0, 2, 3, 1)
+    shape = tuple(b.shape[axis] for axis in order)
+    values = (Type(shape, b.dtype) if isinstance(x, Type) else x.transpose(order) for x in b.values)
+    return Factor(tuple(values), not b.k_major)
