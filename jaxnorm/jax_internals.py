@@ -344,6 +344,14 @@ def jitted_like(jitted: Any, change: Callable[[Any], Any]) -> Any:
 # Partitioning
 
 
+def is_partitioning_callback(ctx: Any) -> bool:
+    """Whether a lowering rule is building what a `custom_partitioning` callback will hand to XLA."""
+    return (
+        ir.StringAttr(ctx.module_context.module.operation.attributes["sym_name"]).value
+        == "tmp_xla_computation"
+    )
+
+
 def rename_partitioning_callback(own: Sequence[Any], name: str, served_by: Sequence[Any]) -> bool:
     """Has the `custom_partitioning` call that was just lowered find its callback under `name`.
 

@@ -5,10 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
+
+from jaxnorm.jax_internals import is_partitioning_callback
 
 
 def custom_call(
@@ -19,6 +23,7 @@ def custom_call(
     *,
     batch_rank: int = 0,
     in_place: Mapping[int, int] | None = None,
+    microseconds: float = 0,
 ) -> list[jax.Array]:
     """Calls a registered FFI target on row-major buffers.
 
@@ -27,6 +32,8 @@ def custom_call(
         batch_rank: How many leading axes all operands and results share. XLA may run the target on any
             block of those, if it was registered as batch-partitionable.
         in_place: Operands that the kernel may overwrite with a result, by index.
+        microseconds: How long the call should take, if that is known. XLA's scheduler otherwise counts it
+            as nearly free, and spends many kernels on hiding one collective while the others wait.
     """
     return _call_p.bind(
         *operands,
@@ -35,6 +42,7 @@ def custom_call(
         attributes=tuple(attributes.items()),
         batch_rank=batch_rank,
         in_place=tuple((in_place or {}).items()),
+        microseconds=microseconds,
     )
 
 
@@ -46,13 +54,12 @@ def _lower(
     attributes: Any,
     batch_rank: int,
     in_place: Any,
+    microseconds: float,
 ) -> Any:
-    partitioning = None
+    hints = {"num_batch_dims": batch_rank, "latency_metadata": math.ceil(1000 * microseconds)}
+    extra = {"mhlo.frontend_attributes": mlir.ir_attribute({name: str(n) for name, n in hints.items() if n})}
     if batch_rank:
-        partitioning = {
-            "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(batch_rank)}),
-            "sdy.sharding_rule": _sharding_rule(ctx.avals_in, ctx.avals_out, batch_rank),
-        }
+        extra["sdy.sharding_rule"] = _sharding_rule(ctx.avals_in, ctx.avals_out, batch_rank)
     aliases = {
         operand: result
         for operand, result in in_place
@@ -60,8 +67,18 @@ def _lower(
         and not batch_rank  # the partitioner drops aliasing
         and _donates(ctx.module_context.module, operands[operand].type)
     }
-    rule = jax.ffi.ffi_lowering(target, operand_output_aliases=aliases, extra_attributes=partitioning)
-    return rule(ctx, *operands, **dict(attributes))
+    rule: Any = jax.ffi.ffi_lowering(target, operand_output_aliases=aliases, extra_attributes=extra)
+    if not (microseconds and is_partitioning_callback(ctx)):
+        return rule(ctx, *operands, **dict(attributes))
+    # XLA strips the hints from what a callback gives it, but not from the inside of a branch. It removes a
+    # conditional with one branch soon afterwards.
+    types = [ir.RankedTensorType.get(shape, mlir.dtype_to_ir_type(dtype)) for shape, dtype in results]
+    # With a plain constant for its index, MLIR would remove it too early.
+    index: Any = stablehlo.optimization_barrier([mlir.ir_constant(np.int32(0))])
+    conditional = stablehlo.CaseOp(types, index=index, num_branches=1)
+    with ir.InsertionPoint(conditional.regions[0].blocks.append()):
+        stablehlo.return_(rule(ctx, *operands, **dict(attributes)))
+    return conditional.results
 
 
 def _donates(module: Any, operand_type: Any) -> bool:

@@ -42,6 +42,7 @@ def launch(
     *,
     batch_rank: int = 0,
     in_place: Mapping[int, int] | None = None,
+    microseconds: float = 0,
 ) -> Any:
     """Runs `kernel` on a pytree of arrays, to fill a pytree of `ShapeDtypeStruct`s. See `custom_call`."""
     register()
@@ -49,7 +50,15 @@ def launch(
     result_types, result_tree = jax.tree.flatten(results)
     attributes = {"module": module, "key": hashlib.sha256(module).digest()}
     buffers = _own_buffers(jax.tree.leaves(operands))
-    flat = custom_call(TARGET, buffers, result_types, attributes, batch_rank=batch_rank, in_place=in_place)
+    flat = custom_call(
+        TARGET,
+        buffers,
+        result_types,
+        attributes,
+        batch_rank=batch_rank,
+        in_place=in_place,
+        microseconds=microseconds,
+    )
     return jax.tree.unflatten(result_tree, _own_buffers(flat))
 
 

@@ -115,7 +115,8 @@ def _call(target, spec, rows, inputs, results):
     operands = [array.astype(jnp.float32) for array in jax.tree.leaves(inputs)]
     types, tree = jax.tree.flatten(results)
     types = [jax.ShapeDtypeStruct(t.shape, np.float32) for t in types]
-    return tree.unflatten(custom_call(target, operands, types, attributes, batch_rank=rows.batch_rank))
+    options = {"batch_rank": rows.batch_rank, "microseconds": target == TARGETS[1]}  # Both ways get run.
+    return tree.unflatten(custom_call(target, operands, types, attributes, **options))
 
 
 def _exactly(results, arrays):
