@@ -9,13 +9,12 @@ from jaxnorm.ops import checks
 from jaxnorm.sharding import partitions, varying_alike, with_partitions
 
 
-def array(name: str, value: Any, *shapes: tuple[Any, ...]) -> jax.Array:
-    """An array of one of `shapes`, if any are given."""
+def array(name: str, value: Any, shape: tuple[Any, ...] | None = None) -> jax.Array:
     checked = checks.float_array(name, value)
     if checked.dtype.itemsize > 4:
         raise TypeError(f"{name} must be bfloat16, float16 or float32, got {checked.dtype}.")
-    if shapes and checked.shape not in shapes:
-        raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes))}, got {checked.shape}.")
+    if shape not in (None, checked.shape):
+        raise ValueError(f"{name} must have shape {shape}, got {checked.shape}.")
     return checked
 
 

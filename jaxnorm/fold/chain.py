@@ -12,7 +12,7 @@ from jaxnorm.backends.choice import requested_backend
 from jaxnorm.core.calls import planned_calls
 from jaxnorm.fold import arguments
 from jaxnorm.fold.linear import Gated, Linear, checked_linear, linears, saved
-from jaxnorm.fold.projections import Normalised, Plain, Projection
+from jaxnorm.fold.projections import Normalised, Projection
 from jaxnorm.fusion.api import fuse
 from jaxnorm.ops import checks
 from jaxnorm.ops.gemm.api import flex_gemm
@@ -41,8 +41,8 @@ def linear_norm_linear(
         projections: A `(D, N)` matrix, `Linear`, `HeadNorm`, `SwiGLU` or `Fused`, or any tuple, list or
             dict of them. The results have the same structure.
         fold: Whether the norm goes into the GEMMs or is a kernel between them. `None` folds where
-            the GEMM kernel runs. In float16 the forward pass is never folded.
-        backend: As for `flex_gemm`.
+            the GEMM kernel runs. A chain in float16 is never folded.
+        backend: As for `fuse`.
 
     Example:
         hidden, s = linear_norm_linear(attended, w_out, s, mlp_gain, SwiGLU(w_gate, w_up))
@@ -99,9 +99,8 @@ class _ProjectedNorm:
         squares = saved(jnp.square(stream).sum(-1, keepdims=True))
         # The second sum has one term. Without it, `explain` would list this as a norm that `fuse` missed.
         rstd = lax.rsqrt(squares.sum(-1, keepdims=True) / self.gain.size + self.eps)
-        return self._projected(
-            (stream * arguments.broadcastable(self.gain, stream)).astype(self._dtype), rstd
-        )
+        rows = stream * arguments.broadcastable(self.gain, stream)
+        return self._projected(rows.astype(self._dtype), rstd)
 
     def separate(self, stream: jax.Array) -> Any:
         rows = rms_norm(stream, self.gain, eps=self.eps, out_dtype=self._dtype, backend=self.backend)
@@ -112,8 +111,8 @@ class _ProjectedNorm:
         return linears(self.projections)[0].kernel.dtype
 
     def _projected(self, rows: jax.Array, rstd: jax.Array | None) -> Any:
-        normalised = Normalised(rows, rstd, self.backend)
-        return jax.tree.map(lambda p: p.apply(normalised), self.projections, is_leaf=_is_projection)
+        project = Normalised(rows, rstd, self.backend).project
+        return jax.tree.map(project, self.projections, is_leaf=_is_projection)
 
 
 def _checked_norm(
@@ -124,15 +123,16 @@ def _checked_norm(
         raise ValueError(f"projections must hold at least one matrix, got {projections!r}.")
     width, dtype = stream.shape[-1], dtype or arguments.array("projections", arrays[0]).dtype
 
-    def checked(path: Any, node: Any) -> Projection:
-        projection = node if isinstance(node, Projection) else Plain(node)
-        return projection.checked(f"projections{jax.tree_util.keystr(path)}", width, dtype)
+    def checked(path: Any, node: Any) -> Linear | Projection:
+        name = f"projections{jax.tree_util.keystr(path)}"
+        if isinstance(node, Projection):
+            return node.checked(name, width, dtype)
+        return checked_linear(name, node, width, dtype)
 
     projections = jax.tree.map_with_path(checked, projections, is_leaf=_is_projection)
     checks.fits_float32("eps", eps := checks.eps(eps))
-    return _ProjectedNorm(
-        arguments.array("gain", gain, (width,)), projections, eps, requested_backend(backend)
-    )
+    gain = arguments.array("gain", gain, (width,))
+    return _ProjectedNorm(gain, projections, eps, requested_backend(backend))
 
 
 def _has_gemm_kernels(x: jax.Array, layer: Linear, residual: jax.Array, norm: _ProjectedNorm) -> bool:

@@ -1,7 +1,6 @@
 """What may follow the norm: linear layers, each with the cheap work that its GEMM should take in."""
 
 import dataclasses
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -27,6 +26,11 @@ class Normalised(NamedTuple):
     rstd: jax.Array | None
     backend: str
 
+    def project(self, projection: "Linear | Projection") -> Any:
+        if isinstance(projection, Linear):
+            return self.result(projection, self.product(projection)).astype(self.rows.dtype)
+        return projection.apply(self)
+
     def product(self, linear: Linear) -> jax.Array:
         """`rows @ kernel` in the dtype of the matrices. The backward pass keeps it."""
         return saved(linear.product(self.rows))
@@ -48,40 +52,16 @@ class Normalised(NamedTuple):
         return self.unrounded(linear, epilogue) if is_narrow else epilogue(self.product(linear))
 
 
-class Projection(ABC):
-    """A pytree of parameters."""
-
-    @abstractmethod
-    def checked(self, name: str, k: int, dtype: Any) -> "Projection":
-        """With its arrays checked for normalised rows of this length and dtype."""
-
-    @abstractmethod
-    def apply(self, normalised: Normalised) -> Any:
-        """Its result, in plain JAX."""
-
-
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Plain(Projection):
-    linear: Any
-
-    def checked(self, name: str, k: int, dtype: Any) -> Projection:
-        return Plain(checked_linear(name, self.linear, k, dtype))
-
-    def apply(self, normalised: Normalised) -> jax.Array:
-        return normalised.result(self.linear, normalised.product(self.linear)).astype(normalised.rows.dtype)
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class HeadNorm(Projection):
+class HeadNorm:
     """A linear layer, then RMSNorm of each head. `gain` is `(head_dim,)` or `(heads, head_dim)`."""
 
     linear: Any
     gain: Any
     eps: float = dataclasses.field(default=1e-6, metadata=_STATIC)
 
-    def checked(self, name: str, k: int, dtype: Any) -> Projection:
+    def checked(self, name: str, k: int, dtype: Any) -> "HeadNorm":
         linear = checked_linear(name, self.linear, k, dtype)
         gain = arguments.rows(f"the gain of {name}", self.gain)
         heads, rest = divmod(linear.kernel.shape[1], gain.shape[-1])
@@ -106,13 +86,13 @@ class HeadNorm(Projection):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class SwiGLU(Projection):
+class SwiGLU:
     """`silu(gate(x)) * up(x)` of two linear layers, as a `Gated`."""
 
     gate: Any
     up: Any
 
-    def checked(self, name: str, k: int, dtype: Any) -> Projection:
+    def checked(self, name: str, k: int, dtype: Any) -> "SwiGLU":
         gate = checked_linear(f"{name}.gate", self.gate, k, dtype)
         up = checked_linear(f"{name}.up", self.up, k, dtype)
         arguments.array(f"{name}.up", up.kernel, gate.kernel.shape)
@@ -130,16 +110,20 @@ class SwiGLU(Projection):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Fused(Projection):
+class Fused:
     """A linear layer, then a `flex_gemm` epilogue of its float32 result."""
 
     linear: Any
     epilogue: Epilogue = dataclasses.field(metadata=_STATIC)
 
-    def checked(self, name: str, k: int, dtype: Any) -> Projection:
+    def checked(self, name: str, k: int, dtype: Any) -> "Fused":
         if not callable(self.epilogue):
             raise TypeError(f"the epilogue of {name} must be a function, got {type(self.epilogue).__name__}.")
         return Fused(checked_linear(name, self.linear, k, dtype), self.epilogue)
 
     def apply(self, normalised: Normalised) -> Any:
         return normalised.unrounded(self.linear, lambda z: self.epilogue(normalised.result(self.linear, z)))
+
+
+# Each is a pytree of parameters. `checked` checks them for normalised rows of length `k` and of this dtype.
+Projection = HeadNorm | SwiGLU | Fused
