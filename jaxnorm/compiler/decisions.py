@@ -77,6 +77,12 @@ def pinned(steps: Sequence[Step], also: Iterable[Any] = ()) -> set[Any]:
     return found | {value for value, first in firsts.items() if first in found}
 
 
+def computed_once(eqns: Sequence[JaxprEqn], also: Iterable[Any] = ()) -> set[Any]:
+    """The pinned variables that must be stored, since a second copy could have other bits."""
+    found = pinned(steps_of(eqns), also)
+    return {var for eqn in eqns for var in eqn.outvars if var in found and not is_exact(eqn)}
+
+
 def leading_to(steps: Sequence[Step], values: Iterable[Any], through: Callable[[JaxprEqn], bool]) -> set[Any]:
     """These values, and the floating-point ones that they are made of by the steps that `through` accepts."""
     found = set(values)

@@ -19,7 +19,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxnorm.core.constants import Constants
 from jaxnorm.core.contexts import explaining
-from jaxnorm.jax_internals import SUMS, body_of
+from jaxnorm.jax_internals import SUMS, bind, body_of
 from jaxnorm.sharding import partitions
 
 Atom = Var | Literal
@@ -126,6 +126,23 @@ class Body:
         read = {*variables(self.outvars), *(var for eqn in eqns for var in variables(eqn.invars))}
         consts = {var: value for var, value in self.consts.items() if var in read}
         return Body(self.invars, self.outvars, eqns, consts)
+
+    def evaluate(
+        self,
+        known: Mapping[Var, Any],
+        apply: Callable[[JaxprEqn, list[Any]], Sequence[Any]] = bind,
+        change: Callable[[Var, Any], Any] = lambda _, value: value,
+    ) -> list[Any]:
+        """The results, from the `known` arrays. Each value passes through `change` before it is read."""
+        values = {var: change(var, value) for var, value in (*self.consts.items(), *known.items())}
+
+        def read(atoms: Iterable[Atom]) -> list[Any]:
+            return [values[atom] if isinstance(atom, Var) else atom.val for atom in atoms]
+
+        for eqn in self.eqns:
+            for var, value in zip(eqn.outvars, apply(eqn, read(eqn.invars)), strict=True):
+                values[var] = change(var, value)
+        return read(self.outvars)
 
     def structure(self) -> tuple[Any, ...]:
         """A key that is equal for bodies that compute the same, such as those of two layers."""

@@ -16,7 +16,7 @@ from typing import Any
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxnorm.core import lowering
@@ -88,6 +88,11 @@ class Binding:
 
     def __repr__(self) -> str:
         return "with_vjp" if self.with_vjp else "bare"
+
+
+def calls_op(eqn: JaxprEqn, kind: Any) -> bool:
+    """Whether an equation is a call of an op of this class."""
+    return eqn.primitive is op_p and isinstance(eqn.params["op"], kind)
 
 
 def _reference(op: Op, binding: Binding, *flat: Any) -> Any:

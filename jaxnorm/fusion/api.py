@@ -15,13 +15,15 @@ from jaxnorm.core.body import Body, replacement
 from jaxnorm.core.calls import equations
 from jaxnorm.core.contexts import explaining
 from jaxnorm.core.notes import note
-from jaxnorm.fusion import absorb, skipped, transforms  # noqa: F401  They give regions their rules.
-from jaxnorm.fusion.closures import StaleClosure
+from jaxnorm.fusion import skipped
+from jaxnorm.fusion.absorb import lowering  # noqa: F401  They give regions their rules.
+from jaxnorm.fusion.differentiate import rules  # noqa: F401  They give regions their rules.
 from jaxnorm.fusion.planner import GroupPlanner, Remark
-from jaxnorm.fusion.recognise import recognise
 from jaxnorm.fusion.sealed import sealed
-from jaxnorm.fusion.tracing import trace_call
-from jaxnorm.fusion.walk import Walk
+from jaxnorm.fusion.trace.call import trace_call
+from jaxnorm.fusion.trace.closures import StaleClosure
+from jaxnorm.fusion.trace.recognise import recognise
+from jaxnorm.fusion.trace.regions import RegionCutter
 from jaxnorm.jax_internals import is_plain_call
 
 Parameters = ParamSpec("Parameters")
@@ -102,12 +104,12 @@ def _rewritten(jaxpr: Any, backend: str, jitted: MutableMapping[Any, dict[str, A
     if backend not in bodies and jax_internals.MISCOUNTS_PARTIAL_SUMS and _has_partial_sums(jaxpr):
         warnings.warn(_NEEDS_NEWER_JAX, stacklevel=3)
         return jaxpr
-    walk = Walk(backend, functools.partial(_recognised, backend=backend))
+    cutter = RegionCutter(backend, functools.partial(_recognised, backend=backend))
     if not is_jitted:
-        return walk.jaxpr(jaxpr)
+        return cutter.jaxpr(jaxpr)
     (call,) = jaxpr.eqns
     if backend not in bodies:
-        bodies[backend] = walk.equation(call).params["jaxpr"]
+        bodies[backend] = cutter.equation(call).params["jaxpr"]
     return jaxpr.replace(eqns=[call.replace(params=call.params | {"jaxpr": bodies[backend]})])
 
 

@@ -1,8 +1,8 @@
 """The primitive that marks a stretch of the user's function for absorbing.
 
-A region is a call, and every transform turns it into other regions (see transforms.py). Work is absorbed only
-when a region is lowered (see absorb.py). By then the platform is known and no derivative or checkpoint policy
-can follow, so those have all seen the user's own equations.
+A region is a call, and every transform turns it into other regions. Work is absorbed only when a region is
+lowered. By then the platform is known and no derivative or checkpoint policy can follow, so those have all
+seen the user's own equations.
 """
 
 import dataclasses

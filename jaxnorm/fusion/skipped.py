@@ -8,9 +8,9 @@ from jax.extend.core import JaxprEqn
 from jaxnorm import jax_internals
 from jaxnorm.core.body import Body, size
 from jaxnorm.fusion.planner import Remark
-from jaxnorm.fusion.recognise import recognise
 from jaxnorm.fusion.region import region_p
 from jaxnorm.fusion.sealed import Sealed, unsealed
+from jaxnorm.fusion.trace.recognise import recognise
 from jaxnorm.jax_internals import CUSTOM_CALLS, DOTS, OTHER_PRODUCTS, REBUILDABLE, Kind
 
 _UNDERSTOOD = Kind(REBUILDABLE, CUSTOM_CALLS, region_p)

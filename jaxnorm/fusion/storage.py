@@ -4,16 +4,15 @@ One rule serves two choices: what a kernel writes for later ones, and what the f
 backward pass. For a gated MLP it finds "keep gate and up" without knowing the activation.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var, primitives
 
-from jaxnorm.compiler import decisions
 from jaxnorm.compiler.builder import is_pointwise
 from jaxnorm.core.body import Body, size, type_of, variables
-from jaxnorm.jax_internals import BROADCASTS, MOVES, REDUCTIONS, VIEWS, Kind
+from jaxnorm.jax_internals import BROADCASTS, MOVES, NAMES, REDUCTIONS, VIEWS, Kind
 
 COMPACT = 16  # A value is small beside another that has so many times its elements.
 
@@ -21,10 +20,6 @@ COMPACT = 16  # A value is small beside another that has so many times its eleme
 _FUSED_BY_XLA = Kind(MOVES, REDUCTIONS, lax.iota_p, lax.argmax_p, lax.argmin_p, primitives.random_bits_p)
 _MAX_SOURCES = 6  # Without a limit, each layer's residual would be summed again from all earlier layers.
 _SLACK = 1.125  # So that a small source, such as a bias, does not tip the scales.
-
-
-def is_elementwise(eqn: JaxprEqn) -> bool:
-    return is_pointwise(eqn)
 
 
 def is_view(eqn: JaxprEqn) -> bool:
@@ -41,11 +36,20 @@ def is_recomputable_in_kernel(eqn: JaxprEqn) -> bool:
     """XLA computes a table of sines once, where a kernel would compute it again in every tile."""
     if eqn.primitive in (lax.sin_p, lax.cos_p, lax.tan_p, lax.transpose_p):
         return False
-    return is_elementwise(eqn) or is_view(eqn) or eqn in BROADCASTS
+    return is_pointwise(eqn) or is_view(eqn) or eqn in BROADCASTS
+
+
+def is_repeatable(eqn: JaxprEqn) -> bool:
+    """Whether the backward pass may run an equation again, in place of keeping its results.
+
+    A value that has passed a checkpoint name or a sharding constraint is kept as it is. A policy then saves
+    what it saved before, and no collective runs twice.
+    """
+    return is_pointwise(eqn) or eqn.primitive is lax.iota_p or (eqn in MOVES and eqn not in NAMES)
 
 
 def is_fused_by_xla(eqn: JaxprEqn) -> bool:
-    return is_elementwise(eqn) or eqn in _FUSED_BY_XLA
+    return is_pointwise(eqn) or eqn in _FUSED_BY_XLA
 
 
 def read_from_memory(body: Body) -> set[Var]:
@@ -69,7 +73,7 @@ def recomputed_values(
     Args:
         is_recomputable: Whether an equation may run again to give one of its results.
         price: What it costs to store a value and to read it back.
-        once: What `computed_once` gives. These are never computed again.
+        once: What `decisions.computed_once` gives. These are never computed again.
         needed: Values that will certainly be read. What is stored for one of them is free for later ones.
     """
     sources: dict[Var, frozenset[Var]] = {}
@@ -83,15 +87,6 @@ def recomputed_values(
             if var in needed:
                 stored.update(sources.get(var, {var}))
     return set(sources)
-
-
-def computed_once(body: Body, also: Iterable[Var] = ()) -> set[Var]:
-    """The values that must be stored for their readers, since a second copy could have other bits.
-
-    `also` names values on which something outside the body decides.
-    """
-    pinned = decisions.pinned(decisions.steps_of(body.eqns), also)
-    return {var for eqn in body.eqns for var in eqn.outvars if var in pinned and not decisions.is_exact(eqn)}
 
 
 def byte_size(var: Var) -> int:

@@ -8,7 +8,8 @@ from jax import lax
 
 from jaxnorm.compiler.graph import Graph
 from jaxnorm.compiler.rows import translate_rows
-from jaxnorm.ops.forms.row_op import map_rows, why_not
+from jaxnorm.errors import Unsupported
+from jaxnorm.ops.forms.row_op import map_rows
 from tests.support.meshes import Run, assert_close, normal, with_gradients
 
 
@@ -80,4 +81,6 @@ def test_a_weights_gradient_is_summed_and_cast_in_the_kernel():
     ],
 )
 def test_refusals(function, reason):
-    assert reason in why_not(function, [np.ones((8, 8), np.float32)])
+    with pytest.raises(Unsupported) as refusal:
+        translate_rows(Graph(function, np.ones((8, 8), np.float32)))
+    assert reason in str(refusal.value)

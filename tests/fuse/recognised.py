@@ -8,7 +8,7 @@ from jax.interpreters import partial_eval
 
 import jaxnorm
 from jaxnorm.core.body import Body
-from jaxnorm.fusion.recognise import recognise
+from jaxnorm.fusion.trace.recognise import recognise
 
 
 def _evaluate(jaxpr, consts, arguments, matches=()):

@@ -137,7 +137,7 @@ def test_a_head_keeps_its_out_sharding(explicit_mesh, monkeypatch, x, table):
         return original(x, weight, **options)
 
     shardings, original = set(), jaxnorm.linear_cross_entropy
-    monkeypatch.setattr("jaxnorm.fusion.recognise.loss.linear_cross_entropy", loss)
+    monkeypatch.setattr("jaxnorm.fusion.trace.recognise.loss.linear_cross_entropy", loss)
     assert_is_one_loss(function, *jax.device_put(arguments((2, 4)), (x, table, P(), P())))
     assert shardings == {(("data", None), "model")}
 

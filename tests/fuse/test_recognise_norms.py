@@ -8,7 +8,7 @@ from flax import linen, nnx
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxnorm.fusion.recognise.walk import Walk
+from jaxnorm.fusion.trace.recognise.walk import Walk
 from tests.fuse import norm_spellings as spellings
 from tests.fuse.norm_spellings import rstd
 from tests.fuse.recognised import Recognised, assert_same, count_matched_and_same

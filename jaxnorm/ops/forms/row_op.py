@@ -15,10 +15,9 @@ from jaxnorm.backends.reference.norm import compute_dtype_of
 from jaxnorm.backends.reference.rounding import round_to
 from jaxnorm.backends.reference.tangents import refuse_fp8_gradient
 from jaxnorm.compiler.graph import Graph
-from jaxnorm.compiler.rows import only_copies, translate_rows
+from jaxnorm.compiler.rows import only_copies
 from jaxnorm.core.notes import mark_reference
 from jaxnorm.core.op import Broadcast, Op
-from jaxnorm.errors import Unsupported
 from jaxnorm.ops.forms.kernel_call import RowKernelCall
 from jaxnorm.spec.fp8 import Fp8
 
@@ -49,15 +48,6 @@ def map_rows(
         first = mark_reference(first, name, backend, "it has side effects or collectives")
         return op.reference([first, *rest, *captured])
     return op([*arrays, *captured])
-
-
-def why_not(function: Function, types: Sequence[Any], fast_math: bool = False) -> str | None:
-    """Why no row program computes `function` of arrays of these types. A back end may still decline one."""
-    try:
-        translate_rows(Graph(function, *types), None, fast_math)
-    except Unsupported as error:
-        return str(error)
-    return None
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ from jax.extend.core import JaxprEqn, Var
 from jaxnorm.compiler import decisions
 from jaxnorm.compiler.translate import MAX_GROUP_COLS
 from jaxnorm.core.body import Body, of_some, size, traced, type_of, variables
+from jaxnorm.core.op import calls_op
 from jaxnorm.fusion import storage
-from jaxnorm.fusion.norms import is_forward_norm
-from jaxnorm.jax_internals import CUSTOM_PULLBACKS, MOVES, NAMES, bind, is_plain_call, is_pure, residual_count
+from jaxnorm.jax_internals import CUSTOM_PULLBACKS, bind, is_plain_call, is_pure, residual_count
+from jaxnorm.ops.norm.op import Norm
 
 _SHRINKING = 4  # A part of a packed projection is still computed again.
 
@@ -62,17 +63,6 @@ def linearized(closed: Any, tangent_types: dict[int, Any], is_looped: bool) -> L
     return Linearized(forward.pruned(), linear.replace(invars=[*residuals, *tangents]), has_tangent)
 
 
-def is_repeatable(eqn: JaxprEqn) -> bool:
-    """Whether the backward pass may run an equation again, in place of keeping its results.
-
-    A value that has passed a checkpoint name or a sharding constraint is kept as it is. A policy then saves
-    what it saved before, and no collective runs twice.
-    """
-    return (
-        storage.is_elementwise(eqn) or eqn.primitive is jax.lax.iota_p or (eqn in MOVES and eqn not in NAMES)
-    )
-
-
 def _recomputed(forward: Body, linear: Body, is_looped: bool) -> set[Var]:
     """The forward values that the linear part computes again.
 
@@ -92,13 +82,13 @@ def _recomputed(forward: Body, linear: Body, is_looped: bool) -> set[Var]:
         # A statistic, or a small slice of a loop's carry, is less to keep than what it came from.
         if any(size(var) * _SHRINKING < size(operand) for operand in eqn.invars):
             return False
-        return is_looped if is_forward_norm(eqn) else is_repeatable(eqn)
+        return is_looped if calls_op(eqn, Norm) else storage.is_repeatable(eqn)
 
     def price(var: Var) -> int:
         return 0 if var in free else storage.byte_size(var) * (1 if var in in_memory else 2)
 
     def choose(decided_on: Collection[Var]) -> set[Var]:
-        once = storage.computed_once(forward.replace(eqns=forward.eqns + linear.eqns), decided_on)
+        once = decisions.computed_once(forward.eqns + linear.eqns, decided_on)
         return storage.recomputed_values(forward, is_recomputable, price, once, needed)
 
     recomputed = choose(())
@@ -114,7 +104,7 @@ def _recomputed(forward: Body, linear: Body, is_looped: bool) -> set[Var]:
 
 def _normalises_float32_heads(eqn: JaxprEqn) -> bool:
     """Such a norm joins the kernel that makes its operand, so that operand is not in memory anyway."""
-    if not is_forward_norm(eqn):
+    if not calls_op(eqn, Norm):
         return False
     heads = type_of(eqn.invars[0])
     return heads.dtype == "float32" and heads.shape[-1] in range(MAX_GROUP_COLS + 1)

@@ -8,9 +8,9 @@ polynomials a jaxnorm op computes.
 from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.core.body import Body
-from jaxnorm.fusion.recognise.loss import find_losses
-from jaxnorm.fusion.recognise.match import Match, NearMiss
-from jaxnorm.fusion.recognise.norm import find_norms
+from jaxnorm.fusion.trace.recognise.loss import find_losses
+from jaxnorm.fusion.trace.recognise.match import Match, NearMiss
+from jaxnorm.fusion.trace.recognise.norm import find_norms
 
 __all__ = ["Match", "NearMiss", "recognise"]
 

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn, Var, find_top_trace
 
 from jaxnorm import jax_internals
 from jaxnorm.core.body import size
-from jaxnorm.fusion.closures import with_explicit_closures
+from jaxnorm.fusion.trace.closures import with_explicit_closures
 from jaxnorm.jax_internals import CALLS, IDENTITIES, REBUILDABLE, TRANSPOSES, Kind
 
 _CHANGES_STATE = (

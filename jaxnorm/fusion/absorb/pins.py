@@ -6,7 +6,6 @@ XLA drops a cast to 16 bits and back, so each rounding is written as a `reduce_p
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
@@ -44,22 +43,12 @@ def evaluate(body: Body, known: Mapping[Var, Any], apply: Callable[..., Sequence
 
     Code outside `fuse` may decide on any result. So the kernel's own steps read a result as it is stored.
     """
-    values: dict[Var, Any] = {}
-    reread = {var for eqn in body.eqns for var in variables(eqn.invars) if var in body.outvars}
+    reread = {var for var in body.results & body.readers.keys() if type_of(var).dtype.itemsize == 2}
 
-    def write(var: Var, value: Any) -> None:
-        is_rounded = var in reread and type_of(var).dtype.itemsize == 2
-        values[var] = jax.lax.optimization_barrier(value.astype(type_of(var).dtype)) if is_rounded else value
+    def as_stored(var: Var, value: Any) -> Any:
+        return lax.optimization_barrier(value.astype(type_of(var).dtype)) if var in reread else value
 
-    def read(atoms: Iterable[Atom]) -> list[Any]:
-        return [values[atom] if isinstance(atom, Var) else atom.val for atom in atoms]
-
-    for var, value in known.items():
-        write(var, value)
-    for eqn in body.eqns:
-        for var, value in zip(eqn.outvars, apply(eqn, read(eqn.invars)), strict=True):
-            write(var, value)
-    return read(body.outvars)
+    return body.evaluate(known, apply, as_stored)
 
 
 def _with_roundings(body: Body, values: set[Var], hidden: Collection[JaxprEqn]) -> Body:

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnorm.core.body import Body
-from jaxnorm.fusion.recognise.axes import Axes, Operand, before_moves, is_placed, named
-from jaxnorm.fusion.recognise.search import Atom, Equation
+from jaxnorm.fusion.trace.recognise.axes import Axes, Operand, before_moves, is_placed, named
+from jaxnorm.fusion.trace.recognise.search import Atom, Equation
 
 
 class Gathered(NamedTuple):

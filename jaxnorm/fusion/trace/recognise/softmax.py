@@ -17,11 +17,11 @@ from jax import lax
 from jax.extend.core import Var
 
 from jaxnorm.core.body import Body
-from jaxnorm.fusion.recognise.axes import Axes, Operand
-from jaxnorm.fusion.recognise.labels import dropped_dimension, gathered_labels, one_hot_labels
-from jaxnorm.fusion.recognise.polynomial import Polynomial, number, symbol
-from jaxnorm.fusion.recognise.search import FLOATS, Equation
-from jaxnorm.fusion.recognise.walk import Value, Walk
+from jaxnorm.fusion.trace.recognise.axes import Axes, Operand
+from jaxnorm.fusion.trace.recognise.labels import dropped_dimension, gathered_labels, one_hot_labels
+from jaxnorm.fusion.trace.recognise.polynomial import Polynomial, number, symbol
+from jaxnorm.fusion.trace.recognise.search import FLOATS, Equation
+from jaxnorm.fusion.trace.recognise.walk import Value, Walk
 from jaxnorm.jax_internals import CUSTOM_JVPS, body_of, library_name, name_of
 
 X, HOT, LOSS, LSE, MEAN, VALID = map(symbol, ("x", "hot", "loss", "lse", "mean", "valid"))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import Var
 
 from jaxnorm.core.body import Body, variables
-from jaxnorm.fusion.recognise.axes import (
+from jaxnorm.fusion.trace.recognise.axes import (
     Axes,
     Operand,
     before_moves,
@@ -17,8 +17,8 @@ from jaxnorm.fusion.recognise.axes import (
     named,
     own_axes,
 )
-from jaxnorm.fusion.recognise.polynomial import Polynomial, number, symbol
-from jaxnorm.fusion.recognise.search import (
+from jaxnorm.fusion.trace.recognise.polynomial import Polynomial, number, symbol
+from jaxnorm.fusion.trace.recognise.search import (
     FLOATS,
     Atom,
     Equation,

@@ -13,12 +13,19 @@ from jax.extend.core import Var, jaxpr_as_fun
 
 from jaxnorm.core.body import Body, variables
 from jaxnorm.core.calls import equations
-from jaxnorm.fusion.recognise.axes import Operand, can_restore, from_source, to_source
-from jaxnorm.fusion.recognise.head import Head, find_head
-from jaxnorm.fusion.recognise.match import Match, NearMiss
-from jaxnorm.fusion.recognise.polynomial import Polynomial
-from jaxnorm.fusion.recognise.search import FLOATS, Equation, ancestors, before_casts, hoisted, unused_without
-from jaxnorm.fusion.recognise.softmax import Result, SoftmaxWalk, library_call
+from jaxnorm.fusion.trace.recognise.axes import Operand, can_restore, from_source, to_source
+from jaxnorm.fusion.trace.recognise.head import Head, find_head
+from jaxnorm.fusion.trace.recognise.match import Match, NearMiss
+from jaxnorm.fusion.trace.recognise.polynomial import Polynomial
+from jaxnorm.fusion.trace.recognise.search import (
+    FLOATS,
+    Equation,
+    ancestors,
+    before_casts,
+    hoisted,
+    unused_without,
+)
+from jaxnorm.fusion.trace.recognise.softmax import Result, SoftmaxWalk, library_call
 from jaxnorm.jax_internals import CUSTOM_CALLS, CUSTOM_JVPS, body_of, library_name
 from jaxnorm.ops.loss.api import linear_cross_entropy, nan_where
 from jaxnorm.sharding import partitions, with_partitions

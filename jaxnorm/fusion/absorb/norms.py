@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
+from jaxnorm.compiler.builder import is_pointwise
 from jaxnorm.core.body import Body, is_sum, replacement, traced, type_of
-from jaxnorm.core.op import op_p
+from jaxnorm.core.op import calls_op
 from jaxnorm.fusion import storage
-from jaxnorm.fusion.groups import Grouping, Reach
-from jaxnorm.fusion.pins import evaluate
+from jaxnorm.fusion.absorb.groups import Grouping, Reach
+from jaxnorm.fusion.absorb.pins import evaluate
 from jaxnorm.fusion.planner import Function, GroupPlanner, Remark
 from jaxnorm.jax_internals import (
     CONSTRAINTS,
@@ -31,11 +32,11 @@ _REGROUPINGS = Kind(REGROUPINGS, COPIES, RESHAPES, jax.lax.pad_p)
 
 
 def is_forward_norm(eqn: JaxprEqn) -> bool:
-    return eqn.primitive is op_p and isinstance(eqn.params["op"], Norm)
+    return calls_op(eqn, Norm)
 
 
 def is_norm(eqn: JaxprEqn) -> bool:
-    return eqn.primitive is op_p and isinstance(eqn.params["op"], Norm | NormBackward)
+    return calls_op(eqn, Norm | NormBackward)
 
 
 def is_plain(norm: JaxprEqn) -> bool:
@@ -89,9 +90,9 @@ def _reaches(norm: JaxprEqn) -> list[Reach]:
     def has_rows(atoms: Sequence[Any]) -> bool:
         return all(type_of(atom).shape[: len(rows)] == rows for atom in atoms)
 
-    def is_pointwise(eqn: JaxprEqn) -> bool:
+    def is_float_step(eqn: JaxprEqn) -> bool:
         is_float = all(jnp.issubdtype(type_of(var).dtype, jnp.floating) for var in eqn.outvars)
-        return is_float and has_rows(eqn.outvars) and storage.is_elementwise(eqn)
+        return is_float and has_rows(eqn.outvars) and is_pointwise(eqn)
 
     def is_within_row(eqn: JaxprEqn) -> bool:
         if is_norm(eqn):
@@ -102,13 +103,13 @@ def _reaches(norm: JaxprEqn) -> list[Reach]:
             return has_rows(eqn.invars) and (axes == tuple(range(len(rows))) or len(rows) in axes)
         if eqn in _REGROUPINGS:
             return has_rows([eqn.invars[0], *eqn.outvars])
-        return has_rows(eqn.outvars) and (storage.is_elementwise(eqn) or eqn in CONSTRAINTS)
+        return has_rows(eqn.outvars) and (is_pointwise(eqn) or eqn in CONSTRAINTS)
 
     def is_prologue(eqn: JaxprEqn) -> bool:
         return not is_norm(eqn) and is_within_row(eqn)
 
     sums = Reach(lambda _: False, is_sum) if is_forward_norm(norm) else Reach(is_sum)
-    return [Reach(is_within_row, is_prologue), Reach(is_pointwise, is_pointwise), sums]
+    return [Reach(is_within_row, is_prologue), Reach(is_float_step, is_float_step), sums]
 
 
 def _as_row_program(group: Body, norm: JaxprEqn, backend: str) -> Function | None:

@@ -15,12 +15,13 @@ from jaxnorm.core.body import Body, replacement, traced, type_of, variables
 from jaxnorm.core.contexts import explaining
 from jaxnorm.core.notes import note
 from jaxnorm.core.planning import Target
-from jaxnorm.fusion import gemms, norms, pins, scatters, skipped, sums, unmerged
-from jaxnorm.fusion.factors import without_transposes
+from jaxnorm.fusion import skipped
+from jaxnorm.fusion.absorb import gemms, norms, pins, scatters, sums, unmerged
+from jaxnorm.fusion.absorb.factors import without_transposes
 from jaxnorm.fusion.planner import GroupPlanner, Remark
 from jaxnorm.fusion.region import Settings, region_p
 from jaxnorm.fusion.sealed import sealed, unsealed
-from jaxnorm.fusion.walk import Walk, inside_shard_map
+from jaxnorm.fusion.trace.regions import RegionCutter, inside_shard_map
 from jaxnorm.jax_internals import CUSTOM_CALLS, NAMES, annotation, is_plain_call
 
 # The GEMMs go first, since a kernel that is busy multiplying has memory bandwidth to spare.
@@ -51,8 +52,8 @@ def absorbed(closed: Any, settings: Settings, target: Target) -> tuple[Body, lis
         body = absorb(body, planner).inlined(lambda _: False)
     body = unmerged.kept_apart(body, target.devices)
     # A checkpoint's recomputation and its backward pass are two regions by now. As one, they fuse better.
-    walk = Walk(settings.backend)
-    return body.replace(eqns=[walk.equation(unsealed(eqn)) for eqn in body.eqns]), planner.remarks
+    cutter = RegionCutter(settings.backend)
+    return body.replace(eqns=[cutter.equation(unsealed(eqn)) for eqn in body.eqns]), planner.remarks
 
 
 def _run(*arrays: jax.Array, call_jaxpr: Any, settings: Settings) -> list[jax.Array]:

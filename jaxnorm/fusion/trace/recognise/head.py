@@ -11,9 +11,9 @@ from jax.extend.core import Var
 
 from jaxnorm.backends.reference.tangents import straight_through
 from jaxnorm.core.body import Body
-from jaxnorm.fusion.recognise.axes import Operand, before_moves, is_placed, moved_dimensions, named
-from jaxnorm.fusion.recognise.polynomial import fit_float32, tidy
-from jaxnorm.fusion.recognise.search import (
+from jaxnorm.fusion.trace.recognise.axes import Operand, before_moves, is_placed, moved_dimensions, named
+from jaxnorm.fusion.trace.recognise.polynomial import fit_float32, tidy
+from jaxnorm.fusion.trace.recognise.search import (
     FLOATS,
     Atom,
     Equation,

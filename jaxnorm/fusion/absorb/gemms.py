@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
+from jaxnorm.compiler.builder import is_pointwise
 from jaxnorm.core.body import Body, has_types, type_of, variables
 from jaxnorm.errors import Unsupported
-from jaxnorm.fusion import norms, storage, sums
-from jaxnorm.fusion.factors import Factors, fits_kernel, is_gemm, why_not_kernel
-from jaxnorm.fusion.groups import Grouping, Reach, is_long_reduction
-from jaxnorm.fusion.pins import evaluate
+from jaxnorm.fusion import storage
+from jaxnorm.fusion.absorb import norms, sums
+from jaxnorm.fusion.absorb.factors import Factors, fits_kernel, is_gemm, why_not_kernel
+from jaxnorm.fusion.absorb.groups import Grouping, Reach, is_long_reduction
+from jaxnorm.fusion.absorb.pins import evaluate
 from jaxnorm.fusion.planner import GroupPlanner, Remark
 from jaxnorm.jax_internals import CONSTRAINTS, REDUCTIONS, REGROUPINGS, VIEWS, name_of
 from jaxnorm.ops.gemm.op import fused_gemm
@@ -24,7 +26,7 @@ _WIDEST_HEAD = 128
 
 
 def _is_pointwise(eqn: JaxprEqn) -> bool:
-    return storage.is_elementwise(eqn) or eqn in VIEWS or eqn in CONSTRAINTS
+    return is_pointwise(eqn) or eqn in VIEWS or eqn in CONSTRAINTS
 
 
 def _is_within_tile(eqn: JaxprEqn) -> bool:
@@ -102,7 +104,7 @@ def _offer(
 def _why_alone(dot: JaxprEqn, grouping: Grouping) -> str:
     """For a product whose kernel would store nothing but the product itself."""
     reader = grouping.end_of_work(dot, _is_pointwise)
-    if reader is None or not storage.is_fused_by_xla(reader) or storage.is_elementwise(reader):
+    if reader is None or not storage.is_fused_by_xla(reader) or is_pointwise(reader):
         return "no cheap work follows it, or a later kernel takes that work in"
     return f"the cheap work after it leads to a `{name_of(reader)}`, and XLA does both in one pass"
 

@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxnorm.core.body import Body, variables
 from jaxnorm.core.op import op_p
 from jaxnorm.fusion import storage
-from jaxnorm.fusion.factors import fits_kernel
+from jaxnorm.fusion.absorb.factors import fits_kernel
 
 _SMALL_BYTES = 8 * 2**20  # GEMMs that share less than this gain more from a single launch.
 

@@ -9,12 +9,12 @@ import jax
 from jax.extend.core import JaxprEqn, Var
 from jax.extend.source_info_util import new_name_stack
 
+from jaxnorm.compiler import decisions
 from jaxnorm.core.body import Body, renamed, variables
 from jaxnorm.core.contexts import explaining
 from jaxnorm.fusion import skipped, storage
 from jaxnorm.fusion.planner import Remark
 from jaxnorm.fusion.region import Settings, as_region, region_p
-from jaxnorm.fusion.residuals import is_repeatable
 from jaxnorm.fusion.sealed import sealed
 from jaxnorm.jax_internals import (
     CHECKPOINTS,
@@ -33,7 +33,7 @@ from jaxnorm.jax_internals import (
 Rewrite = Callable[[Body], tuple[Body, list[Remark]]]
 
 
-class Walk:
+class RegionCutter:
     """`rewrite` may change each flat stretch before it becomes a region."""
 
     def __init__(self, backend: str, rewrite: Rewrite | None = None) -> None:
@@ -147,10 +147,12 @@ def invariant_part(body: Body, constants: Collection[Var]) -> Body:
     """
     invariant, wanted = {*constants, *body.consts}, list[Var]()
     results, in_memory = body.results, storage.read_from_memory(body)
-    once = storage.computed_once(body)
+    once = decisions.computed_once(body.eqns)
     for eqn in body.eqns:
         if invariant.issuperset(variables(eqn.invars)):
             invariant.update(eqn.outvars)
             stored = results if storage.is_view(eqn) else in_memory
-            wanted += (var for var in eqn.outvars if var in stored or var in once or not is_repeatable(eqn))
+            wanted += (
+                var for var in eqn.outvars if var in stored or var in once or not storage.is_repeatable(eqn)
+            )
     return Body([var for var in body.invars if var in constants], wanted, body.eqns, body.consts).pruned()

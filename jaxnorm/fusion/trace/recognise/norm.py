@@ -12,10 +12,18 @@ import numpy as np
 from jax.extend.core import Var
 
 from jaxnorm.core.body import Body, variables
-from jaxnorm.fusion.recognise.axes import Axes, Operand, can_restore, from_source, named, own_axes, to_source
-from jaxnorm.fusion.recognise.match import Match, NearMiss
-from jaxnorm.fusion.recognise.polynomial import Polynomial, fit_float32, number, symbol, tidy
-from jaxnorm.fusion.recognise.search import (
+from jaxnorm.fusion.trace.recognise.axes import (
+    Axes,
+    Operand,
+    can_restore,
+    from_source,
+    named,
+    own_axes,
+    to_source,
+)
+from jaxnorm.fusion.trace.recognise.match import Match, NearMiss
+from jaxnorm.fusion.trace.recognise.polynomial import Polynomial, fit_float32, number, symbol, tidy
+from jaxnorm.fusion.trace.recognise.search import (
     FLOATS,
     Atom,
     Equation,
@@ -25,7 +33,7 @@ from jaxnorm.fusion.recognise.search import (
     rounds,
     unused_without,
 )
-from jaxnorm.fusion.recognise.walk import Value, Walk, exponent, summed_dimensions
+from jaxnorm.fusion.trace.recognise.walk import Value, Walk, exponent, summed_dimensions
 from jaxnorm.jax_internals import name_of
 from jaxnorm.ops.norm.api import layer_norm, rms_norm
 

@@ -10,9 +10,9 @@ from jax.extend.core import Var, jaxpr_as_fun, primitives
 from jax.interpreters import ad, batching, partial_eval
 
 from jaxnorm.core.body import Atom, Body, of_some, variables
+from jaxnorm.fusion.differentiate.residuals import linearized
 from jaxnorm.fusion.region import Settings, region_p
-from jaxnorm.fusion.residuals import linearized
-from jaxnorm.fusion.walk import Walk, invariant_part
+from jaxnorm.fusion.trace.regions import RegionCutter, invariant_part
 from jaxnorm.jax_internals import is_plain_call, is_pure, register_call
 
 
@@ -117,7 +117,7 @@ def _traced_call(function: Callable[..., Any], settings: Settings, *arguments: A
     if all(map(is_pure, closed.eqns)):
         return _call(Body.of(closed).inlined(is_plain_call), settings, operands)
     # A custom rule has brought side effects, as one that prints a gradient does. They go between regions.
-    return jax.core.eval_jaxpr(Walk(settings.backend).jaxpr(closed.jaxpr), closed.consts, *operands)
+    return jax.core.eval_jaxpr(RegionCutter(settings.backend).jaxpr(closed.jaxpr), closed.consts, *operands)
 
 
 def _call(body: Body, settings: Settings, arguments: Sequence[Any]) -> list[Any]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.compiler import decisions
+from jaxnorm.compiler.builder import is_pointwise
 from jaxnorm.compiler.translate import MAX_GROUP_COLS
 from jaxnorm.core.body import Body, renamed, size, type_of, variables
 from jaxnorm.fusion import storage
@@ -56,7 +57,7 @@ class Grouping:
 
         # What reads a value from memory may decide on it unseen, as an earlier kernel or the caller may.
         unseen = decisions.leading_to(decisions.steps_of(body.eqns), self._in_memory, decisions.is_exact)
-        once = storage.computed_once(body) | self._in_memory
+        once = decisions.computed_once(body.eqns) | self._in_memory
         once |= {var for var in unseen & self._makers.keys() if not decisions.is_exact(self._makers[var])}
         self._recomputed = storage.recomputed_values(body, lambda eqn, _: is_recomputable(eqn), price, once)
 
@@ -88,7 +89,7 @@ class Grouping:
         members = self._after(anchor, joins)
         made = (var for eqn in members - {anchor} for var in eqn.outvars)
         readers = {reader for var in made for reader in self._body.readers_of(var)} - members
-        has_work = any(map(storage.is_elementwise, members))
+        has_work = any(map(is_pointwise, members))
         return self._in_order(readers)[0] if has_work and readers else None
 
     def precedes(self, values: Iterable[Var], anchor: JaxprEqn) -> bool:

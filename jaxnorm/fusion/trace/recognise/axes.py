@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxnorm.core.body import Body
-from jaxnorm.fusion.recognise.search import (
+from jaxnorm.fusion.trace.recognise.search import (
     Atom,
     Equation,
     is_cast,

@@ -11,11 +11,12 @@ import jax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.core.body import Body, is_sum, type_of, variables
-from jaxnorm.core.op import op_p
+from jaxnorm.core.op import calls_op
 from jaxnorm.errors import Unsupported
-from jaxnorm.fusion import norms, storage
-from jaxnorm.fusion.factors import Factors, fits_kernel
-from jaxnorm.fusion.pins import evaluate
+from jaxnorm.fusion import storage
+from jaxnorm.fusion.absorb import norms
+from jaxnorm.fusion.absorb.factors import Factors, fits_kernel
+from jaxnorm.fusion.absorb.pins import evaluate
 from jaxnorm.fusion.planner import GroupPlanner
 from jaxnorm.jax_internals import CASTS
 from jaxnorm.ops.gemm.op import Gemm, fused_gemm
@@ -50,7 +51,7 @@ def absorb(body: Body, planner: GroupPlanner) -> Body:
 
 def is_summed(eqn: JaxprEqn) -> bool:
     """Whether an equation is a GEMM that `absorb` made."""
-    return eqn.primitive is op_p and isinstance(op := eqn.params["op"], Gemm) and op.term_dtype is not None
+    return calls_op(eqn, Gemm) and eqn.params["op"].term_dtype is not None
 
 
 def with_epilogue(summed: JaxprEqn, group: Body, *arrays: jax.Array) -> list[jax.Array]:

@@ -1,0 +1,1 @@
+"""The third stage of `fuse`, while lowering: cheap work joins the GEMMs and the norms."""

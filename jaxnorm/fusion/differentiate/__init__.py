@@ -1,0 +1,1 @@
+"""The second stage of `fuse`: a derivative, a `vmap` or a checkpoint turns each region into others."""
