@@ -15,6 +15,7 @@ from jaxnorm.compiler.graph import Graph
 from jaxnorm.compiler.product import MOVES, product_dtype
 from jaxnorm.core.op import Broadcast, Op
 from jaxnorm.ops.gemm.kernel_call import GemmKernelCall
+from jaxnorm.ops.gemm.pinned import PinnedValues
 from jaxnorm.ops.gemm.terms import accumulator_type, multiply, pullback, sizes
 from jaxnorm.sharding import varying_alike
 from jaxnorm.spec.gemm import GemmInputs, Term
@@ -84,18 +85,20 @@ class Gemm(Op):
     def forward(self, inputs: GemmInputs, wanted: GemmInputs) -> tuple[Any, Any]:
         """The kernel stores the sum too, in 16 bits if the epilogue rounds it first anyway.
 
-        Under `jit` it is dropped if the gradient does not read it.
+        It also stores the epilogue's pinned values. Under `jit`, what the gradient does not read is dropped.
         """
-        dtype = product_dtype(self.epilogue)
-        saving = self._with_epilogue(lambda acc, *rest: [acc.astype(dtype), *self.epilogue(acc, *rest)])
-        acc, *results = saving(inputs)
-        return results, (checkpoint_name(acc, CHECKPOINT_NAME), inputs)
+        dtype, epilogue = product_dtype(self.epilogue), PinnedValues(self.epilogue).with_results
+        saving = self._with_epilogue(lambda acc, *rest: [acc.astype(dtype), *epilogue(acc, *rest)])
+        (acc, *results), count = saving(inputs), len(self.epilogue.outputs)
+        stored = [checkpoint_name(array, CHECKPOINT_NAME) for array in (acc, *results[count:])]
+        return results[:count], (stored, inputs)
 
     def backward(self, saved: Any, cotangents: Sequence[Any], wanted: GemmInputs) -> GemmInputs:
         """The epilogue's own derivative, and then each term's."""
-        acc, (terms, captured) = saved
+        (acc, *pinned), (terms, captured) = saved
         free = [0, *(1 + i for i, aval in enumerate(wanted.captured) if aval is not None)]
-        dacc, *dcaptured = self.epilogue.pullback([acc.astype("float32"), *captured], free, cotangents)
+        epilogue, inputs = PinnedValues(self.epilogue).replayed(), [acc.astype("float32"), *captured, *pinned]
+        dacc, *dcaptured = epilogue.pullback(inputs, free, cotangents)[: 1 + len(captured)]
         dterms = [pullback(term, own, dacc) for term, own in zip(terms, wanted.terms, strict=True)]
         return GemmInputs(dterms, dcaptured)
 
