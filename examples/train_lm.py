@@ -8,7 +8,6 @@ python examples/train_lm.py --backend cuda reference --losses losses.json
 """
 
 import argparse
-import collections
 import functools
 import json
 import math
@@ -157,24 +156,11 @@ def batches(options, text, mesh):
         yield jax.device_put((windows[:, :-1], windows[:, 1:]), NamedSharding(mesh, TOKENS))
 
 
-def print_summary(calls):
-    """Each kind of jaxnorm call, and then why the other matrix products stay with XLA."""
-
-    def line(call):
-        if call.operation == "dot_general":
-            return f"dot_general left to XLA ({call.reason})"
-        return str(call).removesuffix(f" at {call.source}")
-
-    ours_first = sorted(calls, key=lambda call: call.operation == "dot_general")
-    for text, count in collections.Counter(map(line, ours_first)).items():
-        print(f"{count} x {text}")
-
-
 def train(options, text, mesh):
     """The loss at each step."""
     step, state = make_step(options, mesh, options.norm)
     data = batches(options, text, mesh)
-    print_summary(jaxnorm.explain(step, state, next(data)))
+    print(jaxnorm.explain(step, state, next(data)))
     losses = []
     for _ in (progress := tqdm(range(options.steps), unit="step")):
         state, value = step(state, next(data))

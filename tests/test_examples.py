@@ -60,7 +60,7 @@ def test_the_demo_trains_on_the_kernels_and_times_plain_jax(example, capsys):
     )
     output = capsys.readouterr().out
     assert losses[-1] < losses[0] - 1
-    assert re.search(r"flex_gemm .*: cuda", output) and re.search(r"rms_norm.*: cuda", output)
+    assert re.search(r"Kernels run .*norm [1-9].*GEMM [1-9]", output)
     assert "ms in plain JAX" in output
 
 

@@ -5,7 +5,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,43 +17,12 @@ from jaxnorm.core.calls import PlannedCall, equations, plan_all, without_dead_co
 from jaxnorm.core.contexts import explaining
 from jaxnorm.core.kernel_call import NO_MESH
 from jaxnorm.core.planning import Target
+from jaxnorm.core.report import Call, Explanation
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
-_LIBRARIES = ("jax", "jaxnorm", "flax", "optax", "equinox")
+# Those that provide layers, or wrap the calls of a model's own code.
+_LIBRARIES = ("jax", "jaxnorm", "flax", "optax", "equinox", "haliax", "haiku", "qwix", "aqt", "jaxtyping")
 _QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_gpu_autotune_level": 0}
-
-
-class _Fields(NamedTuple):
-    operation: str  # such as "rms_norm" or "layer_norm_backward"
-    shape: tuple[Any, ...]  # of the first operand
-    dtype: np.dtype
-    backend: str
-    reason: str
-
-
-class Call(_Fields):
-    """One line of an explanation. It unpacks into the five fields, and has two more attributes."""
-
-    sizes: str = ""  # those that `shape` does not show, such as "N = 4096, K = 1024"
-    source: str = ""  # the user's file, line and function
-
-    @classmethod
-    def of(cls, call: PlannedCall, choice: Choice) -> Self:
-        (operation, sizes), first = call.op.describe(call.types), jax.tree.leaves(call.types)[0]
-        line = cls(operation, first.shape, first.dtype, *choice)
-        line.sizes, line.source = sizes, _users_line(call.sources)
-        return line
-
-    def __str__(self) -> str:
-        what = f"{self.operation} of {self.dtype}{list(self.shape)}" + (self.sizes and f", {self.sizes}")
-        return f"{what}: {self.backend} ({self.reason})" + (self.source and f" at {self.source}")
-
-
-class Explanation(list[Call]):
-    """The calls in program order. It prints one a line."""
-
-    def __repr__(self) -> str:
-        return "\n".join(map(str, self)) or "no jaxnorm calls"
 
 
 class _Inquiry:
@@ -67,8 +36,8 @@ class _Inquiry:
 def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None, **kwargs: Any) -> Explanation:
     """Each jaxnorm call in `fn(*args, **kwargs)`, with its back end, the reason and its source line.
 
-    Nothing is run, and no kernel is built. On an Auto mesh the answer depends on how XLA shards the
-    program, so there the program is compiled to find that out.
+    The result is a list, which prints as a short report. Nothing is run, and no kernel is built. On an Auto
+    mesh the answer depends on how XLA shards the program, so there the program is compiled to find that out.
 
     A call in a loop body is listed once. Explain `jax.grad(fn)` to see the backward passes too.
 
@@ -105,8 +74,15 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None, **k
             with contextlib.suppress(NotImplementedError, RuntimeError, ValueError):
                 traced.lower().compile(_QUICK_COMPILE)
     return Explanation(
-        Call.of(call, _merged(inquiry.choices[call.site] or [call.plan.choice])) for call in calls
+        _entry(call, _merged(inquiry.choices[call.site] or [call.plan.choice])) for call in calls
     )
+
+
+def _entry(call: PlannedCall, choice: Choice) -> Call:
+    (operation, sizes), first = call.op.describe(call.types), jax.tree.leaves(call.types)[0]
+    entry = Call(operation, first.shape, first.dtype, *choice)
+    entry.sizes, entry.source = sizes, _users_line(call.sources)
+    return entry
 
 
 def _merged(choices: list[Choice]) -> Choice:

@@ -106,7 +106,7 @@ def test_explain_finds_calls_at_any_depth():
         return jax.vmap(jaxnorm.layer_norm)(x.astype(jnp.bfloat16)[:0])
 
     before = jaxnorm.cache_info()
-    assert [line.partition(" at ")[0] for line in str(jaxnorm.explain(model, X, 3)).splitlines()] == [
+    assert [str(call).partition(" at ")[0] for call in jaxnorm.explain(model, X, 3)] == [
         "rms_norm of float32[4, 128]: opaque (a kernel serves this call)",
         "rms_norm of float32[4, 128]: reference (backend='reference' was asked for)",
         "layer_norm of float32[4, 128]: reference (the normalised axes (-2,) are not the last ones)",
