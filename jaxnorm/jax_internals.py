@@ -133,7 +133,8 @@ EXTREMA = Kind(
 )
 RANKINGS = Kind(p.argmax_p, p.argmin_p, p.top_k_p, p.approx_top_k_p, p.sort_p)
 DOTS = Kind(p.dot_general_p)
-OTHER_PRODUCTS = Kind(p.conv_general_dilated_p, "ragged_dot_general", "scaled_dot", "scaled_matmul_wrapper")
+RAGGED_DOTS = Kind("ragged_dot_general")
+OTHER_PRODUCTS = Kind(p.conv_general_dilated_p, RAGGED_DOTS, "scaled_dot", "scaled_matmul_wrapper")
 
 # Equations and their bodies
 

@@ -1,0 +1,67 @@
+"""The two moves of a mixture of experts, as primitives that are each other's transpose.
+
+`order` is a permutation of the `k` copies of all tokens. JAX transposes a gather to a scatter-add, whose
+atomic additions are slow in 16 bits and have no fixed order. Knowing the permutation, both ways are gathers.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+dispatch_p, combine_p = Primitive("jaxnorm_dispatch"), Primitive("jaxnorm_combine")
+
+
+def dispatch(tokens: jax.Array, order: jax.Array, k: int = 1) -> jax.Array:
+    """`tokens[order // k]`."""
+    return dispatch_p.bind(tokens, order, k=k)
+
+
+def combine(rows: jax.Array, order: jax.Array, k: int = 1) -> jax.Array:
+    """`zeros.at[order // k].add(rows)`, summed in at least float32."""
+    return combine_p.bind(rows, order, k=k)
+
+
+def inverted(order: jax.Array) -> jax.Array:
+    places = lax.iota(order.dtype, order.size)
+    return jnp.zeros_like(order).at[order].set(places, unique_indices=True, **_IN_BOUNDS)
+
+
+_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+
+def _dispatch(tokens: jax.Array, order: jax.Array, *, k: int) -> jax.Array:
+    return tokens.at[order // k].get(**_IN_BOUNDS)
+
+
+def _combine(rows: jax.Array, order: jax.Array, *, k: int) -> jax.Array:
+    copies = rows.at[inverted(order).reshape(-1, k)].get(**_IN_BOUNDS)
+    return copies.sum(1, jnp.promote_types(rows.dtype, jnp.float32)).astype(rows.dtype)
+
+
+def _define(
+    primitive: Primitive, meaning: Callable[..., jax.Array], transpose: Primitive, rows: Callable[..., int]
+) -> None:
+    def result_type(array: Any, order: Any, *, k: int) -> Any:
+        return array.update(shape=(rows(order.size, k), *array.shape[1:]))
+
+    def batch(operands: Any, dims: Any, *, k: int) -> tuple[jax.Array, int]:
+        return jax.vmap(lambda array, order: meaning(array, order, k=k), tuple(dims))(*operands), 0
+
+    def transposed(cotangent: Any, _: Any, order: jax.Array, *, k: int) -> list[Any]:
+        return [None if type(cotangent) is ad.Zero else transpose.bind(cotangent, order, k=k), None]
+
+    primitive.def_impl(meaning)
+    primitive.def_abstract_eval(result_type)
+    ad.defjvp(primitive, lambda tangent, _, order, *, k: primitive.bind(tangent, order, k=k), None)
+    ad.primitive_transposes[primitive] = transposed
+    batching.primitive_batchers[primitive] = batch
+    mlir.register_lowering(primitive, mlir.lower_fun(meaning, multiple_results=False))
+
+
+_define(dispatch_p, _dispatch, combine_p, lambda copies, k: copies)
+_define(combine_p, _combine, dispatch_p, lambda copies, k: copies // k)

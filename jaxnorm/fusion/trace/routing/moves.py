@@ -1,0 +1,140 @@
+"""Replaces the gathers and scatters that follow an `argsort` with `dispatch` and `combine`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jaxnorm.core.body import Atom, Body, has_types, replacement, size, traced, type_of
+from jaxnorm.fusion.dispatch import combine, dispatch, inverted
+from jaxnorm.fusion.trace.routing.indices import Indices, Permutation, is_by_rows
+from jaxnorm.jax_internals import BROADCASTS, CUSTOM_VJPS, RESHAPES, bind, body_of, is_plain_call, is_pure
+from jaxnorm.sharding import partitions
+
+
+def with_dispatches(body: Body) -> Body:
+    indices = Indices(body)
+    found = (_rewritten(eqn, body, indices) for eqn in body.eqns)
+    return body.pruned([eqn for eqn in found if eqn]).inlined(is_plain_call)
+
+
+def is_whole(atom: Atom) -> bool:
+    """Whether an array has a fixed shape, and no Explicit axis in its type."""
+    aval = type_of(atom)
+    spec, is_fixed = aval.sharding.spec, all(isinstance(extent, int) and extent for extent in aval.shape)
+    return is_fixed and not (any(partitions(aval)) or spec.reduced or spec.unreduced)
+
+
+def _rewritten(eqn: JaxprEqn, body: Body, indices: Indices) -> JaxprEqn | None:
+    is_move = eqn.primitive in (lax.gather_p, lax.scatter_add_p, lax.scatter_p) and is_by_rows(eqn)
+    if not (is_move or eqn in CUSTOM_VJPS) or not all(map(is_whole, (*eqn.invars, *eqn.outvars))):
+        return None
+    floats = [atom for atom in eqn.invars if jnp.issubdtype(type_of(atom).dtype, jnp.floating)]
+    if not floats or type_of(floats[0]).dtype.itemsize < 2:
+        return None
+    if not is_move:
+        permutation = (
+            _of_custom_rule(eqn, floats[0], indices) if len(floats) == len(eqn.outvars) == 1 else None
+        )
+        return permutation and _gathered(eqn, floats[0], permutation, 1, body)
+    k, rest = divmod(size(eqn.invars[1]), size(eqn.invars[0], [0]))
+    if rest or not k or not (permutation := indices.permutation(eqn.invars[1], k)):
+        return None
+    if eqn.primitive is lax.gather_p:
+        return _gathered(eqn, eqn.invars[0], permutation, k, body)
+    return _scattered(eqn, permutation, k) if eqn.primitive is lax.scatter_add_p or k == 1 else None
+
+
+def _gathered(eqn: JaxprEqn, source: Atom, permutation: Permutation, k: int, body: Body) -> JaxprEqn | None:
+    tokens, repeats = _before_repeat(source, body)
+
+    def gathered(tokens: jax.Array, order: jax.Array) -> jax.Array:
+        return dispatch(tokens, order, k * repeats).reshape(type_of(eqn.outvars[0]).shape)
+
+    return _in_place_of(eqn, gathered, [tokens], permutation)
+
+
+def _scattered(eqn: JaxprEqn, permutation: Permutation, k: int) -> JaxprEqn | None:
+    """With one row for each place, it is a gather by the inverse, which `scores.py` can follow."""
+
+    def scattered(start: jax.Array, rows: jax.Array, order: jax.Array) -> jax.Array:
+        total = (combine if k > 1 else dispatch)(rows.reshape(-1, *start.shape[1:]), order, k)
+        return start + total if eqn.primitive is lax.scatter_add_p else total
+
+    return _in_place_of(eqn, scattered, eqn.invars[::2], permutation if k > 1 else permutation.inverse())
+
+
+def _in_place_of(eqn: JaxprEqn, function: Any, arrays: Sequence[Atom], by: Permutation) -> JaxprEqn | None:
+    def of_argsort(order: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
+        return [function(*arrays, inverted(order) if by.is_inverse else order)]
+
+    invars = [by.order, *arrays]
+    if not all(map(is_whole, invars)):
+        return None
+    closed = traced(of_argsort, invars, eqn)
+    varies_alike = closed.out_avals[0].manual_axis_type == type_of(eqn.outvars[0]).manual_axis_type
+    is_alike = varies_alike and has_types(closed.out_avals, eqn.outvars)
+    return replacement(closed, invars, eqn.outvars, eqn) if is_alike else None
+
+
+def _before_repeat(rows: Atom, body: Body) -> tuple[Atom, int]:
+    """The `tokens` and the `k` of `jnp.repeat(tokens, k, axis=0)`."""
+    reshape = body.maker_of(rows)
+    if reshape and reshape in RESHAPES and reshape.params["dimensions"] is None:
+        spread = body.maker_of(reshape.invars[0])
+        if spread and spread in BROADCASTS and type_of(spread.outvars[0]).ndim > 1:
+            (tokens, *_), (count, k, *row) = spread.invars, type_of(spread.outvars[0]).shape
+            is_new_axis = tuple(spread.params["broadcast_dimensions"]) == (0, *range(2, 2 + len(row)))
+            if is_new_axis and (type_of(tokens).shape, type_of(rows).shape) == (
+                (count, *row),
+                (count * k, *row),
+            ):
+                return tokens, k
+    return rows, 1
+
+
+def _of_custom_rule(call: JaxprEqn, rows: Atom, indices: Indices) -> Permutation | None:
+    """The permutation of a `custom_vjp` that only gathers, and whose backward rule only gathers back."""
+    position, own = call.invars.index(rows), body_of(call)
+
+    def gathers(closed: Any, sources: Sequence[int]) -> list[Permutation | None]:
+        """For each result, by which permutation it is gathered from the input at that position."""
+        inner = Body.of(closed).inlined(is_inlined)
+        given = {var: indices.lookup(atom) for var, atom in zip(inner.invars, call.invars, strict=False)}
+        found, is_plain = Indices(inner, given), all(map(is_pure, inner.eqns))
+        return [
+            found.permutation(eqn.invars[1], 1)
+            if is_plain and eqn and eqn.primitive is lax.gather_p and is_by_rows(eqn)
+            and eqn.invars[0] is inner.invars[source] and has_types([type_of(rows)], eqn.outvars)
+            else None
+            for eqn, source in zip(map(inner.maker_of, inner.outvars), sources, strict=True)
+        ]  # fmt: skip
+
+    def is_inlined(eqn: JaxprEqn) -> bool:
+        """The rules often call the function itself."""
+        is_itself = eqn in CUSTOM_VJPS and _origin(body_of(eqn)) == _origin(own)
+        return is_itself or is_plain_call(eqn)
+
+    def both_rules(*operands: Any) -> list[jax.Array]:
+        before, (array, *after, cotangent) = operands[:position], operands[position:]
+        result, pullback = jax.vjp(lambda array: bind(call, [*before, array, *after])[0], array)
+        return [result, *pullback(cotangent)]
+
+    (permutation,) = gathers(own, [position])
+    if permutation is None or not any(
+        found and found.permutation and found.permutation.order is permutation.order
+        for found in map(indices.lookup, call.invars)
+    ):  # The order must exist outside the call.
+        return None
+    try:
+        rules = traced(both_rules, [*call.invars, *call.outvars], call)
+    except Exception:  # The rules are the user's code, and may fail where no gradient is taken.
+        return None
+    return permutation if gathers(rules, [position, -1]) == [permutation, permutation.inverse()] else None
+
+
+def _origin(closed: Any) -> str:
+    return closed.jaxpr.debug_info.func_src_info
