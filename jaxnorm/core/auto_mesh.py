@@ -163,7 +163,7 @@ class Decision:
             chosen = choice.served_by(chosen.name, "each shard of this call")
         split = None
         try:
-            split = _split(call, found, sizes, strict=self._automatic)
+            split = _split(call, found, sizes, strict=self._automatic and not call.is_worth_gathering)
             gathered = [_gathers_last_axis(*pair, split) for pair in zip(call.operands, found, strict=False)]
             return chosen, split, per_shard(call, backend, split, sizes, 1, self._automatic, gathered)
         except Unsupported as error:

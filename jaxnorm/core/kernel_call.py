@@ -67,6 +67,7 @@ class KernelCall(ABC):
     whole: Mapping[str, str]
     explicit: Split  # what the types say. Raise `Unsupported` if they shard a factor that must stay whole.
     key: str  # all that the kernel depends on beside its buffers' types, the same in every process
+    is_worth_gathering = False  # whether it beats XLA even after an Auto mesh has gathered its operands
 
     def before(self, inputs: Any) -> Sequence[jax.Array]:
         """XLA's work before the kernel: from the op's inputs to the operands."""

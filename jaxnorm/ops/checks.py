@@ -27,6 +27,13 @@ def float_array(name: str, value: Any) -> jax.Array:
     return array
 
 
+def factors(a: Any, b: Any) -> tuple[jax.Array, jax.Array]:
+    a, b = float_array("a", a), float_array("b", b)
+    if a.dtype != b.dtype:
+        raise TypeError(f"a and b must have one dtype, got {a.dtype} and {b.dtype}. Cast one with .astype.")
+    return a, b
+
+
 def float_dtype(name: str, value: Any) -> np.dtype:
     try:
         dtype = jnp.dtype(value)

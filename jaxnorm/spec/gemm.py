@@ -7,7 +7,7 @@ the op, buffers in the kernel call, and tensors in the kernel.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 
@@ -15,6 +15,8 @@ from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.program import Program
 
 SCALE_BLOCK = 128  # FP8 factors have a scale for this much of K, and `b` for this much of N
+
+Ragged = Literal["rows", "k"] | None  # the axis that groups cut
 
 
 @jax.tree_util.register_dataclass
@@ -51,7 +53,7 @@ class Factor:
 
     @property
     def batch_rank(self) -> int:
-        """For `b`, how many leading axes it shares with `a`."""
+        """For `b`, how many axes come before those of its matrices."""
         return len(self.shape) - (len(self.roles) or 2)
 
     @property
@@ -72,8 +74,20 @@ class Term(NamedTuple):
 
 
 class GemmInputs(NamedTuple):
+    """With `groups` the GEMM is *ragged*: in every term, they cut the first axis of the matrix `a` in E runs.
+
+    | what is cut | `a` | `b` | the product |
+    | --- | --- | --- | --- |
+    | the rows, if `a` is `k_major` | (M, K) | (E, K, N) or (E, N, K) | (M, N), zero past the last group |
+    | K | (K, M) | (K, N) | (E, M, N) |
+
+    The op takes the groups' sizes, as int32 of shape (E,). A kernel takes (E, 2), their starts and ends.
+    The axes of a batch come before all of these.
+    """
+
     terms: Sequence[Term]
     captured: Sequence[Any]  # what the epilogue reads beside the accumulator
+    groups: Any = None
 
 
 @dataclass(frozen=True)
@@ -83,6 +97,9 @@ class GemmCall:
     `terms` holds the types of the kernel's factors. `a` is (batch, rows, K) and `b` is (batch, halves,
     cols, K), where K comes second unless it is `k_major`. Two arrays of `b` hold one half each. Scales are
     (batch, sequences, *layout). With several `devices`, XLA may run any part of the batch on each.
+
+    A ragged call has so many `groups` for each example. They multiply the batch of `b` where they cut the
+    rows, and that of the results where they cut K.
     """
 
     program: Program
@@ -93,6 +110,11 @@ class GemmCall:
     devices: int
     operand_shapes: tuple[tuple[int, ...], ...]
     result_shapes: tuple[tuple[int, ...], ...]
+    groups: int = 0
+
+    @property
+    def ragged(self) -> Ragged:
+        return None if not self.groups else "rows" if self.terms[0].a.k_major else "k"
 
     @property
     def depths(self) -> list[int]:

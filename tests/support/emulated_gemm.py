@@ -41,12 +41,26 @@ def _joined(factor):
     return jnp.concatenate([array if factor.k_major else jnp.moveaxis(array, 1, -1) for array in arrays], 1)
 
 
+def _product(call, a, b, bounds):
+    """Like the kernel, it never multiplies what belongs to another group, not even by zero."""
+    if not call.ragged:
+        return jnp.einsum("lmk,lhck->lmhc", a, b, precision="highest")
+    index = np.arange(call.terms[0].a.shape[1])
+    inside = (bounds[..., :1] <= index) & (index < bounds[..., 1:])
+    if call.ragged == "rows":
+        each = jnp.einsum("lmk,lehck->lemhc", a, b.reshape(len(a), -1, *b.shape[1:]), precision="highest")
+        return jnp.where(inside[..., None, None], each, 0).sum(1)
+    a = jnp.where(inside[:, :, None], a[:, None], 0)
+    b = jnp.where(inside[:, :, None, None], b[:, None], 0)
+    return jnp.concatenate(jnp.einsum("lemk,lehck->lemhc", a, b, precision="highest"))
+
+
 def launch(call, inputs):
     """Takes and returns what `jaxnorm.backends.cuda.gemm.backend.launch` does."""
-    terms, operands = inputs
+    terms, operands, bounds = inputs
     assert jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), terms) == call.terms
     assert tuple(operand.shape for operand in operands) == call.operand_shapes
-    acc = sum(jnp.einsum("lmk,lhck->lmhc", _joined(a), _joined(b), precision="highest") for a, b in terms)
+    acc = sum(_product(call, _joined(a), _joined(b), bounds) for a, b in terms)
     assert acc.shape == (call.batch, call.rows, call.program.halves, call.cols)
     values = []
     program = with_pairs(call.program)

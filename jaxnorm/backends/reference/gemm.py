@@ -1,5 +1,6 @@
 """The matrix product that an epilogue is applied to."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,15 +26,42 @@ def contracted(
     """
     batch, k_axes = tuple(range(batch_rank)), tuple(b.ndim + axis for axis in k_axes)
     rows = partitions(a)[: -len(k_axes)]
-    cols = (own for axis, own in enumerate(partitions(b)) if axis not in (*batch, *k_axes))
-    free = (None if set(jax.tree.leaves(rows)) & set(jax.tree.leaves(own)) else own for own in cols)
     return lax.dot_general(
         a,
         b,
         ((tuple(range(len(rows), a.ndim)), k_axes), (batch, batch)),
         preferred_element_type=dtype,
-        out_sharding=explicit_sharding((*rows, *free), a, b),
+        out_sharding=explicit_sharding((*rows, *_columns(b, (*batch, *k_axes), rows)), a, b),
     )
+
+
+def ragged_product(
+    a: jax.Array, b: jax.Array, sizes: jax.Array, cuts_rows: bool, k_axis: int, dtype: DTypeLike
+) -> jax.Array:
+    """The two forms that `GemmInputs` describes. The `k_axis` of `b` is counted from the end."""
+    batch_rank, k_axis = sizes.ndim - 1, b.ndim + k_axis
+    sizes = jnp.clip(sizes, 0, a.shape[-2])  # JAX's sum of them could overflow.
+    contracting = ([int(cuts_rows)], [k_axis - batch_rank])
+    numbers = lax.RaggedDotDimensionNumbers((contracting, ([], [])), [0], [0] if cuts_rows else [])
+    function: Any = functools.partial(
+        lax.ragged_dot_general, ragged_dot_dimension_numbers=numbers, preferred_element_type=dtype
+    )
+    for _ in range(batch_rank):
+        function = jax.vmap(function)
+    rows = partitions(a)[:-1] if cuts_rows else (*partitions(a)[:-2], None, partitions(a)[-1])
+    columns = _columns(b, (*range(batch_rank + 1), k_axis), rows)
+    if (sharding := explicit_sharding((*rows, *columns), a, b, sizes)) is None:
+        return function(a, b, sizes)
+    mesh = sharding.mesh.abstract_mesh
+    with jax.sharding.use_abstract_mesh(mesh):  # JAX cannot type the steps of a sharded ragged dot.
+        function = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)
+        return function(a, b, sizes)
+
+
+def _columns(b: jax.Array, other_axes: Sequence[int], rows: Sequence[Any]) -> list[Any]:
+    """How a product's columns are sharded, given how its `rows` are."""
+    cols = (own for axis, own in enumerate(partitions(b)) if axis not in other_axes)
+    return [None if set(jax.tree.leaves(rows)) & set(jax.tree.leaves(own)) else own for own in cols]
 
 
 def product_type(a: Any, b: Any, transpose_b: bool) -> Any:

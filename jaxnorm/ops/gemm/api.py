@@ -12,7 +12,8 @@ from jaxnorm.backends.choice import requested_backend
 from jaxnorm.compiler.graph import Graph
 from jaxnorm.core.notes import mark_reference
 from jaxnorm.ops import checks
-from jaxnorm.ops.gemm.op import CHECKPOINT_NAME, Gemm
+from jaxnorm.ops.gemm import ragged
+from jaxnorm.ops.gemm.op import CHECKPOINT_NAME, Gemm, why_impure
 from jaxnorm.ops.gemm.terms import accumulator_type, dequantized, factor, multiply, sizes
 from jaxnorm.ops.quantized import Quantized, check_arrays, with_one_gradient_path
 from jaxnorm.sharding import varying_alike
@@ -28,6 +29,7 @@ def flex_gemm(
     *,
     transpose_b: bool = False,
     batch_dims: int = 0,
+    group_sizes: ArrayLike | None = None,
     fast_math: bool = False,
     backend: str | None = None,
 ) -> Result:
@@ -42,6 +44,8 @@ def flex_gemm(
             may close over arrays, and gradients reach them. docs/flex_gemm.md lists what can be fused.
         transpose_b: `b` is `(N, K)`. Unlike passing `b.T`, this copies nothing.
         batch_dims: So many leading axes of `a` lead `b` too, which then holds a matrix for each example.
+        group_sizes: E integers that cut the rows of `a`, of shape `(M, K)`, into groups. `b` is then
+            `(E, K, N)`, with a matrix for each group, and the product is `lax.ragged_dot(a, b, group_sizes)`.
         fast_math: The kernel may keep float32 where the epilogue rounds, and approximate `tanh`.
         backend: `"auto"`, `"cuda"` or `"reference"`; `None` takes the ambient choice.
 
@@ -54,9 +58,13 @@ def flex_gemm(
     """
     backend, transpose_b = requested_backend(backend), checks.switch("transpose_b", transpose_b)
     fast_math = checks.switch("fast_math", fast_math)
-    a, b = varying_alike(_checked_factors(a, b, transpose_b, batch_dims))
     if not callable(epilogue):
         raise TypeError(f"epilogue must be a function of the product, got {type(epilogue).__name__}.")
+    if group_sizes is not None:
+        a, b, groups = varying_alike(ragged.checked(a, b, group_sizes, transpose_b, batch_dims))
+        term = Term(factor(a), factor(b, k_major=transpose_b))
+        return _named(ragged.with_epilogue(term, groups, epilogue, backend, fast_math))
+    a, b = varying_alike(_checked_factors(a, b, transpose_b, batch_dims))
     right = factor(b, k_major=transpose_b)
     columns = "n" * (len(right.shape) - batch_dims - 1)
     terms = [
@@ -72,9 +80,8 @@ def flex_gemm(
         return _named(epilogue(in_plain_jax()))
 
     graph, captured, tree = Graph.closure_converted(epilogue, accumulator_type(terms))
-    if culprits := sorted({equation.primitive.name for equation in graph.jaxpr.eqns if equation.effects}):
-        acc = in_plain_jax(f"the epilogue has side effects or collectives ({', '.join(culprits)})")
-        results = graph(acc, *captured)
+    if reason := why_impure(graph):
+        results = graph(in_plain_jax(reason), *captured)
     else:
         results = Gemm(graph, backend, fast_math)(GemmInputs(terms, captured))
     return jax.tree.unflatten(tree, _named(results))
@@ -100,9 +107,7 @@ def _checked_factors(a: Any, b: Any, transpose_b: bool, batch_dims: int) -> tupl
                 f"{b.values.shape}. Merge the axes of N before you quantise it, and reshape in the epilogue."
             )
         return with_one_gradient_path(a), with_one_gradient_path(b)
-    a, b = checks.float_array("a", a), checks.float_array("b", b)
-    if a.dtype != b.dtype:
-        raise TypeError(f"a and b must have one dtype, got {a.dtype} and {b.dtype}. Cast one with .astype.")
+    a, b = checks.factors(a, b)
     _check_shapes(a.shape, b.shape, transpose_b, batch_dims)
     return a, b
 

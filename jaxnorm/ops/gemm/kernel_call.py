@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxnorm.backends.base import Backend, Type
 from jaxnorm.compiler.graph import Graph
@@ -19,7 +20,7 @@ from jaxnorm.ops.gemm import scales
 from jaxnorm.ops.gemm.grid import Axis, Grid, Run, buffer
 from jaxnorm.ops.gemm.terms import as_matrices
 from jaxnorm.sharding import mesh_axes
-from jaxnorm.spec.gemm import SCALE_BLOCK, Factor, GemmCall, GemmInputs, Term
+from jaxnorm.spec.gemm import SCALE_BLOCK, Factor, GemmCall, GemmInputs, Ragged, Term
 from jaxnorm.spec.program import Matrix
 
 _K_IS_SHARDED = "K is sharded, so XLA sums the partial products before the epilogue"
@@ -28,15 +29,25 @@ _K_IS_SHARDED = "K is sharded, so XLA sums the partial products before the epilo
 class GemmKernelCall(KernelCall):
     """The factors, and the program's operands and results, take their axes from a `Grid`."""
 
-    def __init__(self, terms: Sequence[Term], epilogue: Graph, fast_math: bool, on_mesh: bool) -> None:
-        acc, b = epilogue.jaxpr.in_avals[0], terms[0].b
+    def __init__(self, types: GemmInputs, epilogue: Graph, fast_math: bool, on_mesh: bool) -> None:
+        (terms, _, groups), acc = types, epilogue.jaxpr.in_avals[0]
+        a, b = terms[0]
         column_axes = len(b.axes("n")) + (len(b.values) > 1)
-        self._epilogue, self._on_mesh, self._examples = epilogue, on_mesh, b.batch_rank
+        self._epilogue, self._on_mesh = epilogue, on_mesh
+        self._ragged: Ragged = None if groups is None else "rows" if a.k_major else "k"
+        self.is_worth_gathering = groups is not None
+        # The axes that lead `a`, and those that lead the product.
+        self._batch_rank = b.batch_rank if groups is None else groups.ndim - 1
+        self._examples = self._batch_rank + (self._ragged == "k")
         for term in terms:
             self._check(term, mesh_axes(acc)[-column_axes:])
         self._translation = translate(epilogue, MAX_GROUP_ROWS if on_mesh else None, fast_math, column_axes)
         own_rows = math.prod(acc.shape[self._examples : -column_axes])
-        if self._examples and own_rows % self._translation.program.row_period:
+        if self._ragged == "rows":  # A tile may start at any row.
+            if self._translation.program.crossed.rows:
+                raise Unsupported("a ragged GEMM cannot reduce over rows, since its tiles follow its groups")
+            own_rows = 1
+        if (self._examples or self._ragged) and own_rows % self._translation.program.row_period:
             # A captured array repeats over several examples, so XLA gives each example its own copy.
             self._translation = translate(
                 epilogue, math.gcd(own_rows, MAX_GROUP_ROWS), fast_math, column_axes
@@ -47,8 +58,12 @@ class GemmKernelCall(KernelCall):
 
         self._grid = grid = Grid(acc, self._examples, column_axes, program, frame, on_mesh)
         self.whole = grid.whole | dict.fromkeys(("k", "k_groups"), _K_IS_SHARDED)
+        self.whole |= dict.fromkeys(("groups", "bounds"), "each device needs the weights of all groups")
         self.explicit = grid.explicit
         buffers = GemmInputs(tuple(map(self._term_buffers, terms)), [*map(self._buffer, program.operands)])
+        if groups is not None:
+            lead = [*grid.examples, *[[Axis(groups.shape[-1], "groups")]] * a.k_major]
+            buffers = buffers._replace(groups=buffer([*lead, [Axis(2, "bounds")]], groups.dtype))
         self.operands, self._tree = jax.tree.flatten(buffers, lambda node: isinstance(node, Buffer))
         self.results = list(map(self._buffer, program.results))
         self._loads = [
@@ -66,7 +81,7 @@ class GemmKernelCall(KernelCall):
     def before(self, inputs: GemmInputs) -> list[jax.Array]:
         terms = (Term(a, b if self._grid.keeps_columns else as_matrices(b)) for a, b in inputs.terms)
         factors = [(f.values, scales.for_buffers(f, self._on_mesh)) for term in terms for f in term]
-        arrays = jax.tree.leaves((factors, self._loaded(inputs)))
+        arrays = jax.tree.leaves((factors, self._loaded(inputs), self._ragged and _bounds(inputs)))
         return [array.reshape(buffer.shape) for array, buffer in zip(arrays, self.operands, strict=True)]
 
     def after(self, inputs: Any, results: Sequence[jax.Array]) -> list[jax.Array]:
@@ -78,30 +93,39 @@ class GemmKernelCall(KernelCall):
     def local(self, backend: Backend, shard: Shard) -> Launch:
         call = self._gemm_call(shard)
         stored = dataclasses.replace(call, terms=self._as_stored(shard, call.terms))
-        gemm, examples = backend.gemm(stored), math.prod(shard.operands[0].shape[: self._examples])
-        if shard.automatic:
+        gemm, examples = backend.gemm(stored), math.prod(shard.results[0].shape[: self._examples])
+        if shard.automatic and not self._ragged:  # XLA multiplies every row by every group's matrix.
             backend.check_faster(stored)
 
         def for_each_block(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
             """An array that has no rows to split is repeated."""
+            if array.size == math.prod(shape):
+                return array.reshape(shape)
             parts = array.reshape(examples, -1, *shape[1:])
             return jnp.broadcast_to(parts, (examples, call.batch // examples, *shape[1:])).reshape(shape)
 
         def launch(*operands: jax.Array) -> list[jax.Array]:
-            terms, captured = jax.tree.unflatten(self._tree, operands)
+            terms, captured, bounds = jax.tree.unflatten(self._tree, operands)
             terms = tuple(Term(*map(as_matrices, term)) for term in terms)
             if self._on_mesh:
                 terms = tuple(Term(a, scales.one_for_each_block(b, examples)) for a, b in terms)
             terms = jax.tree.map(lambda array, like: for_each_block(array, like.shape), terms, call.terms)
             captured = list(map(for_each_block, captured, call.operand_shapes))
-            results = gemm(GemmInputs(self._as_stored(shard, terms), captured))
+            bounds = self._ragged and self._own_bounds(bounds, call, shard)
+            results = gemm(GemmInputs(self._as_stored(shard, terms), captured, bounds))
             return [result.reshape(like.shape) for result, like in zip(results, shard.results, strict=True)]
 
         return launch
 
+    def _own_bounds(self, bounds: jax.Array, call: GemmCall, shard: Shard) -> jax.Array:
+        """Counted from the shard's first row, and cut off at its last."""
+        if self._ragged == "rows" and (axes := shard.split.get(self._grid.rows[0][0].name)):
+            bounds -= lax.axis_index(axes) * call.rows
+        return jnp.clip(bounds, 0, call.terms[0].a.shape[1]).reshape(-1, call.groups, 2)
+
     def _as_stored(self, shard: Shard, terms: Sequence[Term]) -> tuple[Term, ...]:
         """Turns each `b` that arrives transposed. The kernel reads either way, so XLA then copies nothing."""
-        if not any(shard.arrives_transposed):
+        if self._ragged or not any(shard.arrives_transposed):
             return tuple(terms)
         flags = jax.tree.unflatten(self._tree, shard.arrives_transposed).terms
         pairs = zip(terms, flags, strict=True)
@@ -114,13 +138,14 @@ class GemmKernelCall(KernelCall):
             raise Unsupported("the shapes are symbolic")
         if not a.size or not b.size:
             raise Unsupported("the product is empty")
-        if not {name for axis in self._k_axes(term.a) for name in mesh_axes(a)[axis]} <= {
-            *chain(*column_shardings)
-        }:
+        if self._ragged and term.a.fp8:
+            raise Unsupported("a ragged GEMM takes no FP8 factors")
+        k_shardings = {name for axis in self._k_axes(term.a) for name in mesh_axes(a)[axis]}
+        if not (self._ragged or k_shardings <= {*chain(*column_shardings)}):
             raise Unsupported(_K_IS_SHARDED)  # Otherwise XLA too would gather `a`.
 
     def _k_axes(self, a: Factor) -> tuple[int, ...]:
-        return a.axes("k") if a.k_major else (self._examples,)
+        return a.axes("k") if a.k_major else (self._batch_rank,)
 
     def _term_buffers(self, term: Term) -> Term:
         grid, (a, b) = self._grid, term
@@ -130,7 +155,11 @@ class GemmKernelCall(KernelCall):
         ) -> Factor:
             remaining = {"n": iter(own), "k": ([Axis(extent, "k")] for extent in k)}
             runs = [next(remaining[role]) for role in roles]
-            values = (buffer([*grid.examples, *runs], factor.dtype),) * len(factor.values)
+            if factor is b and self._ragged == "rows":
+                lead = [*grid.examples, [Axis(b.shape[self._batch_rank], "groups")]]
+            else:
+                lead = grid.examples[: self._batch_rank]
+            values = (buffer([*lead, *runs], factor.dtype),) * len(factor.values)
             roles = "".join(role * len(run) for role, run in zip(roles, runs, strict=True))
             return scales.with_buffers(
                 Factor(values, factor.k_major, roles=roles), factor, self._on_mesh, block_rows
@@ -149,11 +178,13 @@ class GemmKernelCall(KernelCall):
 
     def _gemm_call(self, shard: Shard) -> GemmCall:
         """The kernel's batch holds the examples, times the blocks of rows that XLA may still split off."""
-        program, (terms, operands) = self._translation.program, jax.tree.unflatten(self._tree, shard.operands)
+        program = self._translation.program
+        terms, operands, bounds = jax.tree.unflatten(self._tree, shard.operands)
         a, b = terms[0]
-        examples, rows = math.prod(a.shape[: self._examples]), a.extent("n")
-        blocks = shard.devices // math.gcd(shard.devices, examples)
-        if shard.automatic and shard.devices > 1:
+        examples, rows = math.prod(shard.results[0].shape[: self._examples]), a.extent("n")
+        devices = 1 if self._ragged else shard.devices  # XLA gathers the arrays of a ragged call.
+        blocks = devices // math.gcd(devices, examples)
+        if shard.automatic and devices > 1:
             raise Unsupported("XLA would gather for the kernel whatever is sharded beside the outermost rows")
         if rows % (blocks * program.row_period):
             raise Unsupported(
@@ -164,8 +195,8 @@ class GemmKernelCall(KernelCall):
         batch, cols = examples * blocks, len(b.values) * b.extent("n") // program.halves
 
         def factor_types(factor: Factor, *own: int) -> Factor:
-            k = factor.extent("k")
-            shape = (batch, *own, k) if factor.k_major else (batch, k, *own)
+            k, count = factor.extent("k"), blocks * math.prod(factor.shape[: factor.batch_rank])
+            shape = (count, *own, k) if factor.k_major else (count, k, *own)
             values = Factor((Type(shape, factor.dtype),) * len(factor.values), factor.k_major)
             return scales.with_types(values, factor, self._on_mesh)
 
@@ -188,9 +219,10 @@ class GemmKernelCall(KernelCall):
             batch=batch,
             rows=rows // blocks,
             cols=cols,
-            devices=shard.devices,
+            devices=devices,
             operand_shapes=tuple(map(matrix_shape, operands, program.operands)),
             result_shapes=tuple(map(matrix_shape, shard.results, program.results)),
+            groups=bounds.shape[-2] if self._ragged else 0,
         )
 
     def _loaded(self, inputs: Any) -> list[jax.Array]:
@@ -205,6 +237,17 @@ class GemmKernelCall(KernelCall):
 
     def _buffer(self, matrix: Matrix) -> Buffer:
         return self._grid.matrix(matrix.varies, jnp.dtype(matrix.dtype))
+
+
+def _bounds(inputs: GemmInputs) -> jax.Array:
+    """Where each group starts and ends. The sum saturates, so that no sizes can make two groups overlap."""
+    extent = inputs.terms[0].a.shape[-2]
+    sizes = jnp.clip(inputs.groups, 0, extent).astype(jnp.uint32)
+    ends = jnp.minimum(jnp.cumsum(sizes, -1), extent)
+    if sizes.shape[-1] * extent >= 2**32:
+        ends = lax.cummax(ends, ends.ndim - 1)
+    starts = jnp.concatenate([jnp.zeros_like(ends[..., :1]), ends[..., :-1]], -1)
+    return jnp.stack([starts, ends], -1).astype(jnp.int32)
 
 
 def _turned(b: Factor) -> Factor:

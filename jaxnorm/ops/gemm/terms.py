@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxnorm.backends.reference.gemm import contracted
+from jaxnorm.backends.reference.gemm import contracted, ragged_product
 from jaxnorm.backends.reference.tangents import refuse_fp8_gradient
 from jaxnorm.ops.quantized import Quantized
 from jaxnorm.spec.gemm import Factor, Term
@@ -38,10 +38,14 @@ def dequantized(term: Term, dtype: DTypeLike = jnp.float32) -> Term:
     return Term(*map(plain, term))
 
 
-def multiply(term: Term, dtype: DTypeLike = jnp.float32) -> jax.Array:
+def multiply(term: Term, dtype: DTypeLike = jnp.float32, groups: jax.Array | None = None) -> jax.Array:
     a, b = dequantized(term)
-    left = a.values[0] if a.k_major else jnp.moveaxis(a.values[0], b.batch_rank, -1)
-    products = [contracted(left, right, b.axes("k"), b.batch_rank, dtype) for right in b.values]
+    if groups is None:
+        left = a.values[0] if a.k_major else jnp.moveaxis(a.values[0], b.batch_rank, -1)
+        products = [contracted(left, right, b.axes("k"), b.batch_rank, dtype) for right in b.values]
+    else:
+        (left,), (k_axis,) = a.values, b.axes("k")
+        products = [ragged_product(left, right, groups, a.k_major, k_axis, dtype) for right in b.values]
     return jnp.stack(products, -1 - len(b.axes("n"))) if len(products) > 1 else products[0]
 
 
@@ -56,9 +60,9 @@ def as_matrices(factor: Factor) -> Factor:
     return dataclasses.replace(factor, values=values, roles="")
 
 
-def accumulator_type(terms: Sequence[Term]) -> Any:
+def accumulator_type(terms: Sequence[Term], groups: Any = None) -> Any:
     """The type of the float32 sum, with its sharding."""
-    return jax.make_jaxpr(multiply)(terms[0]).out_avals[0]
+    return jax.make_jaxpr(multiply, static_argnums=1)(terms[0], jnp.float32, groups).out_avals[0]
 
 
 def pullback(term: Term, wanted: Term, dacc: jax.Array) -> Term:
@@ -84,8 +88,9 @@ def pullback(term: Term, wanted: Term, dacc: jax.Array) -> Term:
     return Term(gradient("a"), gradient("b"))
 
 
-def sizes(terms: Sequence[Term]) -> str:
+def sizes(terms: Sequence[Term], groups: Any = None) -> str:
     """As `explain` shows them."""
-    b = terms[0].b
+    a, b = terms[0]
     depths = (str(b.extent("k")) for _, b in terms)
-    return f"N = {len(b.values) * b.extent('n')}, K = {' + '.join(depths)}"
+    ragged = "" if groups is None else f", {groups.shape[-1]} groups of {'rows' if a.k_major else 'K'}"
+    return f"N = {len(b.values) * b.extent('n')}, K = {' + '.join(depths)}{ragged}"
