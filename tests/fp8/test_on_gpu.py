@@ -1,5 +1,6 @@
 """The FP8 kernels themselves. They are asked for by name, so none of this can pass on the reference."""
 
+import dataclasses
 import os
 import shutil
 import subprocess
@@ -140,7 +141,9 @@ if __name__ == "__main__":
     widest = next(iter(scaled_tuning.STEP_TIMES))
     check_product((3, 33, 9 * 128), 136, *SPECS[3])
     scaled_tuning.STEP_TIMES = {widest: (1, 1)}
-    check_product((150, 9 * 128), 264, *SPECS[0])
+    small_gpu = dataclasses.replace(device.target(), multiprocessors=4)  # so that clusters take several tiles
+    device.target = lambda: small_gpu
+    check_product((150, 9 * 128), 5 * 256 + 8, *SPECS[0])
     for case in QUANTIZE_CASES[2::3]:
         check_quantize(*case)
     print("checked every case")

@@ -48,3 +48,21 @@ def loop(start: Int32, stop: Int32, step: Int32, body: cutlass.Constexpr[Callabl
 
 def repeat(count: Int32, body: Callable[[Int32], None]) -> None:
     loop(0, count, 1, body)
+
+
+@cute.jit
+def loop_while_below(
+    start: Int32,
+    step: cutlass.Constexpr[int],
+    fetch: cutlass.Constexpr[Callable[[Int32], Int32]],
+    limit: Int32,
+    body: cutlass.Constexpr[Callable[[Int32, Int32], None]],
+) -> Int32:
+    """Calls `body(index, fetch(index))` until a fetched value reaches `limit`. Returns that index."""
+    index = start
+    value = fetch(index)
+    while value < limit:
+        body(index, value)
+        index += step
+        value = fetch(index)
+    return index

@@ -36,11 +36,16 @@ def launch(call: GemmCall, inputs: GemmInputs) -> list[jax.Array]:
     from jaxnorm.backends.cuda import runtime
     from jaxnorm.backends.cuda.gemm.hopper.kernel import GemmKernel
 
-    gpu = device.target()
-    kernel = GemmKernel(chosen_config(call), gpu.multiprocessors, gpu.uses_pdl)
+    gpu, config = device.target(), chosen_config(call)
+    kernel = GemmKernel(config, gpu.multiprocessors, gpu.uses_pdl)
     matrices = zip(call.result_shapes, call.program.results, strict=True)
     results = [jax.ShapeDtypeStruct(shape, matrix.dtype) for shape, matrix in matrices]
-    return runtime.launch(kernel, gpu.arch, inputs, results, batch_rank=int(call.devices > 1))
+    # XLA may split the batch, and then each part needs a counter of its own.
+    is_split = call.devices > 1
+    counter = jax.ShapeDtypeStruct((call.batch if is_split else 1, 4), "uint32")
+    time = _tuning(call).kernel_time(call, config, gpu.multiprocessors)
+    outputs = results, counter
+    return runtime.launch(kernel, gpu.arch, inputs, outputs, batch_rank=int(is_split), microseconds=time)[0]
 
 
 def _tuning(call: GemmCall) -> ModuleType:

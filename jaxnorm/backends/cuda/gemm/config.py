@@ -55,6 +55,11 @@ class Tiling:
         return self.tile_m if self.pingpong else self.tile_m // 2
 
     @property
+    def tile_warps(self) -> int:
+        """The consumer warps that work on one tile."""
+        return CONSUMER_WARPS // 2 if self.pingpong else CONSUMER_WARPS
+
+    @property
     def slabs(self) -> int:
         return self.warpgroup_rows // SLAB_ROWS
 

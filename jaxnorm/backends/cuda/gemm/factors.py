@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import cutlass
 import jax
 from cutlass import Int32, cute
 
@@ -18,6 +19,10 @@ from jaxnorm.backends.cuda.gemm.config import STAGE_ROW_BYTES, Config
 from jaxnorm.backends.cuda.gemm.ring import Ring
 from jaxnorm.backends.cuda.gemm.schedule import Schedule, Tile
 from jaxnorm.spec.gemm import Factor, Term
+
+# The next tile is requested so many steps before it is announced, which hides the counter's latency. It is
+# announced as many steps before the tile's last load, so that the other loading warps need not wait for it.
+_STEPS_AHEAD = 4
 
 
 @dataclass(frozen=True)
@@ -103,11 +108,27 @@ class FactorLoader:
     def __init__(self, config: Config, terms: Sequence[MappedTerm], schedule: Schedule, ring: Ring) -> None:
         self._config, self._terms, self._schedule, self._ring = config, terms, schedule, ring
 
-    def load(self, tile: Tile, first: Int32) -> None:
-        """`first` is the ring's step at which the tile starts."""
-        for term in self._terms:
+    def load_all(self, steps: Int32) -> Int32:
+        """Leads the schedule through tiles of so many steps. Returns the number of turns."""
+        turns = self._schedule.for_each(functools.partial(self._load_tile, steps))
+        self._schedule.end(turns)
+        return turns
+
+    def _load_tile(self, steps: Int32, turn: Int32, number: Int32) -> None:
+        tile, first = self._schedule.tile(number), turn * steps
+        *earlier, last = self._terms
+        for term in earlier:
             control.loop(0, term.steps, 1, functools.partial(self._load_step, term, tile, first))
             first += term.steps
+        load_step = functools.partial(self._load_step, last, tile, first)
+        # The first request waits for memory, so it comes after some loads have started.
+        request_at = cutlass.min(cutlass.max(last.steps - 2 * _STEPS_AHEAD, _STEPS_AHEAD), last.steps)
+        announce_at = cutlass.min(request_at + _STEPS_AHEAD, last.steps)
+        control.loop(0, request_at, 1, load_step)
+        request = self._schedule.request(turn)
+        control.loop(request_at, announce_at, 1, load_step)
+        self._schedule.announce(turn, request)
+        control.loop(announce_at, last.steps, 1, load_step)
 
     def _load_step(self, term: MappedTerm, tile: Tile, first: Int32, k: Int32) -> None:
         config, tiling, schedule = self._config, self._config.tiling, self._schedule

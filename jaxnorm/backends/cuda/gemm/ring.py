@@ -9,7 +9,7 @@ from __future__ import annotations
 from cutlass import Int32, cute
 
 from jaxnorm.backends.cuda import control
-from jaxnorm.backends.cuda.gemm.config import CONSUMER_WARPS, Config
+from jaxnorm.backends.cuda.gemm.config import Config
 from jaxnorm.backends.cuda.ptx import assembly
 
 
@@ -25,7 +25,7 @@ class Ring:
         self._full, self._empty = barriers, barriers + self.stages
 
     def initialize(self) -> None:
-        readers = CONSUMER_WARPS // 2 if self.tiling.pingpong else CONSUMER_WARPS
+        readers = self.tiling.tile_warps
         writers = 1 + (32 if self._scale_bytes else 0)  # TMA, and the lanes that store scales
         scale_readers = 32 * readers if self._scale_bytes else 0
         for stage in range(self.stages):

@@ -7,6 +7,7 @@ warpgroup's other three warps load the scales.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,13 +19,13 @@ from cutlass.cute.nvgpu import cpasync
 from cutlass.memory import SmemAllocator
 
 from jaxnorm.backends.cuda import control
-from jaxnorm.backends.cuda.gemm import factors
+from jaxnorm.backends.cuda.gemm import factors, mailbox
 from jaxnorm.backends.cuda.gemm.config import CONSUMER_WARPS, Config
 from jaxnorm.backends.cuda.gemm.epilogue import Arrays, TileEpilogue, describe_arrays
 from jaxnorm.backends.cuda.gemm.hopper.main_loops import MainLoop, ScaledMainLoop
 from jaxnorm.backends.cuda.gemm.ring import Ring
-from jaxnorm.backends.cuda.gemm.scale_loader import ScaleLoader
-from jaxnorm.backends.cuda.gemm.schedule import Problem, Schedule, count_clusters
+from jaxnorm.backends.cuda.gemm.scale_loader import LOADER_WARPS, ScaleLoader
+from jaxnorm.backends.cuda.gemm.schedule import Grid, Problem, Schedule, plan_grid
 from jaxnorm.backends.cuda.gemm.transfer import Thread
 from jaxnorm.spec.gemm import GemmInputs
 
@@ -36,30 +37,30 @@ class _Arguments(NamedTuple):
     terms: Sequence[factors.MappedTerm]
     arrays: Arrays
     problem: Problem
+    grid: Grid
 
 
 @dataclass(frozen=True)
 class GemmKernel:
-    """Its inputs have the shapes that `GemmCall` describes."""
+    """Its inputs have the shapes that `GemmCall` describes. Its outputs are the results and the counter."""
 
     config: Config
     multiprocessors: int
     pdl: bool
 
-    def __call__(self, stream: Any, inputs: GemmInputs, results: Sequence[cute.Tensor]) -> None:
-        config, tiling = self.config, self.config.tiling
+    def __call__(self, stream: Any, inputs: GemmInputs, outputs: Any) -> None:
+        config, tiling, (results, counter) = self.config, self.config.tiling, outputs
         terms = [factors.map_term(config, term) for term in inputs.terms]
         a, b = (factors.rows_first(factor, factor.values[0]) for factor in inputs.terms[0])
         problem = Problem(a.shape[2], a.shape[0], b.shape[0], steps=sum(term.steps for term in terms))
-        down, across = count_clusters(config, problem)
-        clusters = cutlass.min(problem.batch * down * across, self.multiprocessors // tiling.cluster_size)
+        grid = plan_grid(config, problem, self.multiprocessors, counter)
         name = f"jaxnorm_flex_gemm_{'fp8_' * config.is_scaled}{tiling.tile_m}x{tiling.tile_n}"
         _kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
         leaves, tree = jax.tree.flatten(
-            _Arguments(terms, describe_arrays(config, inputs.captured, results), problem)
+            _Arguments(terms, describe_arrays(config, inputs.captured, results), problem, grid)
         )
         _kernel(self, tree, tuple(leaves)).launch(
-            grid=[clusters * tiling.cluster_size, 1, 1],
+            grid=[grid.clusters * tiling.cluster_size, 1, 1],
             block=[32 * (CONSUMER_WARPS + 4), 1, 1],
             cluster=[tiling.cluster_size, 1, 1],
             min_blocks_per_mp=1,
@@ -78,9 +79,8 @@ class _Block:
 
     def __init__(self, gemm: GemmKernel, arguments: _Arguments) -> None:
         self.gemm, self.config, self.tiling = gemm, gemm.config, gemm.config.tiling
-        self.terms, self.arrays, self.problem = arguments
+        self.terms, self.arrays, self.problem, grid = arguments
         self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        self.schedule = Schedule(self.config, self.problem)
         config, allocator = self.config, SmemAllocator()
         scales_offset = (
             config.stages * self.tiling.stage_bytes
@@ -92,12 +92,17 @@ class _Block:
         barriers = allocator.allocate_array(Int64, 2 * config.stages + CONSUMER_WARPS * config.load_buffers)
         self.ring = Ring(config, memory, memory + scales_offset, barriers)
         self.queue_barriers = barriers + 2 * config.stages
+        self.mailbox = mailbox.Mailbox(
+            allocator.allocate_array(Int64, mailbox.WORDS), self.tiling.cluster_size
+        )
+        self.schedule = Schedule(config, grid, self.mailbox)
 
     def initialize(self) -> None:
         for term in self.terms:
             for tensor_map in (*term.a.values, *term.b.values):
                 cpasync.prefetch_descriptor(tensor_map[0])
         self.ring.initialize()
+        self.mailbox.initialize(readers=self.tiling.tile_warps + 1 + LOADER_WARPS * self.config.is_scaled)
         for i in range(CONSUMER_WARPS * self.config.load_buffers):
             cute.arch.mbarrier_init(self.queue_barriers + i, 1)
         cute.arch.mbarrier_init_fence()
@@ -115,10 +120,11 @@ class _Block:
 
     def produce(self) -> None:
         def load_all() -> None:
-            self.load_each_tile(factors.FactorLoader(self.config, self.terms, self.schedule, self.ring))
+            loader = factors.FactorLoader(self.config, self.terms, self.schedule, self.ring)
+            turns = loader.load_all(self.problem.steps)
             if self.gemm.pdl:
                 cute.arch.griddepcontrol_launch_dependents()
-            self.ring.drain(self.schedule.tiles * self.schedule.tile_steps)
+            self.ring.drain(turns * self.problem.steps)
 
         cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
         if self.config.is_scaled:
@@ -127,24 +133,19 @@ class _Block:
             control.when(self.warp == CONSUMER_WARPS, load_all)
 
     def load_scales(self) -> None:
-        number = self.warp - (CONSUMER_WARPS + 1)
-        self.load_each_tile(ScaleLoader(self.config, self.terms, self.problem, self.ring, number))
-
-    def load_each_tile(self, loader: factors.FactorLoader | ScaleLoader) -> None:
-        schedule = self.schedule
-        control.repeat(
-            schedule.tiles, lambda turn: loader.load(schedule.tile(turn), turn * schedule.tile_steps)
-        )
+        own = self.warp - (CONSUMER_WARPS + 1)
+        loader, steps = ScaleLoader(self.config, self.terms, self.problem, self.ring, own), self.problem.steps
+        self.schedule.for_each(lambda turn, number: loader.load(self.schedule.tile(number), turn * steps))
 
     def consume(self) -> None:
         cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS)
         thread = Thread(self.config, self.warp, self.ring.address(self.config.stages), self.queue_barriers)
         first, stride = (thread.warpgroup, 2) if self.tiling.pingpong else (0, 1)
-        control.loop(first, self.schedule.tiles, stride, lambda turn: self.compute_tile(thread, turn))
+        self.schedule.for_each(functools.partial(self.compute_tile, thread), first, stride)
         cute.arch.cp_async_bulk_wait_group(0, read=True)
 
-    def compute_tile(self, thread: Thread, turn: Int32) -> None:
-        tiling, first = self.tiling, turn * self.schedule.tile_steps
+    def compute_tile(self, thread: Thread, turn: Int32, number: Int32) -> None:
+        tiling, first = self.tiling, turn * self.problem.steps
         kind = ScaledMainLoop if self.config.is_scaled else MainLoop
         main_loop = kind(
             self.config, factors.stretches(self.terms, self.problem.steps), self.ring, thread, first
@@ -155,13 +156,10 @@ class _Block:
         main_loop.start()
         # Finding the tile and starting its loads hide behind those first wgmmas.
         earlier = turn >> 1 if tiling.pingpong else turn
-        epilogue = TileEpilogue(self.config, self.arrays, thread, self.schedule.tile(turn), earlier)
+        epilogue = TileEpilogue(self.config, self.arrays, thread, self.schedule.tile(number), earlier)
         main_loop.proceed()
         if tiling.pingpong:
-            other = _TURN_BARRIER + 1 - thread.warpgroup
-            is_followed = turn + 1 < self.schedule.tiles
-            control.when(
-                is_followed, lambda: cute.arch.barrier_arrive(barrier_id=other, number_of_threads=256)
-            )
+            # After the last turn, no one waits for this. A barrier starts afresh in each block.
+            cute.arch.barrier_arrive(barrier_id=_TURN_BARRIER + 1 - thread.warpgroup, number_of_threads=256)
         main_loop.finish()
         epilogue.run(main_loop.slabs)
