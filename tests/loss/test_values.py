@@ -95,12 +95,6 @@ def test_gradients_are_as_accurate_as_optax_on_bfloat16_logits(run, spread):
         )
 
 
-@only_on("small-emulated")
-def test_many_tokens_on_a_small_weight(run):
-    problem = draw((3, 1024), width=8, vocabulary=16)
-    check(run(problem), problem)
-
-
 def test_float64():
     with jax.enable_x64():
         problem = draw(dtype=np.float64, vocabulary=9)

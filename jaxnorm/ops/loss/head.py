@@ -21,8 +21,6 @@ KERNEL_COLUMNS = 8  # the kernel takes a multiple of this many
 _ALIGNED_COLUMNS = 128  # a padded vocabulary, or a chunk, has a multiple of this many
 GROUP = 128  # the most columns over which the kernel takes a maximum
 _CHUNKS = 8
-_FULL_GPU = 128**3  # the elements of about one tile for each multiprocessor
-_FEWEST_TOKENS = 1024  # in a part of the weight's gradient
 _WIDEST_CHUNK = 16384  # enough columns to keep all three GEMMs at full speed
 
 
@@ -148,11 +146,7 @@ class HeadShard:
     def weight_gradient(self, dz: jax.Array, x: jax.Array, dtype: DTypeLike) -> jax.Array:
         """`x.T @ dz`, laid out as the weight is."""
         a, b = (dz, x) if self.spec.transpose_weight else (x, dz)
-        if (parts := self._token_parts()) == 1:
-            return _contract(a, self.token_axes, b, self.token_axes, _result_dtype(dz, dtype)).astype(dtype)
-        a, b = (array.reshape(parts, -1, array.shape[-1]) for array in (a, b))
-        sums = jax.vmap(lambda a, b: _contract(a, [0], b, [0], accumulator_dtype(dz.dtype)))(a, b)
-        return sums.sum(0).astype(dtype)
+        return _contract(a, self.token_axes, b, self.token_axes, _result_dtype(dz, dtype)).astype(dtype)
 
     def fold_chunks(
         self, first: Callable[["HeadShard"], Carry], step: Callable[[Carry, "HeadShard", Any], Carry]
@@ -178,18 +172,6 @@ class HeadShard:
         # A label of the next head's would match a column of the padding, which is masked anyway.
         end = end if self.end is None else jnp.minimum(self.end, end)
         return dataclasses.replace(self, weight=weight, bias=bias, end=end)
-
-    def _token_parts(self) -> int:
-        """The gradient of a small weight has too few tiles to fill a GPU, so its sum is split into parts."""
-        if (
-            self.backend == "reference"
-            or self.may_be_sharded
-            or not self.is_small
-            or self.labels.size % KERNEL_COLUMNS
-        ):
-            return 1
-        most = min(_FULL_GPU // self.weight.size, self.labels.size // _FEWEST_TOKENS)
-        return math.gcd(self.labels.size // KERNEL_COLUMNS, 2 ** max(most.bit_length() - 1, 0))
 
     def _weights_of(self, columns: jax.Array) -> jax.Array:
         """Each token's D weights."""
