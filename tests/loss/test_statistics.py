@@ -27,6 +27,13 @@ def with_ties(problem, *columns):
     return problem
 
 
+@only_on("emulated", "small-emulated")
+def test_as_metrics_with_no_bias(run):
+    for spread in (2, 150):
+        problem = draw(spread=spread)._replace(bias=None)
+        check(run(problem, **ALL), problem, **ALL)
+
+
 @pytest.mark.parametrize("vocabulary", [301, 400])
 @only_on("emulated", "small-emulated", "small-xla")
 def test_as_metrics(run, vocabulary):

@@ -183,8 +183,10 @@ def _reduced(
 ) -> _Pass:
     """The rest of either epilogue, once it has exponentiated the `gaps` between the logits and the shift."""
     others = sums(exponentials)
-    moment = sums(weighted(exponentials, gaps)) if "entropy" in wanted else None
-    slopes = None
+    moment = slopes = None
+    if "entropy" in wanted:
+        may_be_masked = head.bias is not None or head.end is not None
+        moment = sums(weighted(exponentials, gaps) if may_be_masked else exponentials * gaps)
     if head.spec.softcap is not None:
         slopes = head.without_padding(jnp.where(is_blank, 0, softcap_slope(z, head.spec)))
         exponentials *= slopes
