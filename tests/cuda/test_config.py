@@ -81,12 +81,29 @@ def test_a_block_that_adds_rows_together_holds_them_whole(gpu, size):
         assert tiling.rows == 1 or tiling.cluster == 1, tiling
 
 
-def test_a_cap_on_workers_idles_at_most_a_third_of_the_gpu():
-    hopper = DEVICES[90]
-    for gpu in (hopper, dataclasses.replace(hopper, bytes_in_flight=device._H100_MEMORY.bytes_in_flight)):
-        for size, width in itertools.product([2, 4], range(8, 8193, 8)):
-            tiling = config.backward_tiling(width, config.Sizes([size, size], [size]), False, gpu)
-            assert config.resident_workers(tiling, gpu) >= gpu.multiprocessors * 2 / 3, tiling
+H100 = dataclasses.replace(DEVICES[90], bytes_in_flight=device._H100_MEMORY.bytes_in_flight)
+
+
+def backward_blocks(width, inputs, center, gpu):
+    """How many blocks are launched, and how many of them fit one multiprocessor."""
+    tiling = config.backward_tiling(width, config.Sizes([2] * inputs, [2]), center, gpu)
+    assert_launchable(tiling, gpu, [2] * inputs, statistics=2)
+    return config.resident_workers(tiling, gpu) * tiling.cluster, tiling.blocks
+
+
+@pytest.mark.parametrize("center", [False, True])
+@pytest.mark.parametrize("inputs", [2, 3])
+def test_on_an_h100_the_backward_runs_at_once_beside_a_collective(inputs, center):
+    for width in [*range(8, 16385, 56), *range(128, 16385, 128)]:
+        blocks, fitting = backward_blocks(width, inputs, center, H100)
+        assert H100.multiprocessors * 0.4 < blocks <= (H100.multiprocessors - 16) * fitting, width
+
+
+@pytest.mark.parametrize("multiprocessors", [2, 16, 78, 114])
+def test_the_backward_fits_a_smaller_hopper(multiprocessors):
+    gpu = dataclasses.replace(DEVICES[90], multiprocessors=multiprocessors)
+    for width, inputs, center in itertools.product([8, 128, 1152, 4096, 12288], [2, 3], [False, True]):
+        assert 0 < backward_blocks(width, inputs, center, gpu)[0] <= multiprocessors
 
 
 def test_per_head_weights_keep_a_worker_for_each_multiprocessor():

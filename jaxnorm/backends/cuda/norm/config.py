@@ -3,6 +3,7 @@
 None depends on the row count, so a new count compiles nothing and a row's bits never depend on its batch.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +22,8 @@ REGISTERS = 65536  # of a multiprocessor
 THREADS = 1536  # of a multiprocessor, on the GPUs that hold the fewest
 # Of the norm's input and dy, in the backward's ring. On an H200 both 40 KiB and 84 KiB are a tenth slower.
 _RING_BYTES = 66 * 1024
+# By the multiprocessors that the backward leaves to collectives: the misfit of its loads that is as bad.
+_COST_BY_FREE = {32: 0.0, 16: 0.1, 0: 0.3}
 PREFETCH_BYTES = 2 * 2**20  # a microsecond of reading. On an H200, 8 MiB is slower than none.
 _BLOCK_WIDTH = 16384  # the most columns whose dw and db fit one block's registers
 # The row reduction's mailboxes, and the 1 KiB that CUDA takes for each block.
@@ -125,57 +128,90 @@ def backward_tiling(width: int, sizes: Sizes, center: bool, gpu: Device, grouped
     vector = sizes.vector(width)
     # Half a block's width already fills the ring's two stages.
     cluster = max(_power_of_two_above(width / _BLOCK_WIDTH), min(2, gpu.max_cluster) if width > 8192 else 1)
+    is_wide = width > 8192 * cluster
+    # LayerNorm's widest rows need every multiprocessor for their arithmetic.
+    is_fitted = gpu.bytes_in_flight is not None and vector == 8 and not grouped and not (center and is_wide)
+
     # More elements a thread spread a step's fixed work, which is most felt at width 128 and 8-byte accesses.
     half_accesses = vector * max(sizes.inputs) == ACCESS_BYTES // 2
-    # At widths 192, 384 and 768, 16 elements each would also leave a quarter of the lanes idle.
-    is_narrow = width == 128 or (width in (192, 384, 768) and vector == 8)
-    many_elements = width > 8192 * cluster or is_narrow or (half_accesses and width > 4096)
+    many_elements = is_wide or (width == 128 and not is_fitted) or (half_accesses and width > 4096)
     threads = _threads(width, vector, cluster, 32 if many_elements else 16)
-    row_bytes = math.ceil(width / cluster) * sum(sizes.inputs[:2])
+    if vector == 8 and width <= 24 * WARP:  # At widths such as 192 and 640, 16 each leave many lanes idle.
+        threads = min(threads, _threads(width, vector, cluster, 24))
+    if is_fitted:
+        return _fitted(Tiling(width, vector, threads, cluster=cluster), sizes, center, gpu)
 
     # A block of several rows ends by adding their sums of dw together, which takes up to a microsecond.
     # So narrow rows take few threads, and a row that keeps eight warps busy takes a block alone.
+    row_bytes = math.ceil(width / cluster) * sum(sizes.inputs[:2])
     most_threads = 128 if width == 128 else 256 if threads <= 64 else 576
     rows = max(1, min(most_threads // threads, _RING_BYTES // (2 * row_bytes)))
     if cluster > 1 or (threads >= 256 and not center):
         rows = 1
     stages = max(2, min(_RING_BYTES // (rows * row_bytes), 3))
     tiling = Tiling(width, vector, threads, rows, cluster, stages)
-
-    # The usual 16-bit calls can ask for more than the memory carries, and then lose up to a quarter.
-    if gpu.bytes_in_flight and not grouped and len(sizes.inputs) == 2 and vector == 8 and cluster <= 2:
-        fitted = _layer_norm_fitted if center else _rms_norm_fitted
-        tiling = fitted(tiling, row_bytes, gpu.bytes_in_flight, gpu.multiprocessors)
-    return replace(tiling, stages=min(tiling.stages, _stages_that_fit(tiling, sizes, gpu)))
+    return replace(tiling, stages=min(stages, _stages_that_fit(tiling, sizes, gpu)))
 
 
-def _rms_norm_fitted(tiling: Tiling, row_bytes: int, in_flight: int, multiprocessors: int) -> Tiling:
-    """The fewest stages that nearly fill the memory, and no more workers than do. Half a stage is idle."""
-    tiles = in_flight / (tiling.rows * row_bytes)
-    stages = max(2, math.ceil(0.87 * tiles / multiprocessors + 0.5)) if tiling.rows == 1 else tiling.stages
-    if tiling.cluster > 1:
-        return replace(tiling, stages=max(stages, tiling.stages))
-    return replace(tiling, stages=stages, most_workers=int(tiles / (stages - 0.5)))
+def _fitted(partition: Tiling, sizes: Sizes, center: bool, gpu: Device) -> Tiling:
+    """The rows, stages and workers that just fill the memory, and leave room for a collective.
 
-
-def _layer_norm_fitted(tiling: Tiling, row_bytes: int, in_flight: int, multiprocessors: int) -> Tiling:
-    """Small blocks, whose rings together hold what the memory carries.
-
-    One lane copies the two statistics, since copies in every lane cost up to 14% on an H200. The widest
-    rows keep that delay, because even two stages of them are too much.
+    More loads in flight than the memory carries cost up to a quarter. A collective holds up to 32 whole
+    multiprocessors, and a worker that finds none free runs after the others, which doubles the time.
     """
-    if tiling.cluster > 1:
-        return replace(tiling, one_lane_copies=True)
-    if tiling.threads < WARP or tiling.elements > 16 or row_bytes > 24 * 1024:
-        return tiling
-    rows = max(1, 128 // tiling.threads)
-    tiles = in_flight / multiprocessors / (rows * row_bytes)  # for one multiprocessor
-    stages = 3 if 2.3 <= tiles < 3.5 else 2
-    blocks = max(1, min(round(0.87 * tiles / stages), 512 // (rows * tiling.threads)))
-    workers = int(multiprocessors * max(2 / 3, tiles / stages * (0.9 if stages == 2 else 1)))
+    assert gpu.bytes_in_flight is not None
+    appetite, options = _appetite(partition, sizes, center), []
+    fewest = min(gpu.bytes_in_flight // appetite.most_bytes, gpu.multiprocessors)
+    for rows, stages, free in itertools.product(_row_counts(partition), appetite.shares, _COST_BY_FREE):
+        tiling, most = replace(partition, rows=rows, stages=stages), gpu.multiprocessors - free
+        if most >= max(fewest, 1) and stages <= _stages_that_fit(tiling, sizes, gpu):
+            stage_bytes = rows * tiling.width / tiling.cluster * sum(sizes.inputs)
+            ideal = appetite.shares[stages] * gpu.bytes_in_flight / stage_bytes
+            blocks = min(max(ideal, fewest), most)
+            misfit = max(blocks / ideal, (ideal / blocks) ** 2) - 1  # Too few loads cost twice as much.
+            unused = 1 - blocks / most if free == max(_COST_BY_FREE) else 0
+            options.append((misfit + 0.4 * unused + _COST_BY_FREE[free], round(blocks), tiling))
+    _, blocks, best = min(options, key=lambda option: option[0])
     return replace(
-        tiling, rows=rows, stages=stages, blocks=blocks, most_workers=workers, one_lane_copies=True
+        best,
+        most_workers=math.ceil(blocks / best.cluster),
+        # A worker that finds no multiprocessor free can then share one, which costs half as much.
+        blocks=2 if best.block_threads <= 256 and best.elements <= 16 else 1,
+        one_lane_copies=best.threads >= WARP,  # Copies in every lane cost LayerNorm up to a fifth.
     )
+
+
+def _row_counts(partition: Tiling) -> list[int]:
+    """Those that make 8 to 16 warps, as the registers allow. A row of 7 warps or more has a block alone."""
+    if partition.cluster > 1 or partition.threads >= 7 * WARP:
+        return [1]
+    sizes = range(8 * WARP, (16 if partition.elements <= 16 else 8) * WARP + 1, WARP)
+    return [size // partition.threads for size in sizes if size % partition.threads == 0]
+
+
+class _Appetite(NamedTuple):
+    """What one kind of backward step needs to keep the memory busy, from sweeps on an H100 and an H200."""
+
+    # For each number of stages, the size of one stage of all the workers, over the card's bytes in flight.
+    shares: dict[int, float]
+    most_bytes: int = 66 * 1024  # of those bytes, that one multiprocessor's arithmetic keeps up with
+
+
+def _appetite(partition: Tiling, sizes: Sizes, center: bool) -> _Appetite:
+    """The longer a stage waits for its refill, the larger it must be."""
+    has_stream = len(sizes.inputs) > 2
+    if partition.threads <= WARP and not has_stream:  # No warp waits for another.
+        return _Appetite({2: 0.49, 3: 0.32, 4: 0.25}, 76 * 1024)
+    if has_stream:
+        shares = {2: 0.79, 3: 0.48, 4: 0.36}
+    elif center:  # The stage is refilled before the row's reduction.
+        shares = {2: 0.49, 3: 0.36}
+    else:
+        shares = {2: 0.69, 3: 0.42, 4: 0.31}
+    if partition.cluster > 1:  # Each step waits for the other blocks, which short steps feel most.
+        most_bytes = (50 if partition.elements <= 16 else 62) * 1024
+        return _Appetite(shares | {3: max(shares[3], 0.42), 4: 0.38}, most_bytes)
+    return _Appetite(shares)
 
 
 def resident_workers(tiling: Tiling, gpu: Device) -> int:
