@@ -28,6 +28,7 @@ _VERSION = jax.__version_info__
 # finished sum, it is counted once for each device.
 MISCOUNTS_PARTIAL_SUMS = _VERSION < (0, 12, 1)
 
+_TPU_HINTS = ("ragged_dot_tiling", "mosaic_fusion_group")  # MaxText sets them on every platform.
 _CLASS_CALL, _CLASS_DERIVATIVE = "call_hi_primitive", "call_hi_primitive_linearized"
 _CLASSIC = {
     "RematTraced": p.remat_p,
@@ -134,7 +135,7 @@ EXTREMA = Kind(
 RANKINGS = Kind(p.argmax_p, p.argmin_p, p.top_k_p, p.approx_top_k_p, p.sort_p)
 DOTS = Kind(p.dot_general_p)
 RAGGED_DOTS = Kind("ragged_dot_general")
-OTHER_PRODUCTS = Kind(p.conv_general_dilated_p, RAGGED_DOTS, "scaled_dot", "scaled_matmul_wrapper")
+OTHER_PRODUCTS = Kind(p.conv_general_dilated_p, "scaled_dot", "scaled_matmul_wrapper")
 
 # Equations and their bodies
 
@@ -209,6 +210,11 @@ def is_plain_call(eqn: JaxprEqn) -> bool:
     return not (is_placed or is_for_xla or annotation(eqn))
 
 
+def is_reshape(eqn: JaxprEqn | None) -> bool:
+    """Whether it is a `reshape` that keeps the elements in their order."""
+    return eqn is not None and eqn.primitive is p.reshape_p and eqn.params["dimensions"] is None
+
+
 def is_pure(eqn: JaxprEqn) -> bool:
     """Whether an equation may move: it works on arrays, and its only effect is to name a mapped axis."""
     return (
@@ -241,7 +247,7 @@ def annotation(eqn: JaxprEqn) -> str | None:
     """The user's instruction to XLA about this equation, if it has one that the code around it lacks."""
     if getattr(eqn.ctx, "compute_type", None):  # After JAX 0.10, `compute_on` is a call.
         return "compute_on"
-    metadata = eqn.ctx.xla_metadata
+    metadata = {key: value for key, value in (eqn.ctx.xla_metadata or {}).items() if key not in _TPU_HINTS}
     if metadata and not metadata.items() <= (xla_metadata_lib.current_xla_metadata() or {}).items():
         return "set_xla_metadata"
     return None

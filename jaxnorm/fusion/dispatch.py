@@ -4,6 +4,7 @@
 atomic additions are slow in 16 bits and have no fixed order. Knowing the permutation, both ways are gathers.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 dispatch_p, combine_p = Primitive("jaxnorm_dispatch"), Primitive("jaxnorm_combine")
+TRANSPOSED = {dispatch_p: combine_p, combine_p: dispatch_p}
 
 
 def dispatch(tokens: jax.Array, order: jax.Array, k: int = 1) -> jax.Array:
@@ -43,17 +45,18 @@ def _combine(rows: jax.Array, order: jax.Array, *, k: int) -> jax.Array:
     return copies.sum(1, jnp.promote_types(rows.dtype, jnp.float32)).astype(rows.dtype)
 
 
-def _define(
-    primitive: Primitive, meaning: Callable[..., jax.Array], transpose: Primitive, rows: Callable[..., int]
-) -> None:
+def _define(primitive: Primitive, meaning: Callable[..., jax.Array], rows: Callable[..., int]) -> None:
     def result_type(array: Any, order: Any, *, k: int) -> Any:
         return array.update(shape=(rows(order.size, k), *array.shape[1:]))
 
     def batch(operands: Any, dims: Any, *, k: int) -> tuple[jax.Array, int]:
-        return jax.vmap(lambda array, order: meaning(array, order, k=k), tuple(dims))(*operands), 0
+        return jax.vmap(functools.partial(meaning, k=k), tuple(dims))(*operands), 0
 
     def transposed(cotangent: Any, _: Any, order: jax.Array, *, k: int) -> list[Any]:
-        return [None if type(cotangent) is ad.Zero else transpose.bind(cotangent, order, k=k), None]
+        return [
+            None if type(cotangent) is ad.Zero else TRANSPOSED[primitive].bind(cotangent, order, k=k),
+            None,
+        ]
 
     primitive.def_impl(meaning)
     primitive.def_abstract_eval(result_type)
@@ -63,5 +66,5 @@ def _define(
     mlir.register_lowering(primitive, mlir.lower_fun(meaning, multiple_results=False))
 
 
-_define(dispatch_p, _dispatch, combine_p, lambda copies, k: copies)
-_define(combine_p, _combine, dispatch_p, lambda copies, k: copies // k)
+_define(dispatch_p, _dispatch, lambda copies, k: copies)
+_define(combine_p, _combine, lambda copies, k: copies // k)

@@ -11,8 +11,9 @@ from jaxnorm.fusion.planner import Remark
 from jaxnorm.fusion.region import region_p
 from jaxnorm.fusion.sealed import Sealed, unsealed
 from jaxnorm.fusion.trace.recognise import recognise
-from jaxnorm.jax_internals import CUSTOM_CALLS, DOTS, OTHER_PRODUCTS, REBUILDABLE, Kind
+from jaxnorm.jax_internals import CUSTOM_CALLS, DOTS, OTHER_PRODUCTS, RAGGED_DOTS, REBUILDABLE, Kind
 
+_PRODUCTS = Kind(DOTS, RAGGED_DOTS, OTHER_PRODUCTS)
 _UNDERSTOOD = Kind(REBUILDABLE, CUSTOM_CALLS, region_p)
 
 
@@ -40,8 +41,8 @@ def _reason(sealed: JaxprEqn) -> str | None:
     steps = (step for body in jax_internals.bodies(eqn) for step in body.eqns)
     has_body = any(size(var) > 1 for step in steps for var in step.outvars)
     if isinstance(seal := sealed.primitive, Sealed):
-        is_listed = has_body or eqn in DOTS or eqn in OTHER_PRODUCTS or seal.instruction == "accuracy="
+        is_listed = has_body or eqn in _PRODUCTS or seal.instruction == "accuracy="
         return f"a kernel would drop its {seal.instruction}" if is_listed else None
     if eqn in OTHER_PRODUCTS:
-        return "fuse has kernels only for the products that are a dot_general"
+        return "fuse has kernels only for the products that are a dot_general or a ragged_dot"
     return "fuse does not look inside its body" if has_body and eqn not in _UNDERSTOOD else None

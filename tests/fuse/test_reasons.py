@@ -20,7 +20,6 @@ def lines(fn, *args):
 @pytest.mark.parametrize(
     ("name", "product"),
     [
-        ("ragged_dot_general", lambda x: lax.ragged_dot(x, jnp.stack([W, W]), jnp.array([6, 10]))),
         ("conv_general_dilated", lambda x: lax.conv(x[..., None], W.T[..., None], (1,), "SAME")),
     ],
 )

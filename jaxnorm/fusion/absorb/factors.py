@@ -103,9 +103,14 @@ class Factors(NamedTuple):
 
 
 def why_not_kernel(dot: JaxprEqn) -> str | None:
-    (a, b), (_, (batch, _)) = map(type_of, dot.invars), dot.params["dimension_numbers"]
+    _, (batch, _) = dot.params["dimension_numbers"]
     if tuple(batch) != tuple(range(len(batch))):
         return "its batch axes are not the first ones, as in attention"
+    return why_not_operands(dot)
+
+
+def why_not_operands(dot: JaxprEqn) -> str | None:
+    a, b = map(type_of, dot.invars[:2])
     if a.dtype != b.dtype or a.dtype not in _HALF_TYPES:
         return f"the GEMM kernel takes two bfloat16 or two float16 factors, not {a.dtype} and {b.dtype}"
     if type_of(dot.outvars[0]).dtype not in (a.dtype, jnp.float32):

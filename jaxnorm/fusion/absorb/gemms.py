@@ -59,7 +59,7 @@ def absorb(body: Body, planner: GroupPlanner) -> Body:
 
     for dot in body.eqns:
         if sums.is_summed(dot):
-            found = _offer(dot, [], functools.partial(sums.with_epilogue, dot), grouping, planner)
+            found = offer(dot, [], functools.partial(sums.with_epilogue, dot), grouping, planner)
             if not isinstance(found, str):
                 take(*found)
         if not is_gemm(dot):
@@ -72,7 +72,7 @@ def absorb(body: Body, planner: GroupPlanner) -> Body:
             or planner.why_slower(factors.work(dot, shares_input=bool(siblings)))
         )
         partners = [eqn for eqn in siblings if eqn in left and _can_pair(eqn, dot, factors)]
-        answer = reason or _offer(
+        answer = reason or offer(
             dot, partners, functools.partial(_fused, factors, planner.backend), grouping, planner
         )
         if isinstance(answer, str):
@@ -85,7 +85,7 @@ def absorb(body: Body, planner: GroupPlanner) -> Body:
     return body.pruned(replacements)
 
 
-def _offer(
+def offer(
     dot: JaxprEqn,
     partners: list[JaxprEqn],
     function: Callable[..., Any],

@@ -16,7 +16,7 @@ from jaxnorm.core.contexts import explaining
 from jaxnorm.core.notes import note
 from jaxnorm.core.planning import Target
 from jaxnorm.fusion import skipped
-from jaxnorm.fusion.absorb import gemms, norms, pins, scatters, sums, unmerged
+from jaxnorm.fusion.absorb import dispatches, gemms, norms, pins, ragged, scatters, sums, unmerged
 from jaxnorm.fusion.absorb.factors import without_transposes
 from jaxnorm.fusion.planner import GroupPlanner, Remark
 from jaxnorm.fusion.region import Settings, region_p
@@ -25,7 +25,7 @@ from jaxnorm.fusion.trace.regions import RegionCutter, inside_shard_map
 from jaxnorm.jax_internals import CUSTOM_CALLS, NAMES, annotation, is_plain_call
 
 # The GEMMs go first, since a kernel that is busy multiplying has memory bandwidth to spare.
-PASSES = (sums.absorb, gemms.absorb, norms.absorb, scatters.widen)
+PASSES = (ragged.absorb, sums.absorb, gemms.absorb, norms.absorb, scatters.widen)
 
 
 def absorbed(closed: Any, settings: Settings, target: Target) -> tuple[Body, list[Remark]]:
@@ -42,7 +42,9 @@ def absorbed(closed: Any, settings: Settings, target: Target) -> tuple[Body, lis
         return is_plain_call(eqn) or ((eqn in CUSTOM_CALLS or eqn in NAMES) and not annotation(eqn))
 
     body = Body.of(closed).inlined(is_inlined).pruned()
-    body = sealed(pins.rounded(without_transposes(body), any(part.is_repeated for part in merged)))
+    is_repeated = any(part.is_repeated for part in merged)
+    body = sealed(pins.rounded(without_transposes(body), is_repeated))
+    body = dispatches.arranged(body, is_repeated)
     if explaining.value:
         planner.remarks += (
             *(remark for part in merged for remark in part.remarks),

@@ -11,7 +11,7 @@ from jaxnorm.compiler.translate import MAX_GROUP_COLS
 from jaxnorm.core.body import Body, of_some, size, traced, type_of, variables
 from jaxnorm.core.op import calls_op
 from jaxnorm.fusion import storage
-from jaxnorm.fusion.dispatch import dispatch_p
+from jaxnorm.fusion.dispatch import TRANSPOSED
 from jaxnorm.jax_internals import CUSTOM_PULLBACKS, bind, is_plain_call, is_pure, residual_count
 from jaxnorm.ops.norm.op import Norm
 
@@ -77,8 +77,8 @@ def _recomputed(forward: Body, linear: Body, is_looped: bool) -> set[Var]:
     kept -= {eqn.invars[0] for eqn in forward.eqns if _normalises_float32_heads(eqn)}
 
     def is_recomputable(eqn: JaxprEqn, var: Var) -> bool:
-        if eqn.primitive is dispatch_p:  # It holds each token several times.
-            return True
+        if eqn.primitive in TRANSPOSED:  # A dispatch holds each token several times.
+            return size(var) >= size(eqn.invars[0])
         # A second view of a norm's weight is free on one device, but a mesh would gather it again.
         if var in kept and (not storage.is_view(eqn) or type_of(eqn.invars[0]).ndim == 1):
             return False

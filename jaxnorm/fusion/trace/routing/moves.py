@@ -1,5 +1,6 @@
 """Replaces the gathers and scatters that follow an `argsort` with `dispatch` and `combine`."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +10,18 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxnorm.core.body import Atom, Body, has_types, replacement, size, traced, type_of
-from jaxnorm.fusion.dispatch import combine, dispatch, inverted
+from jaxnorm.fusion.dispatch import combine, combine_p, dispatch, inverted
 from jaxnorm.fusion.trace.routing.indices import Indices, Permutation, is_by_rows
-from jaxnorm.jax_internals import BROADCASTS, CUSTOM_VJPS, RESHAPES, bind, body_of, is_plain_call, is_pure
+from jaxnorm.jax_internals import (
+    BROADCASTS,
+    CASTS,
+    CUSTOM_VJPS,
+    bind,
+    body_of,
+    is_plain_call,
+    is_pure,
+    is_reshape,
+)
 from jaxnorm.sharding import partitions
 
 
@@ -19,6 +29,10 @@ def with_dispatches(body: Body) -> Body:
     indices = Indices(body)
     found = (_rewritten(eqn, body, indices) for eqn in body.eqns)
     return body.pruned([eqn for eqn in found if eqn]).inlined(is_plain_call)
+
+
+def with_summing_combines(body: Body) -> Body:
+    return body.pruned([found for eqn in body.eqns if (found := _summed(eqn, body))]).inlined(is_plain_call)
 
 
 def is_whole(atom: Atom) -> bool:
@@ -48,34 +62,47 @@ def _rewritten(eqn: JaxprEqn, body: Body, indices: Indices) -> JaxprEqn | None:
     return _scattered(eqn, permutation, k) if eqn.primitive is lax.scatter_add_p or k == 1 else None
 
 
-def _gathered(eqn: JaxprEqn, source: Atom, permutation: Permutation, k: int, body: Body) -> JaxprEqn | None:
+def _gathered(eqn: JaxprEqn, source: Atom, by: Permutation, k: int, body: Body) -> JaxprEqn | None:
     tokens, repeats = _before_repeat(source, body)
-
-    def gathered(tokens: jax.Array, order: jax.Array) -> jax.Array:
-        return dispatch(tokens, order, k * repeats).reshape(type_of(eqn.outvars[0]).shape)
-
-    return _in_place_of(eqn, gathered, [tokens], permutation)
+    return _in_place_of(eqn, lambda x, order: _moved(dispatch, x, order, by, k * repeats), [tokens, by.order])
 
 
-def _scattered(eqn: JaxprEqn, permutation: Permutation, k: int) -> JaxprEqn | None:
-    """With one row for each place, it is a gather by the inverse, which `scores.py` can follow."""
-
+def _scattered(eqn: JaxprEqn, by: Permutation, k: int) -> JaxprEqn | None:
     def scattered(start: jax.Array, rows: jax.Array, order: jax.Array) -> jax.Array:
-        total = (combine if k > 1 else dispatch)(rows.reshape(-1, *start.shape[1:]), order, k)
+        total = _moved(combine, rows.reshape(-1, *start.shape[1:]), order, by, k)
         return start + total if eqn.primitive is lax.scatter_add_p else total
 
-    return _in_place_of(eqn, scattered, eqn.invars[::2], permutation if k > 1 else permutation.inverse())
+    return _in_place_of(eqn, scattered, [*eqn.invars[::2], by.order])
 
 
-def _in_place_of(eqn: JaxprEqn, function: Any, arrays: Sequence[Atom], by: Permutation) -> JaxprEqn | None:
-    def of_argsort(order: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
-        return [function(*arrays, inverted(order) if by.is_inverse else order)]
+def _moved(move: Any, array: jax.Array, order: jax.Array, by: Permutation, k: int) -> jax.Array:
+    if by.is_inverse and k == 1:
+        return (combine if move is dispatch else dispatch)(array, order)
+    return move(array, inverted(order) if by.is_inverse else order, k)
 
-    invars = [by.order, *arrays]
-    if not all(map(is_whole, invars)):
+
+def _summed(eqn: JaxprEqn, body: Body) -> JaxprEqn | None:
+    """A sum over each token's `k` rows, after they were put back in order, perhaps in float32."""
+    total = body.maker_of(eqn.invars[0]) if eqn in CASTS else eqn
+    if total is None or total.primitive is not lax.reduce_sum_p:
         return None
-    closed = traced(of_argsort, invars, eqn)
-    varies_alike = closed.out_avals[0].manual_axis_type == type_of(eqn.outvars[0]).manual_axis_type
+    copies, source = type_of(total.invars[0]), body.maker_of(total.invars[0])
+    while source and (is_reshape(source) or (source in CASTS and source.params["new_dtype"] == jnp.float32)):
+        source = body.maker_of(source.invars[0])
+    if not source or source.primitive is not combine_p or source.params["k"] != 1:
+        return None
+    rows, is_over_k = type_of(source.invars[0]), tuple(total.params["axes"]) == (copies.ndim - 2,)
+    if not is_over_k or rows.shape[1:] != copies.shape[-1:] or rows.dtype != type_of(eqn.outvars[0]).dtype:
+        return None
+    return _in_place_of(eqn, functools.partial(combine, k=copies.shape[-2]), source.invars)
+
+
+def _in_place_of(eqn: JaxprEqn, function: Any, invars: Sequence[Atom]) -> JaxprEqn | None:
+    if not all(map(is_whole, (*invars, *eqn.outvars))):
+        return None
+    result = type_of(eqn.outvars[0])
+    closed = traced(lambda *arrays: [function(*arrays).reshape(result.shape)], invars, eqn)
+    varies_alike = closed.out_avals[0].manual_axis_type == result.manual_axis_type
     is_alike = varies_alike and has_types(closed.out_avals, eqn.outvars)
     return replacement(closed, invars, eqn.outvars, eqn) if is_alike else None
 
@@ -83,7 +110,7 @@ def _in_place_of(eqn: JaxprEqn, function: Any, arrays: Sequence[Atom], by: Permu
 def _before_repeat(rows: Atom, body: Body) -> tuple[Atom, int]:
     """The `tokens` and the `k` of `jnp.repeat(tokens, k, axis=0)`."""
     reshape = body.maker_of(rows)
-    if reshape and reshape in RESHAPES and reshape.params["dimensions"] is None:
+    if is_reshape(reshape):
         spread = body.maker_of(reshape.invars[0])
         if spread and spread in BROADCASTS and type_of(spread.outvars[0]).ndim > 1:
             (tokens, *_), (count, k, *row) = spread.invars, type_of(spread.outvars[0]).shape

@@ -16,16 +16,16 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.compiler.builder import is_pointwise
 from jaxnorm.core.body import Atom, Body, replacement, size, traced, type_of
-from jaxnorm.fusion.dispatch import combine, dispatch_p
+from jaxnorm.fusion.dispatch import TRANSPOSED
 from jaxnorm.fusion.trace.routing.moves import is_whole
-from jaxnorm.jax_internals import BROADCASTS, CASTS, DOTS, RAGGED_DOTS, RESHAPES, bind, is_plain_call
+from jaxnorm.jax_internals import BROADCASTS, CASTS, DOTS, RAGGED_DOTS, bind, is_plain_call, is_reshape
 
 
 class Scale(NamedTuple):
-    """A factor for each row, after the rows were permuted by each of `orders`."""
+    """A factor for each row, after the rows were permuted by each of `moves`."""
 
     factor: Atom
-    orders: tuple[Atom, ...]
+    moves: tuple[JaxprEqn, ...]
     without: JaxprEqn  # replaces the equation that applied it
 
 
@@ -59,7 +59,7 @@ def _has_scalable_rows(dot: JaxprEqn, body: Body) -> bool:
 
 def _scales(value: Var, body: Body) -> Iterator[Scale]:
     """Follows the product through the steps that keep each row whole, while nothing else reads it."""
-    (rows, width), orders = type_of(value).shape, tuple[Atom, ...]()
+    (rows, width), moves = type_of(value).shape, tuple[JaxprEqn, ...]()
 
     def for_each_row(atom: Atom) -> Atom | None:
         """The array with one element for each row of `value` that `atom` spreads along the rows, if any."""
@@ -82,18 +82,18 @@ def _scales(value: Var, body: Body) -> Iterator[Scale]:
         if result.dtype not in (jnp.bfloat16, jnp.float32):
             return
         if eqn in DOTS and _is_weighted_sum(eqn, value, others[0]):
-            yield Scale(others[0], orders, _instead(eqn, value, lambda y: y.sum(-2, jnp.float32)))
+            yield Scale(others[0], moves, _instead(eqn, value, lambda y: y.sum(-2, jnp.float32)))
             return
         if (result.size, result.shape[-1:]) != (rows * width, (width,)):
             return
         if eqn.primitive is lax.mul_p and (factor := for_each_row(others[0])):
-            yield Scale(factor, orders, _instead(eqn, value, lambda y: y))
-        elif eqn.primitive is dispatch_p and type_of(value).ndim == 2:
-            orders += (eqn.invars[1],)
+            yield Scale(factor, moves, _instead(eqn, value, lambda y: y))
+        elif eqn.primitive in TRANSPOSED and type_of(value).ndim == 2:
+            moves += (eqn,)
         elif eqn.primitive is lax.select_n_p:  # A mask commutes with the factor too.
             if not all(body.constants.number(atom) == 0 for atom in others[1:]):
                 return
-        elif not (eqn in CASTS or (eqn in RESHAPES and eqn.params["dimensions"] is None)):
+        elif not (eqn in CASTS or is_reshape(eqn)):
             return
         value = eqn.outvars[0]
 
@@ -113,14 +113,15 @@ def _instead(eqn: JaxprEqn, value: Var, function: Callable[[jax.Array], jax.Arra
 
 
 def _scaled_first(dot: JaxprEqn, scales: list[Scale]) -> JaxprEqn:
-    atoms = [*dot.invars, *(atom for scale in scales for atom in (scale.factor, *scale.orders))]
+    orders = (move.invars[1] for scale in scales for move in scale.moves)
+    atoms = [*dot.invars, *(scale.factor for scale in scales), *orders]
 
     def product(rows: jax.Array, weights: jax.Array, sizes: jax.Array, *rest: jax.Array) -> Any:
-        total, remaining = jnp.ones(len(rows), jnp.float32), iter(rest)
+        total, values = jnp.ones(len(rows), jnp.float32), dict(zip(map(id, atoms[3:]), rest, strict=True))
         for scale in scales:
-            factor = next(remaining).ravel().astype(jnp.float32)
-            for order in reversed([next(remaining) for _ in scale.orders]):
-                factor = combine(factor, order)
+            factor = values[id(scale.factor)].ravel().astype(jnp.float32)
+            for move in reversed(scale.moves):
+                factor = TRANSPOSED[move.primitive].bind(factor, values[id(move.invars[1])], k=1)
             total *= factor
         # Rows past the last group may hold anything, and must not give their scores a gradient.
         total = jnp.where(jnp.arange(len(rows), dtype=jnp.int32) < sizes.astype(jnp.int32).sum(), total, 0)

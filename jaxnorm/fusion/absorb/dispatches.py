@@ -1,0 +1,62 @@
+"""Arranges the gathers that repeat the tokens for the ragged GEMMs."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from jaxnorm.core.body import Body, renamed, replacement, traced, type_of, variables
+from jaxnorm.fusion.absorb.ragged_factors import RaggedAxes, fits_kernel
+from jaxnorm.fusion.dispatch import dispatch, dispatch_p
+from jaxnorm.fusion.sealed import seal
+
+
+def arranged(body: Body, is_repeated: bool) -> Body:
+    """A checkpoint's backward pass has just made its own copy of the tokens, and may as well read that."""
+    changed = list[JaxprEqn]()
+    for eqn in body.eqns:
+        readers = body.readers_of(eqn.outvars[0]) if eqn.primitive is dispatch_p else []
+        if readers and all(map(fits_kernel, readers)):
+            if (
+                not is_repeated
+                and eqn.params["k"] > 1
+                and not any(RaggedAxes.of(d).cuts_rows for d in readers)
+            ):
+                eqn, *others = _delayed(eqn, readers[0])
+                changed += others
+            changed.append(_in_pairs(eqn))
+    return body.pruned(changed) if changed else body
+
+
+def _delayed(eqn: JaxprEqn, gradient: JaxprEqn) -> list[JaxprEqn]:
+    """Ties a dispatch to the other factor of the weights' gradient that reads it.
+
+    XLA would otherwise notice that the forward pass has made the same array, and keep that one all the time.
+    """
+    others = set(variables(gradient.invars[:2])) - set(eqn.outvars)
+    if not others:
+        return [eqn]
+    (tokens, order), (cotangent,) = eqn.invars, others
+    late = [Var(tokens.aval), Var(cotangent.aval)]
+    return [
+        eqn.replace([late[0], order]),
+        seal(eqn.replace([tokens, cotangent], late, lax.optimization_barrier_p, {})),
+        gradient.replace(renamed(gradient.invars, {cotangent: late[1]})),
+    ]
+
+
+def _in_pairs(eqn: JaxprEqn) -> JaxprEqn:
+    """Each of XLA's threads moves four elements. In 16 bits, too few bytes would be on their way at once."""
+    rows = type_of(eqn.outvars[0])
+
+    def moved(tokens: jax.Array, order: jax.Array) -> list[jax.Array]:
+        pairs = lax.bitcast_convert_type(tokens.reshape(len(tokens), -1, 2), jnp.uint32)
+        return [
+            lax.bitcast_convert_type(dispatch(pairs, order, **eqn.params), rows.dtype).reshape(rows.shape)
+        ]
+
+    return (
+        eqn
+        if rows.shape[-1] % 2
+        else replacement(traced(moved, eqn.invars, eqn), eqn.invars, eqn.outvars, eqn)
+    )

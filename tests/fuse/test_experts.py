@@ -1,0 +1,171 @@
+"""Ragged dots under `fuse`: which kernels they become, and that no result changes."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxnorm
+from jaxnorm.core.calls import equations, without_dead_code
+from jaxnorm.core.planning import likely_target
+from tests.fuse import mixtures
+from tests.fuse.blocks import assert_close, assert_same, fuse, gradient, kernels, normal
+from tests.fuse.mixtures import D, E, F, K, T, with_gradients
+
+pytestmark = pytest.mark.usefixtures("emulated")
+
+SIZES = np.array([5, 0, 1, 11], np.int32)  # Seven of 24 rows lie past the last group.
+
+
+def left_to_xla(fn, *args):
+    jaxpr = without_dead_code(jax.make_jaxpr(fn)(*args).jaxpr)
+    eqns = [eqn for eqn, _ in equations(jaxpr, likely_target()) if eqn.primitive.name != "jaxnorm_fuse"]
+    return [(eqn.primitive.name, var.aval.shape) for eqn in eqns for var in eqn.outvars]
+
+
+def assert_same_layer(fused, plain, args):
+    assert_close(jax.jit(with_gradients(fused))(*args), jax.jit(with_gradients(plain))(*args))
+
+
+@pytest.mark.parametrize("layer", mixtures.ALL)
+def test_gate_up_and_the_activation_share_a_kernel_in_both_passes(layer):
+    """tests/fuse/test_routing.py compares the results."""
+    step, args = with_gradients(fuse(layer)), mixtures.arguments()
+    is_packed = layer in (mixtures.stacked_halves, mixtures.interleaved)
+    assert kernels(step, *args) == ["flex_gemm"] * (6 if is_packed else 7)
+    left = left_to_xla(step, *args)
+    assert [name for name, shape in left if shape == (T * K, F) and name in ("mul", "select_n", "max")] == []
+    assert [name for name, shape in left if name == "transpose" and np.prod(shape) >= E * D * F] == []
+
+
+def test_auto_takes_a_small_product_with_no_epilogue(emulated):
+    product = jaxnorm.fuse(lambda a, b: lax.ragged_dot(a, b, SIZES), backend="auto")
+    args = normal(0, 24, 16), normal(1, 4, 16, 8)
+    with pytest.MonkeyPatch.context() as patch:
+        backends = jaxnorm.backends.choice.KERNEL_BACKENDS
+        patch.setitem(backends, "cuda", backends["cuda"]._replace(automatic=True))
+        assert kernels(gradient(product), *args) == ["flex_gemm"] * 3
+
+
+def general(contracting, ragged, groups, batch=((), ())):
+    numbers = lax.RaggedDotDimensionNumbers((contracting, batch), [ragged], groups)
+    return functools.partial(lax.ragged_dot_general, ragged_dot_dimension_numbers=numbers)
+
+
+FORMS = {
+    "transposed weights": (general(([1], [2]), 0, [0]), (24, 16), (4, 8, 16)),
+    "transposed first": (lambda a, b, sizes: lax.ragged_dot(a, b.mT, sizes), (24, 16), (4, 8, 16)),
+    "transposed rows": (general(([0], [1]), 1, [0]), (16, 24), (4, 16, 8)),
+    "groups in the middle": (general(([1], [0]), 0, [1]), (24, 16), (16, 4, 8)),
+    "two axes of columns": (general(([1], [1]), 0, [0]), (24, 16), (4, 16, 2, 8)),
+    "two axes of K": (general(([1, 2], [2, 1]), 0, [0]), (24, 2, 8), (4, 8, 2, 8)),
+    "ragged K": (general(([0], [0]), 0, []), (24, 16), (24, 8)),
+    "ragged K, transposed": (lambda *xs: general(([0], [0]), 0, [])(*xs).mT, (24, 16), (24, 16)),
+    "ragged K last": (general(([1], [1]), 1, []), (16, 24), (8, 24)),
+    "a batch": (general(([2], [2]), 1, [0], ([0], [1])), (2, 24, 16), (4, 2, 16, 8)),
+    "a batch and ragged K": (general(([1], [1]), 1, [], ([0], [0])), (2, 24, 16), (2, 24, 8)),
+    "in float32": (functools.partial(lax.ragged_dot, preferred_element_type="float32"), (24, 16), (4, 16, 8)),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_of_ragged_dot_general(form):
+    product, *shapes = FORMS[form]
+    args = [normal(seed, *shape, scale=0.4) for seed, shape in enumerate(shapes)]
+
+    def fn(a, b):
+        return jnp.tanh(product(a, b, SIZES) + 1)
+
+    assert kernels(fuse(fn), *args) == ["flex_gemm"]
+    assert_same(lambda fn: fn, fn, *args)
+
+
+def test_products_with_other_groups_share_no_kernel():
+    def fn(a, b, c):
+        return lax.ragged_dot(a, b, SIZES) * lax.ragged_dot(a, c, SIZES[::-1])
+
+    args = normal(0, 24, 16, scale=0.2), normal(1, 4, 16, F), normal(2, 4, 16, F)
+    assert_same(gradient, fn, *args)
+    assert kernels(fuse(fn), *args) == ["flex_gemm"] * 2
+
+
+@pytest.mark.parametrize(("dtype", "width", "reason"), [("float32", 8, "float32"), ("bfloat16", 6, "of 8")])
+def test_explain_says_why_a_product_stays_with_xla(dtype, width, reason):
+    args = normal(0, 24, 16, dtype=dtype), normal(1, 4, 16, width, dtype=dtype)
+    (call,) = jaxnorm.explain(fuse(lambda a, b: lax.ragged_dot(a, b, SIZES)), *args)
+    assert (call.operation, call.backend) == ("ragged_dot", "reference") and reason in call.reason
+
+
+def test_rows_past_the_last_group_give_their_scores_no_gradient():
+    def layer(p, x, chosen, scores):
+        order, sizes = mixtures.sort(p, chosen)
+        hidden = jnp.log(jnp.abs(lax.ragged_dot(x[order // K], p["up"], sizes)))
+        return lax.ragged_dot(hidden, p["down"], sizes) * scores.reshape(-1, 1)
+
+    p, x, chosen, scores = mixtures.arguments()
+    p = p | {"up": p["up"][:3], "down": p["down"][:3]}
+    assert_same(gradient, lambda scores: layer(p, x, chosen, scores), scores)
+
+
+@pytest.mark.parametrize("policy", ["none", "nothing_saveable", "dots_saveable"])
+def test_layers_in_a_scan(policy):
+    def layers(p, x, chosen, scores):
+        def layer(x, own):
+            return x + mixtures.scattering(own, x, chosen, scores) / 4, None
+
+        body = (
+            layer
+            if policy == "none"
+            else jax.checkpoint(layer, policy=getattr(jax.checkpoint_policies, policy))
+        )
+        return lax.scan(body, x, {name: jnp.stack([p[name], -p[name]]) for name in ("gate", "up", "down")})[0]
+
+    args = mixtures.arguments()
+    assert_same_layer(fuse(layers), layers, args)
+    left = left_to_xla(with_gradients(fuse(layers)), *args)
+    assert "ragged_dot_general" not in dict(left) and ("scatter-add", (T, D)) not in left
+
+
+def mesh_of(axis_type):
+    return jax.make_mesh((2, 2), ("data", "expert"), (axis_type,) * 2, devices=jax.devices("cpu")[:4])
+
+
+def placed(mesh, tokens):
+    p, *rest = mixtures.arguments()
+    weights = {name: p[name] for name in ("gate", "up", "down")}
+    return jax.device_put(weights, NamedSharding(mesh, P("expert"))), *jax.device_put(
+        rest, NamedSharding(mesh, tokens)
+    )
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_experts_over_devices(check_vma):
+    mesh = mesh_of(AxisType.Explicit)
+
+    @jax.shard_map(
+        mesh=mesh, in_specs=(P("expert"), *[P("data")] * 3), out_specs=P("data"), check_vma=check_vma
+    )
+    def layer(p, *tokens):
+        args = p, *lax.pcast(tokens, "expert", to="varying")
+        return lax.psum(mixtures.local_experts(*args, first=2 * lax.axis_index("expert")), "expert")
+
+    with jax.set_mesh(mesh):
+        args = placed(mesh, P("data"))
+        found, step = jax.jit(with_gradients(fuse(layer)))(*args), with_gradients(fuse(layer))
+        assert kernels(step, *args) == ["flex_gemm"] * 7
+        assert ("scatter-add", (T // 2, D)) not in left_to_xla(step, *args)
+    assert_close(found, jax.jit(with_gradients(mixtures.scattering))(*jax.device_get(args)))
+
+
+def test_an_auto_mesh():
+    mesh = mesh_of(AxisType.Auto)
+    with jax.set_mesh(mesh):
+        args, step = placed(mesh, P("data")), jax.jit(with_gradients(fuse(mixtures.scattering)))
+        found = step(*args)
+        assert kernels(step, *args) == ["flex_gemm"] * 7
+    assert_close(found, jax.jit(with_gradients(mixtures.scattering))(*jax.device_get(args)))
