@@ -1,6 +1,6 @@
 """The suites by name."""
 
-from benchmarks import auto, collectives, costs, fold, forms, fp8, fp8_gemm, fuse, gemm, loss, norm
+from benchmarks import auto, collectives, costs, experts, fold, forms, fp8, fp8_gemm, fuse, gemm, loss, norm
 
 SUITES = {
     "forward": norm.forward,
@@ -18,6 +18,7 @@ SUITES = {
     "chain": norm.chain,
     "fold": fold.suite,
     "models": fuse.suite,
+    "experts": experts.suite,
     "collectives": collectives.suite,
     "costs": costs.suite,
 }
