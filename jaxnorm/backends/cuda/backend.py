@@ -55,8 +55,6 @@ class CudaBackend(Backend):
         return lambda arrays: _norm_calls().backward(spec, rows, arrays, results, rounded_to, gpu)
 
     def gemm(self, call: GemmCall) -> Callable[[GemmInputs], Sequence[jax.Array]]:
-        if call.ragged and gemm.launch.__module__ == gemm.__name__:
-            raise Unsupported("the kernel has no ragged form yet")
         if reason := gemm.why_not(call):
             raise Unsupported(reason)
         return functools.partial(gemm.launch, call)

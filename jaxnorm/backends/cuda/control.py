@@ -51,6 +51,17 @@ def repeat(count: Int32, body: Callable[[Int32], None]) -> None:
 
 
 @cute.jit
+def total(
+    stop: Int32, step: cutlass.Constexpr[int], term: cutlass.Constexpr[Callable[[Int32], Int32]]
+) -> Int32:
+    """The sum of `term(index)` over `range(0, stop, step)`."""
+    so_far = Int32(0)
+    for index in cutlass.range(0, stop, step, unroll=1):
+        so_far += term(index)
+    return so_far
+
+
+@cute.jit
 def loop_while_below(
     start: Int32,
     step: cutlass.Constexpr[int],

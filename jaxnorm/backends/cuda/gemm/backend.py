@@ -1,8 +1,10 @@
 """Which calls the GEMM kernel serves, and its launch."""
 
+import math
 from types import ModuleType
 
 import jax
+import jax.numpy as jnp
 
 from jaxnorm.backends.cuda import device
 from jaxnorm.backends.cuda.gemm import scaled_tuning, tuning
@@ -20,7 +22,7 @@ def why_not(call: GemmCall) -> str | None:
             return f"the tensor cores cannot multiply {a.dtype} by {b.dtype}"
         if not a.fp8 and a.dtype not in HALF_TYPES:
             return f"the GEMM kernel takes bfloat16 and float16, not {a.dtype}"
-        if k % 8 or call.cols % 8:
+        if (k % 8 and call.ragged != "k") or call.cols % 8:
             width = "N" if call.program.halves == 1 else "N / 2"
             return f"TMA needs K and {width} to be multiples of 8, got {k} and {call.cols}"
         if not a.k_major and call.rows % 8:
@@ -38,6 +40,8 @@ def launch(call: GemmCall, inputs: GemmInputs) -> list[jax.Array]:
 
     gpu, config = device.target(), chosen_config(call)
     kernel = GemmKernel(config, gpu.multiprocessors, gpu.uses_pdl)
+    if call.ragged == "rows":
+        inputs = inputs._replace(groups=with_tile_numbers(inputs.groups, call, config))
     matrices = zip(call.result_shapes, call.program.results, strict=True)
     results = [jax.ShapeDtypeStruct(shape, matrix.dtype) for shape, matrix in matrices]
     # XLA may split the batch, and then each part needs a counter of its own.
@@ -46,6 +50,16 @@ def launch(call: GemmCall, inputs: GemmInputs) -> list[jax.Array]:
     time = _tuning(call).kernel_time(call, config, gpu.multiprocessors)
     outputs = results, counter
     return runtime.launch(kernel, gpu.arch, inputs, outputs, batch_rank=int(is_split), microseconds=time)[0]
+
+
+def with_tile_numbers(bounds: jax.Array, call: GemmCall, config: Config) -> jax.Array:
+    """Adds a group of the rows past the last, and to each group's bounds those of its tiles' numbers."""
+    rest = jnp.stack([bounds[:, -1:, 1], jnp.full((call.batch, 1), call.rows, bounds.dtype)], -1)
+    starts, ends = jnp.unstack(jnp.concatenate([bounds, rest], 1), axis=-1)
+    across = math.ceil(call.cols / (config.tile_cols * config.tiling.cluster_n))
+    tiles = -((starts - ends) // config.tiling.cluster_rows) * across
+    tile_ends = jnp.cumsum(tiles, dtype=tiles.dtype).reshape(tiles.shape)
+    return jnp.stack([starts, ends, tile_ends - tiles, tile_ends], -1)
 
 
 def _tuning(call: GemmCall) -> ModuleType:

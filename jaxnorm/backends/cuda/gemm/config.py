@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxnorm.spec.gemm import SCALE_BLOCK, GemmCall
+from jaxnorm.spec.gemm import SCALE_BLOCK, GemmCall, Ragged
 from jaxnorm.spec.program import Bits, Matrix, Program, compress
 
 STAGE_ROW_BYTES = 128  # the widest swizzle
@@ -51,6 +51,10 @@ class Tiling:
         return self.cluster_m * self.cluster_n
 
     @property
+    def cluster_rows(self) -> int:
+        return self.tile_m * self.cluster_m
+
+    @property
     def warpgroup_rows(self) -> int:
         return self.tile_m if self.pingpong else self.tile_m // 2
 
@@ -81,14 +85,18 @@ def itemsize(matrix: Matrix) -> int:
 
 def count_steps(call: GemmCall) -> int:
     """Those along K for one tile. A step takes one stage's row of one term."""
+    if call.ragged == "k":  # on average
+        return len(call.terms) * math.ceil(2 * call.depths[0] / (call.groups * STAGE_ROW_BYTES) + 0.5)
     row_bytes = (k * a.dtype.itemsize for k, (a, _) in zip(call.depths, call.terms, strict=True))
     return sum(math.ceil(size / STAGE_ROW_BYTES) for size in row_bytes)
 
 
 def _raster(call: GemmCall, tiling: Tiling) -> int:
     """A `b` that outgrows L2 is read again for each band of rows. Taller bands save up to 3% of the time."""
+    if call.ragged:  # Most groups are then one band.
+        return 16 // tiling.cluster_m
     b_bytes = 2 * call.k * call.cols * call.program.halves
-    tall_band_bytes = 2 * call.k * 16 * tiling.tile_m * tiling.cluster_m
+    tall_band_bytes = 2 * call.k * 16 * tiling.cluster_rows
     return 16 if b_bytes > 2 * _L2_BYTES and tall_band_bytes <= _L2_BYTES / 3 else 8
 
 
@@ -105,6 +113,7 @@ class Config:
     aligned_results: tuple[bool, ...]
     is_scaled: bool = False  # whether any term is FP8
     raster: int = 8  # cluster rows that are walked together, to reuse `b` from L2
+    ragged: Ragged = None
 
     @classmethod
     def of(cls, call: GemmCall, tiling: Tiling) -> Config:
@@ -113,7 +122,14 @@ class Config:
 
         operands = aligned(call.program.operands, call.operand_shapes)
         results = aligned(call.program.results, call.result_shapes)
-        return cls(call.program, tiling, operands, results, call.is_scaled, _raster(call, tiling))
+        return cls(
+            call.program, tiling, operands, results, call.is_scaled, _raster(call, tiling), call.ragged
+        )
+
+    @property
+    def skips_slabs(self) -> bool:
+        """Whether a warpgroup leaves out its last slab where that lies past the end of a group."""
+        return self.ragged == "rows" and self.tiling.cluster_rows > SLAB_ROWS
 
     @property
     def part_cols(self) -> int:

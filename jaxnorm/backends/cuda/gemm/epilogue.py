@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cutlass import Int32, cute
 
 from jaxnorm.backends.cuda.gemm import tma
-from jaxnorm.backends.cuda.gemm.config import REGISTER_BITS, WARP_BITS, Config
+from jaxnorm.backends.cuda.gemm.config import REGISTER_BITS, WARP_BITS, WARP_ROWS, Config
 from jaxnorm.backends.cuda.gemm.interpreter import Interpreter
 from jaxnorm.backends.cuda.gemm.queues import LoadQueue, StoreQueue
 from jaxnorm.backends.cuda.gemm.schedule import Tile
@@ -37,7 +37,9 @@ def describe_arrays(
     for i in config.queued_operands:
         operands[i] = tma.load_map(by_rows(operands[i]), SharedBox.layout(config, config.program.operands[i]))
     for i in config.queued_results:
-        results[i] = tma.store_map(by_rows(results[i]), SharedBox.layout(config, config.program.results[i]))
+        view = by_rows(results[i])
+        view = tma.with_any_end(view, WARP_ROWS) if config.ragged == "rows" else view
+        results[i] = tma.store_map(view, SharedBox.layout(config, config.program.results[i]))
     return Arrays(operands, results)
 
 

@@ -17,7 +17,8 @@ from jaxnorm.backends.cuda import control
 from jaxnorm.backends.cuda.gemm import tma
 from jaxnorm.backends.cuda.gemm.config import STAGE_ROW_BYTES, Config
 from jaxnorm.backends.cuda.gemm.ring import Ring
-from jaxnorm.backends.cuda.gemm.schedule import Schedule, Tile
+from jaxnorm.backends.cuda.gemm.schedule import Schedule, Span, Tile
+from jaxnorm.backends.cuda.ptx import assembly
 from jaxnorm.spec.gemm import Factor, Term
 
 # The next tile is requested so many steps before it is announced, which hides the counter's latency. It is
@@ -82,8 +83,10 @@ def map_term(config: Config, term: Term) -> MappedTerm:
 
     def mapped(factor: Factor, extent: int, sharers: int) -> Factor:
         box = layout.box(extent, factor.k_major)
-        maps = (tma.load_map(rows_first(factor, array), box, sharers) for array in factor.values)
-        return dataclasses.replace(factor, values=tuple(maps))
+        views = [rows_first(factor, array) for array in factor.values]
+        if config.ragged == "k":
+            views = [tma.with_any_start(view, mode=1) for view in views]
+        return dataclasses.replace(factor, values=tuple(tma.load_map(view, box, sharers) for view in views))
 
     steps = cute.ceil_div(rows_first(a, a.values[0]).shape[1], layout.tile_k)
     return MappedTerm(
@@ -92,6 +95,21 @@ def map_term(config: Config, term: Term) -> MappedTerm:
         steps,
         layout,
     )
+
+
+def terms_of_span(config: Config, terms: Sequence[MappedTerm], span: Span) -> list[MappedTerm]:
+    """The terms, with the steps of one tile of a ragged GEMM.
+
+    A tile with nothing to multiply takes one step on zeros, so that no main loop needs a case for it.
+    """
+
+    def count(term: MappedTerm) -> Int32:
+        if config.ragged == "rows":
+            return control.select(span.a_batch >= 0, term.steps, Int32(1))
+        depth, tile_k = cutlass.max(span.end - span.start, 1), term.layout.tile_k
+        return assembly.divide(depth + (tile_k - 1), tile_k)[0]
+
+    return [dataclasses.replace(term, steps=count(term)) for term in terms]
 
 
 def stretches(terms: Sequence[MappedTerm], steps: Int32) -> list[Stretch]:
@@ -108,15 +126,17 @@ class FactorLoader:
     def __init__(self, config: Config, terms: Sequence[MappedTerm], schedule: Schedule, ring: Ring) -> None:
         self._config, self._terms, self._schedule, self._ring = config, terms, schedule, ring
 
-    def load_all(self, steps: Int32) -> Int32:
-        """Leads the schedule through tiles of so many steps. Returns the number of turns."""
-        turns = self._schedule.for_each(functools.partial(self._load_tile, steps))
+    def load_all(self) -> Int32:
+        """Leads the schedule through its tiles. Returns the number of turns."""
+        turns = self._schedule.for_each(self._load_tile)
         self._schedule.end(turns)
         return turns
 
-    def _load_tile(self, steps: Int32, turn: Int32, number: Int32) -> None:
-        tile, first = self._schedule.tile(number), turn * steps
-        *earlier, last = self._terms
+    def _load_tile(self, turn: Int32, number: Int32, first: Int32) -> None:
+        tile = self._schedule.tile(number)
+        *earlier, last = (
+            terms_of_span(self._config, self._terms, tile.span) if self._config.ragged else self._terms
+        )
         for term in earlier:
             control.loop(0, term.steps, 1, functools.partial(self._load_step, term, tile, first))
             first += term.steps
@@ -127,18 +147,30 @@ class FactorLoader:
         control.loop(0, request_at, 1, load_step)
         request = self._schedule.request(turn)
         control.loop(request_at, announce_at, 1, load_step)
-        self._schedule.announce(turn, request)
+        self._schedule.announce(turn, request, first + last.steps)
         control.loop(announce_at, last.steps, 1, load_step)
 
     def _load_step(self, term: MappedTerm, tile: Tile, first: Int32, k: Int32) -> None:
         config, tiling, schedule = self._config, self._config.tiling, self._schedule
         stage, barrier = self._ring.acquire(first + k, tiling.stage_bytes)
         target = term.layout.a_rows(self._ring.address(stage), 0, tiling.tile_m)
-        tma.load(
-            term.a.values[0], (tile.m, k, tile.batch), target, barrier, tiling.cluster_n, schedule.rank_n
-        )
+        (a, *b), m, a_batch, b_batch = self._sources(term, tile)
+        tma.load(a, (m, k, *a_batch), target, barrier, tiling.cluster_n, schedule.rank_n)
         for half in range(config.program.halves):
             target = term.layout.b_cols(self._ring.address(stage), half * config.tile_cols, config.tile_cols)
-            index, array = divmod(half, len(term.b.values))
-            box = tile.n, k, index, tile.batch
-            tma.load(term.b.values[array], box, target, barrier, tiling.cluster_m, schedule.rank_m)
+            index, array = divmod(half, len(b))
+            box = tile.n, k, index, *b_batch
+            tma.load(b[array], box, target, barrier, tiling.cluster_m, schedule.rank_m)
+
+    def _sources(self, term: MappedTerm, tile: Tile) -> tuple[list[tma.TensorMap], Any, Any, Any]:
+        """The maps of `a` and `b`, the tile's index down `a`, and the last indices of each factor's boxes."""
+        (a,), b, span = term.a.values, term.b.values, tile.span
+        if (
+            self._config.ragged == "rows"
+        ):  # Rows of the next group come too, but their results are not stored.
+            return [tma.shifted(a, span.start), *b], 0, (span.a_batch,), (span.b_batch,)
+        if self._config.ragged == "k":  # The last step ends with the group, and the first starts with zeros.
+            first = span.end - span.start - term.steps * term.layout.tile_k
+            maps = [tma.shifted(own, 0, first) for own in (a, *b)]
+            return maps, tile.m, (span.a_batch, span.start), (span.b_batch, span.start)
+        return [a, *b], tile.m, (tile.batch,), (tile.batch,)

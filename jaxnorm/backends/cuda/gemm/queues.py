@@ -72,7 +72,7 @@ class LoadQueue:
         cute.arch.sync_warp()
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(barrier, WARP_ROWS * shared.width)
-        tma.load(self._maps[box.array], shared.index(self._tile, box), shared.tensor, barrier)
+        tma.load(*shared.locate(self._maps[box.array], self._tile, box), shared.tensor, barrier)
 
 
 class StoreQueue:
@@ -100,5 +100,5 @@ class StoreQueue:
         shared.write(box, words)
         cute.arch.fence_view_async_shared()
         cute.arch.sync_warp()
-        tma.store(shared.tensor, self._maps[box.array], shared.index(self._tile, box))
+        tma.store(shared.tensor, *shared.locate(self._maps[box.array], self._tile, box, is_store=True))
         self._stored += 1

@@ -28,10 +28,25 @@ class Problem(NamedTuple):
     steps: Int32  # along K, for one tile
 
 
+class Span(NamedTuple):
+    """The rows, or the part of K, that a tile of a ragged GEMM takes from its group."""
+
+    start: Int32
+    end: Int32  # the group's
+    # The factors' indices in their batches. They are -1 past the last group, where TMA then gives zeros.
+    a_batch: Int32
+    b_batch: Int32
+
+
 class Tile(NamedTuple):
     batch: Int32
     m: Int32
     n: Int32
+    span: Any = None  # a `Span`, in a ragged GEMM
+
+    def top(self, config: Config) -> Int32:
+        """Its first row."""
+        return self.span.start if config.ragged == "rows" else self.m * config.tiling.tile_m
 
 
 class Divisor(NamedTuple):
@@ -68,10 +83,11 @@ class Grid(NamedTuple):
 def plan_grid(config: Config, problem: Problem, multiprocessors: int, counter: cute.Tensor) -> Grid:
     """On the host."""
     tiling = config.tiling
-    down = cute.ceil_div(problem.rows, tiling.tile_m * tiling.cluster_m)
+    down = cute.ceil_div(problem.rows, tiling.cluster_rows)
     across = cute.ceil_div(problem.cols, config.tile_cols * tiling.cluster_n)
     tiles = problem.batch * down * across
-    clusters = cutlass.min(tiles, multiprocessors // tiling.cluster_size)
+    most = multiprocessors // tiling.cluster_size
+    clusters = Int32(most) if config.ragged == "rows" else cutlass.min(tiles, most)
     batch, band = Divisor.of(down * across), Divisor.of(config.raster * across)
     last = Divisor.of((down - 1) % config.raster + 1)
     return Grid(down, across, batch, band, last, tiles, clusters, Int64(counter.iterator.toint()))
@@ -85,23 +101,32 @@ class Schedule:
     The message that is sent in a turn has that turn's number, and names the next turn's tile.
     """
 
-    def __init__(self, config: Config, grid: Grid, mailbox: Mailbox) -> None:
+    def __init__(self, config: Config, grid: Grid, mailbox: Mailbox, steps: Int32) -> None:
         self._tiling, self._raster, self._grid, self._mailbox = config.tiling, config.raster, grid, mailbox
         self._cluster, rank = assembly.divide(cute.arch.block_idx()[0], config.tiling.cluster_size)
         self.rank_n, self.rank_m = assembly.divide(rank, config.tiling.cluster_m)
-        self._leads = rank == 0
+        self._leads, self._steps = rank == 0, steps
 
-    def for_each(self, body: Callable[[Int32, Int32], None], first: Any = 0, stride: int = 1) -> Int32:
-        """Calls `body` with turns and their tiles' numbers. Returns the turn that found no tile left."""
+    def begin(self) -> None:
+        """Every warp calls this first, once it may read global memory."""
+
+    def for_each(self, body: Callable[[Int32, Int32, Int32], None], first: Any = 0, stride: int = 1) -> Int32:
+        """Calls `body` with each turn, its tile's number and its `first_step`.
+
+        Returns the turn that found no tile left.
+        """
 
         def receive(turn: Int32) -> Int32:
             return self._mailbox.read(turn - 1, default=self._cluster)
 
         def take_turn(turn: Int32, number: Int32) -> None:
-            self._mailbox.release(turn - 1)
-            body(turn, number)
+            body(turn, number, self._release(turn))
 
         return control.loop_while_below(Int32(first), stride, receive, self._grid.tiles, take_turn)
+
+    def first_step(self, turn: Int32) -> Int32:
+        """How many steps the ring has taken before this turn."""
+        return turn * self._steps
 
     def tile(self, number: Int32) -> Tile:
         """The order goes down each column of a band of `raster` rows, band after band.
@@ -126,11 +151,13 @@ class Schedule:
         control.when(counts & (turn == 0), lambda: open_counter(grid.counter))
         return take_number(grid.counter, counts)
 
-    def announce(self, turn: Int32, request: Int32) -> None:
+    def announce(self, turn: Int32, request: Int32, next_step: Int32) -> None:
+        """`next_step` is the next turn's first."""
+
         def post() -> None:
             grid = self._grid
             number = assembly.pinned(request) + grid.clusters
-            self._mailbox.send(turn, number)
+            self._mailbox.send(turn, *self._message(number, next_step))
             # Each cluster stops at its first number beyond the tiles.
             is_last = (number == grid.tiles + grid.clusters - 1) & (cute.arch.lane_idx() == 0)
             close_counter(grid.counter, is_last)
@@ -147,3 +174,11 @@ class Schedule:
                 self._mailbox.wait_empty(turn)
 
         control.when(self._leads, post)
+
+    def _release(self, turn: Int32) -> Int32:
+        """Lets go of the message that named this turn's tile. Returns the turn's first step."""
+        self._mailbox.release(turn - 1)
+        return self.first_step(turn)
+
+    def _message(self, number: Int32, first_step: Int32) -> tuple[Int32, ...]:
+        return (number,)

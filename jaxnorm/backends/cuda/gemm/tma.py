@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import cutlass
-from cutlass import Int32, cute
+from cutlass import Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync, warpgroup
 
 TensorMap = tuple[cute.CopyAtom, cute.Tensor]
@@ -41,6 +41,29 @@ def store_map(tensor: cute.Tensor, layout: cute.ComposedLayout) -> TensorMap:
     op = cpasync.CopyBulkTensorTileS2GOp()
     atom, coordinates = cpasync.make_tiled_tma_atom(op, tensor, layout, _shape(layout))
     return atom, coordinates
+
+
+def with_any_start(tensor: cute.Tensor, mode: int) -> cute.Tensor:
+    """Adds a last mode, which says where `mode` starts. TMA then loads zeros from before that start."""
+    shape, stride = (*tensor.shape, tensor.shape[mode] + 1), (*tensor.stride, tensor.stride[mode])
+    return cute.make_tensor(tensor.iterator, cute.make_layout(shape, stride=stride))
+
+
+def with_any_end(tensor: cute.Tensor, rows: int) -> cute.Tensor:
+    """Only the `rows` before an end, which a new last mode gives. TMA then stores nothing past that end.
+
+    A store may not have a negative index, so the view starts `rows` before the array.
+    """
+    (count, *rest), stride, dtype = tensor.shape, tensor.stride, tensor.element_type
+    address = tensor.iterator.toint() - Int64(stride[0]) * (rows * dtype.width // 8)
+    pointer = cute.make_ptr(dtype, address, tensor.memspace, assumed_align=16)
+    return cute.make_tensor(pointer, cute.make_layout((rows, *rest, count + 1), stride=(*stride, stride[0])))
+
+
+def shifted(tensor_map: TensorMap, *origin: Any) -> TensorMap:
+    """The same map, with its boxes counted from this element of the first modes."""
+    atom, coordinates = tensor_map
+    return atom, cute.domain_offset((*origin, *[0] * (cute.rank(coordinates) - len(origin))), coordinates)
 
 
 def shared_tensor(address: Int32, dtype: Any, layout: cute.ComposedLayout) -> cute.Tensor:

@@ -60,7 +60,8 @@ class GlobalTile:
         self, config: Config, matrix: Matrix, array: cute.Tensor, tile: Tile, thread: Thread
     ) -> None:
         self._matrix, self._array, self._tile, self._thread = matrix, array, tile, thread
-        self._row = tile.m * config.tiling.tile_m + thread.row
+        self._row = tile.top(config) + thread.row
+        self._row_limit = tile.span.end if config.ragged == "rows" and matrix.varies.rows else array.shape[1]
         self._col = compress(tile.n * config.tile_cols + thread.col, matrix.varies.cols)
         self._lines: dict[Bits, tuple[Int64, Int32]] = {}
 
@@ -85,7 +86,10 @@ class GlobalTile:
             row = compress(self._row + unit.rows, self._matrix.varies.rows)
             offset = ((Int64(self._tile.batch) * rows + Int64(row)) * halves + unit.half) * cols + self._col
             address = self._array.iterator.toint() + offset * itemsize(self._matrix)
-            self._lines[line] = Int64(address), control.select(row < rows, cols - self._col, Int32(0))
+            self._lines[line] = (
+                Int64(address),
+                control.select(row < self._row_limit, cols - self._col, Int32(0)),
+            )
         return *self._lines[line], compress(unit.cols, self._matrix.varies.cols)
 
 
@@ -108,17 +112,21 @@ class SharedBox:
             self._address, _bits_type(self._matrix), self.layout(self._config, self._matrix)
         )
 
-    def index(self, tile: Tile, box: Box) -> tuple[Any, ...]:
-        """The box's indices in its tensor map."""
-        first = box.units[0]
-        row = tile.m * self._config.tiling.tile_m + self._thread.warp_row + first.rows
-        byte = self._byte(tile.n * self._config.tile_cols + first.cols)
-        return (
-            assembly.divide(compress(row, self._matrix.varies.rows), WARP_ROWS)[0],
-            assembly.divide(byte, self.width)[0],
-            first.half,
-            tile.batch,
-        )
+    def locate(
+        self, tensor_map: tma.TensorMap, tile: Tile, box: Box, is_store: bool = False
+    ) -> tuple[tma.TensorMap, tuple[Any, ...]]:
+        """A map, and the box's indices in it. Where the rows are ragged, a store ends with the group."""
+        first, config = box.units[0], self._config
+        row = tile.top(config) + self._thread.warp_row + first.rows
+        byte = self._byte(tile.n * config.tile_cols + first.cols)
+        down = assembly.divide(compress(row, self._matrix.varies.rows), WARP_ROWS)[0]
+        rest = assembly.divide(byte, self.width)[0], first.half, tile.batch
+        if config.ragged != "rows":
+            return tensor_map, (down, *rest)
+        if not is_store:
+            return tma.shifted(tensor_map, row), (0, *rest)
+        end = cutlass.min(row + WARP_ROWS, tile.span.end)
+        return tma.shifted(tensor_map, row + WARP_ROWS - end), (0, *rest, end)
 
     def read(self, box: Box) -> dict[Bits, Words]:
         found = {}

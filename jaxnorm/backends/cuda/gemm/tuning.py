@@ -24,6 +24,12 @@ STEP_TIMES = {
     Tiling(128, 128, pingpong=False): (0.332, 0.42),
     Tiling(64, 128, pingpong=True): (0.145, 0.321),
 }
+# Each group of ragged rows ends in a partly empty tile, so clusters whose blocks lie side by side waste less.
+RAGGED_STEP_TIMES = {
+    Tiling(128, 192, pingpong=True, cluster_n=2): (0.449, 0.495),
+    Tiling(128, 256, pingpong=False, cluster_n=2): (0.612, 0.660),
+    Tiling(128, 128, pingpong=True, cluster_n=2): (0.296, 0.351),
+}
 _LAUNCH = 2.0
 
 # One warpgroup's epilogue.
@@ -39,8 +45,12 @@ _CACHED_INSTRUCTIONS, _UNCACHED_INSTRUCTIONS = 6500, 8500
 _FETCH = 2.9e-3
 
 
+def _step_times(call: GemmCall) -> dict[Tiling, tuple[float, float]]:
+    return STEP_TIMES | RAGGED_STEP_TIMES if call.ragged == "rows" else STEP_TIMES
+
+
 def best_config(call: GemmCall, multiprocessors: int) -> Config | None:
-    configs = [config for tiling in STEP_TIMES if (config := Config.of(call, tiling)).fits]
+    configs = [config for tiling in _step_times(call) if (config := Config.of(call, tiling)).fits]
     return min(
         configs,
         key=lambda config: (_is_cramped(config), kernel_time(call, config, multiprocessors)),
@@ -50,10 +60,12 @@ def best_config(call: GemmCall, multiprocessors: int) -> Config | None:
 
 def kernel_time(call: GemmCall, config: Config, multiprocessors: int) -> float:
     tiling = config.tiling
-    down = math.ceil(call.rows / (tiling.tile_m * tiling.cluster_m))
+    down = math.ceil(call.rows / tiling.cluster_rows)
+    if call.ragged == "rows":
+        down = max(down + _used_groups(call) // 2, _used_groups(call))
     across = math.ceil(call.cols / (config.tile_cols * tiling.cluster_n))
     load = local_batch(call) * down * across / (multiprocessors // tiling.cluster_size)
-    rounds, (idle, full) = math.ceil(load), STEP_TIMES[tiling]
+    rounds, (idle, full) = math.ceil(load), _step_times(call)[tiling]
     count, transfers, early_loads = _tile_costs(config)
     rates = device.target().rates
     main_loop = count_steps(call) * max(idle, full * min(1, load)) / rates.tensor + early_loads
@@ -121,8 +133,14 @@ def local_batch(call: GemmCall) -> int:
     return math.ceil(call.batch / call.devices)
 
 
+def _used_groups(call: GemmCall) -> int:
+    return min(call.groups, call.rows)
+
+
 def factor_bytes(call: GemmCall) -> int:
-    return 2 * local_batch(call) * call.k * (call.rows + call.cols * call.program.halves)
+    matrices = _used_groups(call) if call.ragged == "rows" else 1
+    k = call.k // call.groups if call.ragged == "k" else call.k
+    return 2 * local_batch(call) * k * (call.rows + matrices * call.cols * call.program.halves)
 
 
 def epilogue_bytes(call: GemmCall) -> int:

@@ -23,6 +23,7 @@ from jaxnorm.backends.cuda.gemm import factors, mailbox
 from jaxnorm.backends.cuda.gemm.config import CONSUMER_WARPS, Config
 from jaxnorm.backends.cuda.gemm.epilogue import Arrays, TileEpilogue, describe_arrays
 from jaxnorm.backends.cuda.gemm.hopper.main_loops import MainLoop, ScaledMainLoop
+from jaxnorm.backends.cuda.gemm.ragged import GroupTable, RaggedKSchedule, RaggedRowsSchedule
 from jaxnorm.backends.cuda.gemm.ring import Ring
 from jaxnorm.backends.cuda.gemm.scale_loader import LOADER_WARPS, ScaleLoader
 from jaxnorm.backends.cuda.gemm.schedule import Grid, Problem, Schedule, plan_grid
@@ -31,6 +32,7 @@ from jaxnorm.spec.gemm import GemmInputs
 
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
 _TURN_BARRIER = 1  # and the next, one for each warpgroup
+_RAGGED = {"rows": RaggedRowsSchedule, "k": RaggedKSchedule}
 
 
 class _Arguments(NamedTuple):
@@ -38,6 +40,7 @@ class _Arguments(NamedTuple):
     arrays: Arrays
     problem: Problem
     grid: Grid
+    groups: GroupTable | None
 
 
 @dataclass(frozen=True)
@@ -52,12 +55,16 @@ class GemmKernel:
         config, tiling, (results, counter) = self.config, self.config.tiling, outputs
         terms = [factors.map_term(config, term) for term in inputs.terms]
         a, b = (factors.rows_first(factor, factor.values[0]) for factor in inputs.terms[0])
-        problem = Problem(a.shape[2], a.shape[0], b.shape[0], steps=sum(term.steps for term in terms))
+        problem = Problem(
+            results[0].shape[0], a.shape[0], b.shape[0], steps=sum(term.steps for term in terms)
+        )
         grid = plan_grid(config, problem, self.multiprocessors, counter)
-        name = f"jaxnorm_flex_gemm_{'fp8_' * config.is_scaled}{tiling.tile_m}x{tiling.tile_n}"
+        groups = GroupTable.of(inputs.groups) if config.ragged else None
+        kind = f"ragged_{config.ragged}_" if config.ragged else "fp8_" * config.is_scaled
+        name = f"jaxnorm_flex_gemm_{kind}{tiling.tile_m}x{tiling.tile_n}"
         _kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
         leaves, tree = jax.tree.flatten(
-            _Arguments(terms, describe_arrays(config, inputs.captured, results), problem, grid)
+            _Arguments(terms, describe_arrays(config, inputs.captured, results), problem, grid, groups)
         )
         _kernel(self, tree, tuple(leaves)).launch(
             grid=[grid.clusters * tiling.cluster_size, 1, 1],
@@ -79,7 +86,7 @@ class _Block:
 
     def __init__(self, gemm: GemmKernel, arguments: _Arguments) -> None:
         self.gemm, self.config, self.tiling = gemm, gemm.config, gemm.config.tiling
-        self.terms, self.arrays, self.problem, grid = arguments
+        self.terms, self.arrays, self.problem, grid, groups = arguments
         self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         config, allocator = self.config, SmemAllocator()
         scales_offset = (
@@ -95,7 +102,8 @@ class _Block:
         self.mailbox = mailbox.Mailbox(
             allocator.allocate_array(Int64, mailbox.WORDS), self.tiling.cluster_size
         )
-        self.schedule = Schedule(config, grid, self.mailbox)
+        common = config, grid, self.mailbox, self.problem.steps
+        self.schedule = _RAGGED[config.ragged](groups, *common) if config.ragged else Schedule(*common)
 
     def initialize(self) -> None:
         for term in self.terms:
@@ -116,15 +124,16 @@ class _Block:
             cute.arch.barrier()
         if self.gemm.pdl:
             cute.arch.griddepcontrol_wait()
+        self.schedule.begin()
         control.either(self.warp < CONSUMER_WARPS, self.consume, self.produce)
 
     def produce(self) -> None:
         def load_all() -> None:
             loader = factors.FactorLoader(self.config, self.terms, self.schedule, self.ring)
-            turns = loader.load_all(self.problem.steps)
+            turns = loader.load_all()
             if self.gemm.pdl:
                 cute.arch.griddepcontrol_launch_dependents()
-            self.ring.drain(turns * self.problem.steps)
+            self.ring.drain(self.schedule.first_step(turns))
 
         cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
         if self.config.is_scaled:
@@ -134,8 +143,8 @@ class _Block:
 
     def load_scales(self) -> None:
         own = self.warp - (CONSUMER_WARPS + 1)
-        loader, steps = ScaleLoader(self.config, self.terms, self.problem, self.ring, own), self.problem.steps
-        self.schedule.for_each(lambda turn, number: loader.load(self.schedule.tile(number), turn * steps))
+        loader = ScaleLoader(self.config, self.terms, self.problem, self.ring, own)
+        self.schedule.for_each(lambda turn, number, first: loader.load(self.schedule.tile(number), first))
 
     def consume(self) -> None:
         cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS)
@@ -144,19 +153,24 @@ class _Block:
         self.schedule.for_each(functools.partial(self.compute_tile, thread), first, stride)
         cute.arch.cp_async_bulk_wait_group(0, read=True)
 
-    def compute_tile(self, thread: Thread, turn: Int32, number: Int32) -> None:
-        tiling, first = self.tiling, turn * self.problem.steps
+    def compute_tile(self, thread: Thread, turn: Int32, number: Int32, first: Int32) -> None:
+        tiling, find_tile = self.tiling, functools.cache(lambda: self.schedule.tile(number))
         kind = ScaledMainLoop if self.config.is_scaled else MainLoop
         main_loop = kind(
             self.config, factors.stretches(self.terms, self.problem.steps), self.ring, thread, first
         )
         if tiling.pingpong:
+            if self.config.ragged:  # The search may outlast a step, and this warpgroup must wait anyway.
+                find_tile()
             mine = _TURN_BARRIER + thread.warpgroup
             control.when(turn > 0, lambda: cute.arch.barrier(barrier_id=mine, number_of_threads=256))
         main_loop.start()
         # Finding the tile and starting its loads hide behind those first wgmmas.
         earlier = turn >> 1 if tiling.pingpong else turn
-        epilogue = TileEpilogue(self.config, self.arrays, thread, self.schedule.tile(number), earlier)
+        epilogue = TileEpilogue(self.config, self.arrays, thread, find_tile(), earlier)
+        if self.config.ragged:
+            terms = factors.terms_of_span(self.config, self.terms, find_tile().span)
+            main_loop.fit(factors.stretches(terms, sum(term.steps for term in terms)), find_tile().span)
         main_loop.proceed()
         if tiling.pingpong:
             # After the last turn, no one waits for this. A barrier starts afresh in each block.

@@ -18,6 +18,7 @@ from jaxnorm.backends.cuda.gemm.config import SLAB_ROWS, STAGE_ROW_BYTES, Config
 from jaxnorm.backends.cuda.gemm.factors import StageLayout, Stretch
 from jaxnorm.backends.cuda.gemm.ring import Ring
 from jaxnorm.backends.cuda.gemm.scale_loader import StageScales
+from jaxnorm.backends.cuda.gemm.schedule import Span
 from jaxnorm.backends.cuda.gemm.transfer import Thread
 from jaxnorm.backends.cuda.ptx import assembly
 
@@ -70,10 +71,16 @@ class MainLoop:
     def start(self) -> None:
         self._step(self._stretches[0].layout, self._first, accumulate=False)
 
+    def fit(self, stretches: Sequence[Stretch], span: Span) -> None:
+        """The length of a ragged tile is known only once the tile is found, which may follow `start`."""
+        self._stretches, self._end, self._span = stretches, self._first + stretches[-1].end, span
+
     def proceed(self) -> None:
         """Starts all the other steps."""
-        begin = 1
+        begin: Any = 1
         for layout, end in self._stretches:
+            if self._config.skips_slabs:
+                begin = self._without_last_slab(layout, begin, end)
             control.loop(self._first + begin, self._first + end, 1, functools.partial(self._step, layout))
             begin = end
 
@@ -87,10 +94,25 @@ class MainLoop:
         tiling = self._config.tiling
         return 0 if tiling.pingpong else self._thread.warpgroup * tiling.warpgroup_rows
 
+    def _without_last_slab(self, layout: StageLayout, begin: Any, end: Int32) -> Int32:
+        """Takes all these steps if that slab lies past the group's end, else none. Returns the next step."""
+        slabs = self.slabs[:-1]
+        is_needed = self._span.start + self._top_row + len(slabs) * SLAB_ROWS < self._span.end
+        end = control.select(is_needed, Int32(begin), end)
+        control.loop(
+            self._first + begin, self._first + end, 1, lambda step: self._step_on(slabs, layout, step)
+        )
+        return end
+
     def _step(self, layout: StageLayout, step: Int32, accumulate: bool = True) -> None:
+        self._step_on(self.slabs, layout, step, accumulate)
+
+    def _step_on(
+        self, slabs: Sequence[Any], layout: StageLayout, step: Int32, accumulate: bool = True
+    ) -> None:
         tiling, address = self._config.tiling, self._ring.address(self._ring.wait(step))
         a = layout.a_rows(address, self._top_row, tiling.warpgroup_rows)
-        _multiply(layout, a, layout.b_cols(address, 0, tiling.tile_n), self.slabs, accumulate)
+        _multiply(layout, a, layout.b_cols(address, 0, tiling.tile_n), slabs, accumulate)
         if accumulate:
             warpgroup.wait_group(1)
             self._ring.release(step - 1)
