@@ -73,10 +73,14 @@ class Step(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """An array in memory, of shape (batch, rows, halves, columns), indexed by the bits in `varies` alone."""
+    """An array in memory, of shape (batch, rows, halves, columns), indexed by the bits in `varies` alone.
+
+    An operand may be a table with any number of rows. Its `index_operand` then holds the row to read.
+    """
 
     dtype: str
     varies: Bits
+    index_operand: int | None = None
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import jaxnorm
-from tests.gemm import cases, test_terms
+from tests.gemm import cases, test_groups, test_terms
 from tests.gemm.test_translate import called_from_deep
 
 
@@ -31,6 +31,12 @@ def test_a_combination_of_terms_compiles(hopper, name):
     terms, _ = test_terms.draw_terms(test_terms.COMBINATIONS[name], rows=8)
     text = jax.jit(test_terms.gemm).trace(terms).lower(lowering_platforms=("cuda",)).as_text()
     assert "jaxnorm_cuda" in text and "dot_general" not in text
+
+
+def test_the_ragged_forms_compile(hopper):
+    traced = jax.jit(test_groups.both_passes).trace(*test_groups.arguments())
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("@jaxnorm_cuda") == 3 and "ragged_dot" not in text
 
 
 def test_narrow_formats_compile(hopper):

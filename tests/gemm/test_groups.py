@@ -155,7 +155,27 @@ def check_captured(m, k, n):
 
 def test_captured_arrays(emulated):
     check_captured(40, 24, 16)
-    assert len(emulated) == 1
+    (call,) = emulated
+    assert (1, 4, 1, 16) in call.operand_shapes  # the bias, which XLA has not repeated
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_a_table_with_indices_outside_it(emulated, kind):
+    a, b, sizes, *_ = arguments(n=768)
+    table, index, mesh = draw((4, 768))[0], np.arange(40, dtype=np.int8) % 11 - 5, make_mesh(kind, (2, 1))
+
+    def epilogue(acc, index):
+        rows = jnp.asarray(table).at[index]
+        sharding = jax.typeof(acc).sharding if jax.typeof(acc).sharding.mesh.explicit_axes else None
+        clipped, filled = (rows.get(mode=m, fill_value=7, out_sharding=sharding) for m in ("clip", "fill"))
+        return [jnp.subtract(*jnp.split(acc + clipped, 2, -1)), acc * filled]
+
+    def layer(a, index):
+        return product(a, b, sizes, lambda acc: epilogue(acc, index))
+
+    run = Run(layer, *placed(mesh, (a, index), [P("a")] * 2))
+    assert_equal(run.results, map(np.asarray, epilogue(F32(over_rows(a, b, sizes)), index)))
+    assert emulated[-1].operand_shapes == ((1, 4, 2, 384), (1, 5, 2, 384), (1, 20, 1, 1), (1, 20, 1, 1))
 
 
 def check_vmap(m, k, n, in_axes):

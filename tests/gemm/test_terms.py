@@ -158,3 +158,13 @@ def test_a_term_that_the_hardware_cannot_multiply_is_refused(emulated, term, row
     with pytest.raises(jaxnorm.BackendError, match=reason):
         gemm(terms)
     assert_close(gemm(terms, "auto"), epilogue(total, False)[0].astype(F32))
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_each_device_pairs_the_halves_of_one_array(emulated, kind):
+    terms, total = draw_terms([(16, ROWS, COLUMNS)], rows=16)
+    leaves, tree = jax.tree.flatten(terms)
+    terms = tree.unflatten(placed(make_mesh(kind), leaves, [P("a"), P()]))
+    run = Run(lambda terms: fused_gemm(terms, lambda acc: epilogue(acc, True), "cuda")[0], terms)
+    assert_close(run.results, epilogue(total, True)[0].astype(F32))
+    assert (emulated[-1].rows, emulated[-1].program.halves) == (8, 2)

@@ -62,6 +62,10 @@ def launch(call, inputs):
     assert tuple(operand.shape for operand in operands) == call.operand_shapes
     acc = sum(_product(call, _joined(a), _joined(b), bounds) for a, b in terms)
     assert acc.shape == (call.batch, call.rows, call.program.halves, call.cols)
+    operands = [
+        own if (i := matrix.index_operand) is None else jnp.take_along_axis(own, operands[i], 1)
+        for own, matrix in zip(operands, call.program.operands, strict=True)
+    ]
     values = []
     program = with_pairs(call.program)
     for step in program.steps:

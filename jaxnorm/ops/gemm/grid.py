@@ -64,7 +64,8 @@ class Grid:
         if self.keeps_columns and has_own_halves:
             self.columns = [[halves], *_runs(columns[1:], "col", col_group)]
         else:
-            first, *rest = _runs(columns if self.keeps_columns else [frame.cols], "col", col_group)
+            own = columns if self.keeps_columns and not is_paired else [frame.cols]
+            first, *rest = _runs(own, "col", col_group)
             self.columns = [[halves, *first], *rest]
             self.whole |= {first[0].name: _HALVES_ARE_SHARDED} if is_paired else {}
         self.axes: list[Axis] = list(chain(*row_runs, *self.columns))
@@ -88,6 +89,11 @@ class Grid:
             name if own == full > 1 else None for own, (full, name) in zip(shape, self.axes, strict=True)
         )
         return Buffer(shape, dtype, tuple(names))
+
+    def table(self, rows: int, varies: Any, dtype: Any) -> Buffer:
+        """That of an operand with rows of its own, each of which varies along these bits."""
+        row, axis = self.matrix(varies, dtype), len(self.examples)
+        return row._replace(shape=(*row.shape[:axis], rows, *row.shape[axis + 1 :]))
 
     def _split(self, acc: Any, side: slice, runs: Sequence[Run]) -> dict[str, Any]:
         """How an Explicit mesh shards the rows or the columns. Axes past the last run are merged into it."""

@@ -18,6 +18,7 @@ from jaxnorm.core.kernel_call import Buffer, KernelCall, Launch, Shard
 from jaxnorm.errors import Unsupported
 from jaxnorm.ops.gemm import scales
 from jaxnorm.ops.gemm.grid import Axis, Grid, Run, buffer
+from jaxnorm.ops.gemm.tables import Lookup, with_lookups
 from jaxnorm.ops.gemm.terms import as_matrices
 from jaxnorm.sharding import mesh_axes
 from jaxnorm.spec.gemm import SCALE_BLOCK, Factor, GemmCall, GemmInputs, Ragged, Term
@@ -53,6 +54,10 @@ class GemmKernelCall(KernelCall):
                 epilogue, math.gcd(own_rows, MAX_GROUP_ROWS), fast_math, column_axes
             )
         program, frame, operands, results = self._translation
+        self._lookups: dict[int, Lookup] = {}
+        if self._ragged == "rows":
+            program, self._lookups = with_lookups(self._translation)
+            self._translation = self._translation._replace(program=program)
         if any(len(b.values) not in (1, frame.halves) for _, b in terms):
             raise Unsupported("the two products are so narrow that one tile holds both")
 
@@ -60,16 +65,21 @@ class GemmKernelCall(KernelCall):
         self.whole = grid.whole | dict.fromkeys(("k", "k_groups"), _K_IS_SHARDED)
         self.whole |= dict.fromkeys(("groups", "bounds"), "each device needs the weights of all groups")
         self.explicit = grid.explicit
-        buffers = GemmInputs(tuple(map(self._term_buffers, terms)), [*map(self._buffer, program.operands)])
+        captured = list(map(self._buffer, program.operands))
+        self._loads = []
+        for i, (placed, matrix) in enumerate(zip(operands, program.operands, strict=False)):
+            layout, varies = placed.layout, matrix.varies
+            if lookup := self._lookups.get(i):
+                layout, varies = lookup.columns, varies._replace(rows=0)
+                captured[i] = grid.table(lookup.rows, varies, captured[i].dtype)
+            shape = grid.matrix(varies, matrix.dtype).shape
+            self._loads.append(Move.between(layout, sum(grid.modes(varies), ()), shape))
+        buffers = GemmInputs(tuple(map(self._term_buffers, terms)), captured)
         if groups is not None:
             lead = [*grid.examples, *[[Axis(groups.shape[-1], "groups")]] * a.k_major]
             buffers = buffers._replace(groups=buffer([*lead, [Axis(2, "bounds")]], groups.dtype))
         self.operands, self._tree = jax.tree.flatten(buffers, lambda node: isinstance(node, Buffer))
         self.results = list(map(self._buffer, program.results))
-        self._loads = [
-            Move.between(placed.layout, sum(grid.modes(matrix.varies), ()), self._buffer(matrix).shape)
-            for placed, matrix in zip(operands, program.operands, strict=True)
-        ]
         self._stores = [
             Move.between(
                 sum(grid.modes(program.results[index].varies), ()), placed.layout, placed.value.shape
@@ -227,10 +237,15 @@ class GemmKernelCall(KernelCall):
 
     def _loaded(self, inputs: Any) -> list[jax.Array]:
         """The program's operands."""
-        values = self._epilogue.evaluate(
-            [placed.value for placed in self._translation.operands], self._known(inputs)
-        )
-        return [move(value) for move, value in zip(self._loads, values, strict=True)]
+        known, arrays, indices = self._known(inputs), [], []
+        for i, (placed, move) in enumerate(zip(self._translation.operands, self._loads, strict=True)):
+            if lookup := self._lookups.get(i):
+                table, index = lookup.arrays(*self._epilogue.evaluate(lookup.gather.inputs, known))
+                arrays.append(jax.vmap(move.__call__, out_axes=self._examples)(table))
+                indices.append(index)
+            else:
+                arrays.append(move(*self._epilogue.evaluate([placed.value], known)))
+        return arrays + indices
 
     def _known(self, inputs: Any) -> dict[Any, Any]:
         return dict(zip(self._epilogue.inputs[1:], inputs.captured, strict=True))

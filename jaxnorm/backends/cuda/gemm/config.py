@@ -260,6 +260,7 @@ class Config:
             i
             for i, matrix in enumerate(matrices)
             if aligned[i]
+            and matrix.index_operand is None
             and self.box_bytes(matrix)
             and (tables or (matrix.varies.rows == -1 and matrix.varies.cols < 0))
         ]

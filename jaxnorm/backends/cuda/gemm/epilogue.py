@@ -91,7 +91,9 @@ class TileEpilogue:
         known = self._loads.words
         while (operand, unit) not in known:
             if operand in self._operands:
-                known[operand, unit] = self._operands[operand].load(unit)
+                index = self._config.program.operands[operand].index_operand
+                row = () if index is None else self._fetch(index, Bits(rows=unit.rows))
+                known[operand, unit] = self._operands[operand].load(unit, *row)
             else:
                 self._loads.take()
         return known[operand, unit]

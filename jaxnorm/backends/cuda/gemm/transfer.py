@@ -65,9 +65,9 @@ class GlobalTile:
         self._col = compress(tile.n * config.tile_cols + thread.col, matrix.varies.cols)
         self._lines: dict[Bits, tuple[Int64, Int32]] = {}
 
-    def load(self, unit: Bits) -> Words:
-        """Outside the array the words are zero."""
-        address, remaining, col = self._locate(unit)
+    def load(self, unit: Bits, row: Int32 | None = None) -> Words:
+        """Outside the array the words are zero. A table is read at `row`."""
+        address, remaining, col = self._locate(unit, row)
         return memory.load_global(
             address, col * itemsize(self._matrix), _unit_bytes(self._matrix), remaining > col
         )
@@ -78,17 +78,20 @@ class GlobalTile:
         stores = (remaining > col) & self._thread.is_first_of(~self._matrix.varies)
         memory.store_global(address, col * itemsize(self._matrix), _unit_bytes(self._matrix), stores, words)
 
-    def _locate(self, unit: Bits) -> tuple[Int64, Int32, int]:
+    def _locate(self, unit: Bits, row: Int32 | None = None) -> tuple[Int64, Int32, int]:
         """The address of the thread's first column, the columns left from there, and the unit's column."""
         line = unit._replace(cols=0)
         if line not in self._lines:
             _, rows, halves, cols = self._array.shape
-            row = compress(self._row + unit.rows, self._matrix.varies.rows)
+            if row is None:
+                row, limit = compress(self._row + unit.rows, self._matrix.varies.rows), self._row_limit
+            else:  # The padding of an uneven shard may hold any index.
+                row, limit = cutlass.max(row, 0), rows
             offset = ((Int64(self._tile.batch) * rows + Int64(row)) * halves + unit.half) * cols + self._col
             address = self._array.iterator.toint() + offset * itemsize(self._matrix)
             self._lines[line] = (
                 Int64(address),
-                control.select(row < self._row_limit, cols - self._col, Int32(0)),
+                control.select(row < limit, cols - self._col, Int32(0)),
             )
         return *self._lines[line], compress(unit.cols, self._matrix.varies.cols)
 

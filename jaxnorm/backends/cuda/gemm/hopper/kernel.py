@@ -40,7 +40,7 @@ class _Arguments(NamedTuple):
     arrays: Arrays
     problem: Problem
     grid: Grid
-    groups: GroupTable | None
+    groups: Any  # a `GroupTable`, in a ragged GEMM
 
 
 @dataclass(frozen=True)

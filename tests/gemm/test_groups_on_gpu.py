@@ -1,0 +1,110 @@
+"""The ragged kernels. `backend="cuda"` raises rather than fall back, so it is they that run."""
+
+import dataclasses
+import os
+import shutil
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from jaxnorm.backends.cuda import device
+from jaxnorm.backends.cuda.gemm import tuning
+from tests.gemm import test_groups as groups
+from tests.gemm.cases import BF16, F16
+from tests.support.meshes import run_python
+
+pytestmark = pytest.mark.gpu
+
+TILINGS = [*tuning.STEP_TIMES, *tuning.RAGGED_STEP_TIMES]
+
+
+@pytest.fixture(autouse=True)
+def only_hopper():
+    if device.target().arch != "sm_90a":
+        pytest.skip("needs a Hopper GPU")
+
+
+def force(monkeypatch, tiling):
+    monkeypatch.setattr(tuning, "STEP_TIMES", {tiling: (1.0, 1.0)})
+    monkeypatch.setattr(tuning, "RAGGED_STEP_TIMES", {})
+
+
+@pytest.mark.parametrize("number", range(len(TILINGS)))
+def test_every_routing_on_every_tiling(few_multiprocessors, monkeypatch, number):
+    force(monkeypatch, TILINGS[number])
+    groups.check_routings(1021, 328, 456, dtype=(BF16, F16)[number % 3 == 2], transpose_b=number % 2 == 1)
+
+
+def test_pairs_and_sums(few_multiprocessors):
+    groups.check_terms(1021, 200, 392)
+
+
+def test_captured_arrays(few_multiprocessors):
+    groups.check_captured(1000, 200, 392)
+
+
+def test_vmap():
+    groups.check_vmap(333, 72, 136, (0, None, 0, 0, 0))
+
+
+def test_many_groups_tall_groups_and_a_single_row():
+    """The search for a tile's group takes several rounds, and the tall group has several bands of tiles."""
+    random, function = np.random.default_rng(0), jax.jit(groups.both_passes)
+    many = random.integers(0, 40, 300) * random.integers(0, 2, 300)
+    many[171] = 5000
+    for rows, sizes in ((many.sum() + 2500, many), (1, [0, 1, 0])):
+        given = groups.arguments(rows, 72, 520, sizes)
+        groups.assert_equal(function(*given), groups.exact_passes(*given))
+
+
+def test_every_run_gives_the_same_bits():
+    random, function = np.random.default_rng(0), jax.jit(groups.both_passes)
+    shapes = (8192, 520), (16, 520, 776), (8192, 776), (8192, 776)
+    a, b, extra, dy = jax.device_put([random.standard_normal(s, np.float32).astype(BF16) for s in shapes])
+    sizes = np.int32(random.multinomial(8000, random.dirichlet(np.ones(16))))
+    first = function(a, b, sizes, extra, dy)
+    for _ in range(5):
+        assert all(map(jax.numpy.array_equal, function(a, b, sizes, extra, dy), first))
+
+
+def replay(dump):
+    a, b, sizes, *_ = groups.arguments(1021, 72, 136)
+    function = jax.jit(groups.product).lower(a, b, sizes).compile({"xla_dump_to": dump})
+    for sizes in groups.routings(1021).values():
+        groups.assert_equal([function(a, b, sizes)], [groups.over_rows(a, b, sizes)])
+
+
+def test_a_cuda_graph_follows_the_sizes(tmp_path):
+    flags = "--xla_gpu_enable_command_buffer=FUSION,CUSTOM_CALL --xla_gpu_graph_min_graph_size=1"
+    run_python(f"import sys, {__name__} as tests; tests.replay(sys.argv[1])", tmp_path, XLA_FLAGS=flags)
+    (dump,) = tmp_path.glob("*thunk_sequence_after_thunk_passes*.txt")
+    outermost = [line for line in dump.read_text().splitlines() if line[:1].strip()]
+    assert any("kCommandBuffer" in line for line in outermost), outermost
+    assert not any("kCustomCall" in line for line in outermost), outermost
+
+
+@pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer")
+@pytest.mark.parametrize("tiling", [6, 2], ids=["in turns", "together"])
+@pytest.mark.parametrize(
+    ("tool", "verdict"), [("memcheck", "ERROR SUMMARY: 0 errors"), ("racecheck", "0 hazards displayed")]
+)
+def test_the_sanitizer_is_content(tool, verdict, tiling):
+    options = ["--tool", tool, "--kernel-name", "kns=jaxnorm", "--report-api-errors", "no"]
+    # One allocation a buffer, or an overrun would land unnoticed in XLA's pool.
+    environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    command = ["compute-sanitizer", *options, sys.executable, "-m", __name__, str(tiling)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "checked every routing" in result.stdout
+    assert verdict in result.stdout
+
+
+if __name__ == "__main__":
+    force(pytest.MonkeyPatch(), TILINGS[int(sys.argv[1])])
+    small_gpu = dataclasses.replace(device.target(), multiprocessors=2)  # so that blocks take several tiles
+    device.target = lambda: small_gpu
+    groups.check_routings(301, 72, 136)
+    print("checked every routing")
