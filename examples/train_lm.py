@@ -3,6 +3,7 @@
 The model is ordinary Flax, and its loss goes through `jaxnorm.fuse`.
 
 python examples/train_lm.py
+python examples/train_lm.py --experts 8
 python examples/train_lm.py --mesh data=2,fsdp=2,tensor=2
 python examples/train_lm.py --backend cuda reference --losses losses.json
 """
@@ -61,6 +62,7 @@ def parse(arguments):
     parser.add_argument("--text", type=Path, help="the file to train on")
     for name, default in {"steps": 400, "batch": 16, "length": 96, "width": 128, "layers": 2}.items():
         parser.add_argument(f"--{name}", type=positive, default=default, help=f"default {default}")
+    parser.add_argument("--experts", type=positive, help="makes each MLP a mixture of so many experts")
     meanings = "\n".join(f"{name}: {meaning}" for name, meaning in NORMS.items())
     parser.add_argument("--norm", choices=NORMS, default="fuse", help=meanings)
     parser.add_argument(
@@ -75,6 +77,8 @@ def parse(arguments):
     )
     parser.add_argument("--losses", type=Path, help="a JSON file for each back end's loss at each step")
     options = parser.parse_args(arguments)
+    if options.experts and options.norm == "folded":
+        parser.error("--norm folded needs dense layers, so it cannot go with --experts")
 
     data, fsdp, sequence, tensor = options.mesh
     for name, divisor in {
@@ -109,13 +113,22 @@ def make_model(options, mesh, norm):
 
     dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
     model_class = FoldedLlama if norm == "folded" else Llama
-    model = model_class(options.width, options.layers, dtype=dtype, rngs=nnx.Rngs(0), constrain=constrain)
+    model = model_class(
+        options.width,
+        options.layers,
+        dtype=dtype,
+        rngs=nnx.Rngs(0),
+        constrain=constrain,
+        experts=options.experts,
+    )
     return jaxnorm.flax.nnx.patch(model) if norm == "jaxnorm" else model
 
 
 def partition_spec(path, array):
     """For a parameter or one of its moments, by the name of its layer."""
     specs = [LAYER_SPECS[name] for key in path if (name := getattr(key, "key", None)) in LAYER_SPECS]
+    if array.ndim == 3:  # Each expert's weight is split as a dense one is.
+        return P(None, *specs[0])
     return specs[0] if specs else P("fsdp") if array.ndim else P()
 
 

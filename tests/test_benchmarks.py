@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxnorm
-from benchmarks import fuse, models, norm, programs, report, run, timing, xla
+from benchmarks import experts, fuse, models, norm, programs, report, run, timing, xla
 from benchmarks.case import Case, Contender, Integers, Probe, Random, types_of
 from benchmarks.suites import SUITES
 from benchmarks.timing import Kernel
@@ -117,3 +117,22 @@ def test_a_models_stackings_agree(monkeypatch):
     with jax.default_matmul_precision("highest"):
         for stacking in ("scan", "checkpointed"):
             assert_close(run_layers(model, stacking, stacked, x), run_layers(model, "unrolled", layers, x))
+
+
+def test_the_spellings_of_a_mixture_agree():
+    mixture = experts.Mixture(24, 16, 8, 8, 2, skew=1.0)
+    weights, x, _ = draw(experts.inputs(mixture))
+    with jax.default_matmul_precision("highest"):
+        expected = jax.jit(experts.gathering_layer, static_argnums=0)(mixture, weights, x)
+        assert_close(jax.jit(experts.scattering_layer, static_argnums=0)(mixture, weights, x), expected)
+    torch = pytest.importorskip("torch")
+    weights["first"] = np.concatenate([weights["gate"], weights["up"]], -1)
+    tensors = jax.tree.map(torch.from_numpy, (weights, x, experts.router_bias(mixture)))
+    assert_close(experts.torch_layer(mixture, *tensors).numpy(), expected)
+
+
+@pytest.mark.parametrize("name", experts.MIXTURES)
+def test_skewed_routing_gives_an_eighth_of_the_experts_half_of_the_rows(name):
+    mixture = experts.MIXTURES[name]._replace(skew=experts.SKEWS[name])
+    logits = np.random.default_rng(0).normal(size=(2000, mixture.experts)) + experts.router_bias(mixture)
+    assert np.mean(np.argsort(-logits)[:, : mixture.k] < mixture.experts // 8) == pytest.approx(0.5, abs=0.02)

@@ -64,6 +64,14 @@ def test_the_demo_trains_on_the_kernels_and_times_plain_jax(example, capsys):
     assert "ms in plain JAX" in output
 
 
+def test_a_mixture_of_experts_trains_as_it_does_without_fuse(example, emulated, monkeypatch):
+    monkeypatch.setattr(jax, "devices", lambda backend="cpu", devices=jax.devices: devices(backend))
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    curves = example("train_lm").main(f"{TINY} --experts 4 --backend cuda reference".split())
+    assert curves["cuda"][-1] < curves["cuda"][0] - 0.5
+    np.testing.assert_allclose(curves["cuda"], curves["reference"], rtol=1e-3)
+
+
 def test_tensor_parallelism_splits_each_branch_by_column_and_then_by_row(example):
     model = nnx.eval_shape(lambda: example("llama").Llama(32, 1, dtype=None, rngs=nnx.Rngs(0)))
     block = jax.tree.map_with_path(example("train_lm").partition_spec, nnx.state(model))["blocks"][0]
@@ -77,6 +85,7 @@ def test_tensor_parallelism_splits_each_branch_by_column_and_then_by_row(example
         ("--mesh model=2", "the axes are data, fsdp, sequence, tensor"),
         ("--mesh tensor=3", "--width must be a multiple of 96"),
         ("--mesh data=3", "--batch must be a multiple of 3"),
+        ("--experts 4 --norm folded", "cannot go with --experts"),
         ("--steps 0", "must be a positive integer"),
         ("--text missing.txt", "cannot read the text"),
         ("--length 100000000", "the text must be longer"),
