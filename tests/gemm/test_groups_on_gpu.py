@@ -14,7 +14,7 @@ from jaxnorm.backends.cuda import device
 from jaxnorm.backends.cuda.gemm import tuning
 from tests.gemm import test_groups as groups
 from tests.gemm.cases import BF16, F16
-from tests.support.meshes import run_python
+from tests.gemm.test_schedule import check_in_a_cuda_graph
 
 pytestmark = pytest.mark.gpu
 
@@ -78,12 +78,7 @@ def replay(dump):
 
 
 def test_a_cuda_graph_follows_the_sizes(tmp_path):
-    flags = "--xla_gpu_enable_command_buffer=FUSION,CUSTOM_CALL --xla_gpu_graph_min_graph_size=1"
-    run_python(f"import sys, {__name__} as tests; tests.replay(sys.argv[1])", tmp_path, XLA_FLAGS=flags)
-    (dump,) = tmp_path.glob("*thunk_sequence_after_thunk_passes*.txt")
-    outermost = [line for line in dump.read_text().splitlines() if line[:1].strip()]
-    assert any("kCommandBuffer" in line for line in outermost), outermost
-    assert not any("kCustomCall" in line for line in outermost), outermost
+    check_in_a_cuda_graph(__name__, tmp_path)
 
 
 @pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer")

@@ -96,13 +96,18 @@ def replay(dump):
     check(lambda a, b: np.asarray(function(a, b)) / 2, range(6))
 
 
-def test_a_cuda_graph_replays_it(tmp_path):
+def check_in_a_cuda_graph(module, tmp_path):
+    """Runs the module's `replay` in a process that records every kernel in a graph."""
     flags = "--xla_gpu_enable_command_buffer=FUSION,CUSTOM_CALL --xla_gpu_graph_min_graph_size=1"
-    run_python(f"import sys, {__name__} as tests; tests.replay(sys.argv[1])", tmp_path, XLA_FLAGS=flags)
+    run_python(f"import sys, {module} as tests; tests.replay(sys.argv[1])", tmp_path, XLA_FLAGS=flags)
     (dump,) = tmp_path.glob("*thunk_sequence_after_thunk_passes*.txt")
     outermost = [line for line in dump.read_text().splitlines() if line[:1].strip()]
     assert any("kCommandBuffer" in line for line in outermost), outermost
     assert not any("kCustomCall" in line for line in outermost), outermost
+
+
+def test_a_cuda_graph_replays_it(tmp_path):
+    check_in_a_cuda_graph(__name__, tmp_path)
 
 
 def test_one_kernel_runs_on_two_streams_at_once(few_multiprocessors, tmp_path):

@@ -13,7 +13,7 @@ from jax import lax
 from jaxnorm.backends.base import Backend, Type
 from jaxnorm.compiler.graph import Graph
 from jaxnorm.compiler.layout import Move
-from jaxnorm.compiler.translate import MAX_GROUP_ROWS, translate
+from jaxnorm.compiler.translate import MAX_GROUP_ROWS, Translation, translate
 from jaxnorm.core.kernel_call import Buffer, KernelCall, Launch, Shard
 from jaxnorm.errors import Unsupported
 from jaxnorm.ops.gemm import scales
@@ -42,22 +42,11 @@ class GemmKernelCall(KernelCall):
         self._examples = self._batch_rank + (self._ragged == "k")
         for term in terms:
             self._check(term, mesh_axes(acc)[-column_axes:])
-        self._translation = translate(epilogue, MAX_GROUP_ROWS if on_mesh else None, fast_math, column_axes)
-        own_rows = math.prod(acc.shape[self._examples : -column_axes])
-        if self._ragged == "rows":  # A tile may start at any row.
-            if self._translation.program.crossed.rows:
-                raise Unsupported("a ragged GEMM cannot reduce over rows, since its tiles follow its groups")
-            own_rows = 1
-        if (self._examples or self._ragged) and own_rows % self._translation.program.row_period:
-            # A captured array repeats over several examples, so XLA gives each example its own copy.
-            self._translation = translate(
-                epilogue, math.gcd(own_rows, MAX_GROUP_ROWS), fast_math, column_axes
-            )
-        program, frame, operands, results = self._translation
+        self._translation = self._translated(fast_math, column_axes)
         self._lookups: dict[int, Lookup] = {}
         if self._ragged == "rows":
-            program, self._lookups = with_lookups(self._translation)
-            self._translation = self._translation._replace(program=program)
+            self._translation, self._lookups = with_lookups(self._translation)
+        program, frame, operands, results = self._translation
         if any(len(b.values) not in (1, frame.halves) for _, b in terms):
             raise Unsupported("the two products are so narrow that one tile holds both")
 
@@ -65,21 +54,15 @@ class GemmKernelCall(KernelCall):
         self.whole = grid.whole | dict.fromkeys(("k", "k_groups"), _K_IS_SHARDED)
         self.whole |= dict.fromkeys(("groups", "bounds"), "each device needs the weights of all groups")
         self.explicit = grid.explicit
-        captured = list(map(self._buffer, program.operands))
-        self._loads = []
-        for i, (placed, matrix) in enumerate(zip(operands, program.operands, strict=False)):
-            layout, varies = placed.layout, matrix.varies
-            if lookup := self._lookups.get(i):
-                layout, varies = lookup.columns, varies._replace(rows=0)
-                captured[i] = grid.table(lookup.rows, varies, captured[i].dtype)
-            shape = grid.matrix(varies, matrix.dtype).shape
-            self._loads.append(Move.between(layout, sum(grid.modes(varies), ()), shape))
-        buffers = GemmInputs(tuple(map(self._term_buffers, terms)), captured)
+        buffers = GemmInputs(
+            tuple(map(self._term_buffers, terms)), [*map(self._operand, range(len(program.operands)))]
+        )
         if groups is not None:
             lead = [*grid.examples, *[[Axis(groups.shape[-1], "groups")]] * a.k_major]
             buffers = buffers._replace(groups=buffer([*lead, [Axis(2, "bounds")]], groups.dtype))
         self.operands, self._tree = jax.tree.flatten(buffers, lambda node: isinstance(node, Buffer))
         self.results = list(map(self._buffer, program.results))
+        self._loads = list(map(self._load, range(len(operands))))
         self._stores = [
             Move.between(
                 sum(grid.modes(program.results[index].varies), ()), placed.layout, placed.value.shape
@@ -126,6 +109,19 @@ class GemmKernelCall(KernelCall):
             return [result.reshape(like.shape) for result, like in zip(results, shard.results, strict=True)]
 
         return launch
+
+    def _translated(self, fast_math: bool, column_axes: int) -> Translation:
+        epilogue, rows = self._epilogue, self._epilogue.inputs[0].shape[self._examples : -column_axes]
+        found = translate(epilogue, MAX_GROUP_ROWS if self._on_mesh else None, fast_math, column_axes)
+        if self._ragged == "rows" and found.program.crossed.rows:
+            raise Unsupported("a ragged GEMM cannot reduce over rows, since its tiles follow its groups")
+        # Tiles start afresh with each example, and with a group, which may be at any row.
+        spacing = 1 if self._ragged == "rows" else math.prod(rows) if self._examples else 0
+        if (
+            spacing % found.program.row_period
+        ):  # XLA then repeats the captured arrays that have such a period.
+            return translate(epilogue, math.gcd(spacing, MAX_GROUP_ROWS), fast_math, column_axes)
+        return found
 
     def _own_bounds(self, bounds: jax.Array, call: GemmCall, shard: Shard) -> jax.Array:
         """Counted from the shard's first row, and cut off at its last."""
@@ -234,6 +230,19 @@ class GemmKernelCall(KernelCall):
             result_shapes=tuple(map(matrix_shape, shard.results, program.results)),
             groups=bounds.shape[-2] if self._ragged else 0,
         )
+
+    def _operand(self, index: int) -> Buffer:
+        matrix = self._translation.program.operands[index]
+        if lookup := self._lookups.get(index):
+            return self._grid.table(lookup.rows, matrix.varies._replace(rows=0), jnp.dtype(matrix.dtype))
+        return self._buffer(matrix)
+
+    def _load(self, index: int) -> Move:
+        """From the epilogue's value to the operand. For a table, it moves one row."""
+        layout, matrix = self._translation.operands[index].layout, self._translation.program.operands[index]
+        if lookup := self._lookups.get(index):
+            layout, matrix = lookup.columns, matrix._replace(varies=matrix.varies._replace(rows=0))
+        return Move.between(layout, sum(self._grid.modes(matrix.varies), ()), self._buffer(matrix).shape)
 
     def _loaded(self, inputs: Any) -> list[jax.Array]:
         """The program's operands."""

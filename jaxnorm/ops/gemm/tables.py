@@ -13,7 +13,7 @@ from jaxnorm.compiler.captures import Placed
 from jaxnorm.compiler.graph import Operation
 from jaxnorm.compiler.layout import Frame, Layout
 from jaxnorm.compiler.translate import Translation
-from jaxnorm.spec.program import Bits, Matrix, Program
+from jaxnorm.spec.program import Bits, Matrix
 
 
 class Lookup(NamedTuple):
@@ -38,15 +38,15 @@ class Lookup(NamedTuple):
         return table, inside.astype(jnp.int32)
 
 
-def with_lookups(translation: Translation) -> tuple[Program, dict[int, Lookup]]:
-    """The program with an index as a further operand for each table, and the operands that became tables."""
+def with_lookups(translation: Translation) -> tuple[Translation, dict[int, Lookup]]:
+    """Adds an index to the operands for each table. Also returns the operands that became tables."""
     program, frame, placed, _ = translation
     operands, lookups = list(program.operands), {}
     for i, matrix in enumerate(program.operands):
         if matrix.varies.cols and (lookup := _lookup(placed[i], frame)):
             operands[i], lookups[i] = matrix._replace(index_operand=len(operands)), lookup
             operands.append(Matrix("int32", Bits(rows=-1)))
-    return dataclasses.replace(program, operands=tuple(operands)), lookups
+    return translation._replace(program=dataclasses.replace(program, operands=tuple(operands))), lookups
 
 
 def _lookup(placed: Placed, frame: Frame) -> Lookup | None:

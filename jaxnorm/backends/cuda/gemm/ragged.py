@@ -98,9 +98,7 @@ class RaggedRowsSchedule(_RaggedSchedule):
         def count_passed(first: Int32) -> Int32:
             """Of these entries, how many this lane finds to end before the tile."""
             entries = [first + offset + lane for offset in range(0, _SEARCHED_AT_ONCE, 32)]
-            clamped = (
-                cutlass.min(entry, table.entries - 1) for entry in entries
-            )  # No tile is past the last.
+            clamped = (cutlass.min(entry, table.entries - 1) for entry in entries)  # The last never counts.
             addresses = (table.address + Int64(_ENTRY_BYTES * entry) for entry in clamped)
             ends = [memory.load_global(address, 12, 4, Boolean(True))[0] for address in addresses]
             return sum(control.select(end <= number, Int32(1), Int32(0)) for end in ends)
