@@ -1,6 +1,20 @@
 """The suites by name."""
 
-from benchmarks import auto, collectives, costs, experts, fold, forms, fp8, fp8_gemm, fuse, gemm, loss, norm
+from benchmarks import (
+    auto,
+    collectives,
+    costs,
+    experts,
+    fold,
+    forms,
+    fp8,
+    fp8_gemm,
+    fuse,
+    gemm,
+    loss,
+    norm,
+    trainers,
+)
 
 SUITES = {
     "forward": norm.forward,
@@ -18,6 +32,7 @@ SUITES = {
     "chain": norm.chain,
     "fold": fold.suite,
     "models": fuse.suite,
+    "trainers": trainers.suite,
     "experts": experts.suite,
     "collectives": collectives.suite,
     "costs": costs.suite,

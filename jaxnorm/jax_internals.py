@@ -146,6 +146,11 @@ def name_of(eqn: JaxprEqn) -> str:
     return type(eqn.params["_prim"]).__name__ if primitive.name == _CLASS_CALL else primitive.name
 
 
+def checkpoint_name_of(eqn: JaxprEqn) -> str:
+    """The name that one of the `NAMES` gives."""
+    return eqn.params.get("_prim", eqn).params["name"]
+
+
 def bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> Sequence[Any]:
     """Applies an equation's primitive to arrays, with some parameters changed."""
     with source_info_util.user_context(eqn.source_info.traceback):

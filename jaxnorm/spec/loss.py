@@ -26,6 +26,7 @@ class LossSpec:
     softcap: float | None
     skips_unlabelled: bool
     recompute: bool
+    checkpoint_name: str | None
     precision: str | None
 
     @property

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import lax
+from jax import lax, nn
 from jax.ad_checkpoint import checkpoint_name
+from jax.scipy.special import entr, xlogy
 
 from tests.fuse.norm_spellings import MUTATIONS, doubled_gradient
 
@@ -100,6 +101,87 @@ LOSSES = {
 _plain = LOSSES["take"]
 
 
+def entropy(z):
+    log_p = nn.log_softmax(z)
+    return -(jnp.exp(log_p) * log_p).sum(-1)
+
+
+def unnormalised_entropy(z):
+    gaps = z - lax.stop_gradient(z.max(-1, keepdims=True))
+    total = jnp.exp(gaps).sum(-1)
+    return jnp.log(total) - (jnp.exp(gaps) * gaps).sum(-1) / total
+
+
+def guarded_entropy(z):
+    p = jnp.exp(log_p := nn.log_softmax(z))
+    return -(jnp.where(p == 0, 0.0, log_p) * p).sum(-1)
+
+
+def beside(metric):
+    return lambda z, labels: (_plain(z, labels), metric(z))
+
+
+def traced(labels):
+    """A scalar that is not known while tracing. For the tests' labels it is negative."""
+    return labels.min() / 70
+
+
+def padded(z):
+    return jnp.pad(z, ((0, 0), (1, 0), (0, 0)))
+
+
+def flat(z, labels):
+    return _plain(z.reshape(-1, z.shape[-1]), labels.ravel())
+
+
+def masked_mean(z, labels):
+    mask = labels > 0
+    return take(nn.log_softmax(z, where=mask[..., None]), labels).mean(where=mask)
+
+
+def masked_beside_metrics(z, labels):
+    losses = optax.softmax_cross_entropy_with_integer_labels(z, labels, where=labels > 0)
+    return losses + 1 - 0.1 * entropy(z), z.argmax(-1)
+
+
+METRICS = {
+    "accuracy": lambda z, labels: (_plain(z, labels), (z.argmax(-1) == labels).mean()),
+    "argmax of the softmax": beside(lambda z: nn.softmax(z).argmax(-1, keepdims=True)),
+    "argmax of log-softmax": beside(lambda z: nn.log_softmax(z).argmax(-1)),
+    "argmax first, before a temperature": lambda z, y: (z.argmax(-1), _plain(z / 0.7, y)),
+    "argmax before a reshape": lambda z, y: (flat(z, y), z.argmax(-1)),
+    "argmax before a slice": lambda z, y: (flat(z[:, :-1], y[:, 1:]), z.argmax(-1)),
+    "argmax of a slice": beside(lambda z: z[:, -1].argmax(-1)),
+    "sliced twice": lambda z, y: (
+        nn.logsumexp(z[:, :-1], -1) - take(z[:, :-1], y[:, 1:]),
+        entropy(z[:, :-1]),
+    ),
+    "entropy": beside(entropy),
+    "softmax of log-softmax": beside(lambda z: -(nn.softmax(log_p := nn.log_softmax(z)) * log_p).sum(-1)),
+    "logsumexp less the mean": beside(lambda z: nn.logsumexp(z, -1) - (nn.softmax(z) * z).sum(-1)),
+    "p log p": beside(lambda z: -jnp.einsum("btv,btv->", p := nn.softmax(z), jnp.log(p))),
+    "entr": beside(lambda z: entr(nn.softmax(z)).sum(-1)),
+    "xlogy": beside(lambda z: -xlogy(p := nn.softmax(z), p).sum(-1)),
+    "where p > 0": beside(lambda z: -jnp.where((p := nn.softmax(z)) > 0, p * jnp.log(p), 0).sum(-1)),
+    "guarded entropy": beside(guarded_entropy),
+    "unnormalised entropy": beside(unnormalised_entropy),
+    "stopped entropy": beside(lambda z: entropy(lax.stop_gradient(z))),
+    "entropy of padded logits": beside(lambda z: entropy(padded(z))),
+    "loss of padded logits": lambda z, y: _plain(padded(z[:, 1:]), y),
+    "divided twice": lambda z, y: (_plain(z / 2, y), (nn.softmax(z / 2) * nn.log_softmax(z / 2)).sum(-1)),
+    "traced temperature": lambda z, y: beside(entropy)(z[:, -3:-1] / traced(y), y[:, -2:]),
+    "traced scale in a softcap": lambda z, y: beside(entropy)(3 * jnp.tanh(traced(y) * z / 3), y),
+    "traced scale and smoothing": lambda z, y: smoothed(z * traced(y), y),
+    "named": lambda z, labels: _plain(checkpoint_name(z, "logits"), labels),
+    "where, one-hot": lambda z, y: optax.softmax_cross_entropy(z, one_hot(z, y), where=y[..., None] > 0),
+    "where, broadcast": lambda z, y: LOSSES["optax, integers"](
+        z, y, where=jnp.broadcast_to(y[..., None] > 0, z.shape)
+    ),
+    "where, then a mean": masked_mean,
+    "where, beside metrics": masked_beside_metrics,
+}
+
+
 def stopped_normaliser(z, labels):
     return lax.stop_gradient(jax.nn.logsumexp(z, -1)) - take(z, labels)
 
@@ -135,10 +217,8 @@ own_gradient.defvjp(
 
 # Each with a part of its reason. The logits are a cube, so that every wrong axis has the right size.
 NEAR_MISSES = {
-    "accuracy": (lambda z, labels: (_plain(z, labels), z.argmax(-1)), "read by `argmax`"),
     "returned": (lambda z, labels: (_plain(z, labels), z), "also returned"),
-    "returned before a scale": (lambda z, labels: (_plain(z / 2, labels), z), "used elsewhere"),
-    "named": (lambda z, labels: _plain(checkpoint_name(z, "logits"), labels), "`name`"),
+    "returned before a scale": (lambda z, labels: (_plain(z / 2, labels), z), "also returned"),
     "custom_vjp": (lambda z, labels: _plain(doubled_gradient(z), labels), "`custom_vjp_call`"),
     "own gradient": (lambda z, labels: own_gradient(z, one_hot(z, labels)), "custom derivative"),
     "soft targets": (
@@ -149,6 +229,41 @@ NEAR_MISSES = {
     "another row": (lambda z, labels: -jax.nn.log_softmax(z)[labels, jnp.arange(6), labels], "integer"),
     "shift left in": (shift_left_in, "maximum"),
     "weighted by itself": (weighted_by_itself, "not ready"),
+    "argmax over tokens": (beside(lambda z: z.argmax(1)), "read by `argmax`"),
+    "argmax of the negative": (beside(lambda z: (-z).argmax(-1)), "read by `argmax`"),
+    "argmax before a bias": (lambda z, y: (_plain(z + jnp.arange(6.0), y), z.argmax(-1)), "another scale"),
+    "argmax before a traced scale": (lambda z, y: (_plain(z / traced(y), y), z.argmax(-1)), "another scale"),
+    "its own labels": (lambda z, labels: _plain(z, z.argmax(-1)), "not ready"),
+    "entropy at another temperature": (beside(lambda z: entropy(z / 2)), "another scale"),
+    "entropy over tokens": (beside(lambda z: -(nn.softmax(z) * nn.log_softmax(z)).sum(1)), "`reduce_sum`"),
+    "entropy with an epsilon": (
+        beside(lambda z: ((p := nn.softmax(z)) * jnp.log(p + 1e-8)).sum(-1)),
+        "`mul`",
+    ),
+    "half-stopped entropy": (
+        beside(lambda z: (lax.stop_gradient(nn.softmax(z)) * nn.log_softmax(z)).sum(-1)),
+        "read by",
+    ),
+    "a guard with no probability": (beside(lambda z: jnp.where(nn.softmax(z) > 0, z, 0).sum(-1)), "read by"),
+    "second moment": (beside(lambda z: (nn.softmax(z) * z * z).sum(-1)), "`reduce_sum`"),
+    "stopped before the bias": (
+        lambda z, y: _plain(lax.stop_gradient(z) + jnp.arange(6.0), y),
+        "`stop_gradient`",
+    ),
+    "bias after a traced scale": (lambda z, y: _plain(z / traced(y) + jnp.arange(6.0), y), "bias after"),
+    "traced scale after a softcap": (lambda z, y: _plain(jnp.tanh(z) / traced(y), y), "after its softcap"),
+    "a temperature for each token": (lambda z, y: _plain(z / (7.0 + y[..., None]), y), "`div`"),
+    "two names": (
+        lambda z, y: _plain(checkpoint_name(checkpoint_name(z, "a"), "b"), y),
+        "several checkpoint",
+    ),
+    "labels for two slices": (lambda z, y: _plain(z[:3], y[:3]) + _plain(z[3:], y[3:]), "two different"),
+    "masked classes": (lambda z, y: LOSSES["optax, integers"](z, y, where=(y > 0)[None]), "between classes"),
+    "masked, not replaced": (lambda z, y: take(nn.log_softmax(z, where=y[..., None] > 0), y), "replaces"),
+    "replaced by another mask": (
+        lambda z, y: jnp.where(y > 1, take(nn.log_softmax(z, where=y[..., None] > 0), y), 0),
+        "replaces",
+    ),
 }
 
 

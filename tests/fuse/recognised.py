@@ -69,8 +69,13 @@ def values_and_gradients(function, *arguments):
 
     results, pullback = jax.vjp(of_floats, *(leaves[i] for i in floats))
     rng = np.random.default_rng(0)  # Multiples of 1/8 are the same cotangents in every dtype.
-    cotangents = [jnp.zeros_like(r) + (rng.integers(-8, 9, r.shape) / 8).astype(r.dtype) for r in results]
-    return [*results, *pullback(cotangents)]
+
+    def cotangent(result):
+        if not jnp.issubdtype(result.dtype, jnp.floating):
+            return np.zeros(result.shape, jax.dtypes.float0)
+        return jnp.zeros_like(result) + (rng.integers(-8, 9, result.shape) / 8).astype(result.dtype)
+
+    return [*results, *pullback(list(map(cotangent, results)))]
 
 
 def assert_same(actual, expected, *arguments, tolerance=2e-5):

@@ -60,7 +60,8 @@ def test_a_loss_with_where(emulated, shape, is_one_hot):
             return losses.softmax_cross_entropy(logits, jax.nn.one_hot(labels, 64), where=mask)
         return losses.softmax_cross_entropy_with_integer_labels(logits, labels, where=mask)
 
-    assert "where=" in lines(loss, X, W, jnp.arange(16), jnp.ones(shape, bool))["linear_cross_entropy"]
+    reason = lines(loss, X, W, jnp.arange(16), jnp.ones(shape, bool))["linear_cross_entropy"]
+    assert ("a kernel serves" if shape[1] == 1 else "may differ between classes") in reason
 
 
 def test_work_that_xla_merges_into_what_follows(emulated):

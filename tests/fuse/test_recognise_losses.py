@@ -38,6 +38,24 @@ def test_a_spelling_becomes_one_loss(name):
     assert_is_one_loss(model(spellings.LOSSES[name]), *arguments())
 
 
+@pytest.mark.parametrize("name", spellings.METRICS)
+def test_metrics_temperatures_and_masks_join_the_loss(name):
+    assert_is_one_loss(model(spellings.METRICS[name]), *arguments())
+
+
+@pytest.mark.parametrize("head", spellings.HEADS)
+def test_an_argmax_may_come_before_a_temperature_on_any_head(head):
+    function = model(spellings.METRICS["argmax first, before a temperature"], head)
+    assert Recognised(function, *arguments()).names == ["linear_cross_entropy"]
+
+
+def test_a_learned_temperature_gets_its_gradient():
+    def function(x, table, bias, labels, temperature):
+        return spellings.METRICS["entropy"]((x @ table.T + bias) / temperature, labels)
+
+    assert_is_one_loss(function, *arguments(), jnp.float32([0.3]))
+
+
 @pytest.mark.parametrize("head", spellings.HEADS)
 def test_a_head_joins_the_loss(head):
     assert_is_one_loss(model(spellings.LOSSES["optax, integers"], head), *arguments())
@@ -137,9 +155,18 @@ def test_a_head_keeps_its_out_sharding(explicit_mesh, monkeypatch, x, table):
         return original(x, weight, **options)
 
     shardings, original = set(), jaxnorm.linear_cross_entropy
-    monkeypatch.setattr("jaxnorm.fusion.trace.recognise.loss.linear_cross_entropy", loss)
+    monkeypatch.setattr("jaxnorm.fusion.trace.recognise.loss_call.linear_cross_entropy", loss)
     assert_is_one_loss(function, *jax.device_put(arguments((2, 4)), (x, table, P(), P())))
     assert shardings == {(("data", None), "model")}
+
+
+def test_a_metric_may_read_more_rows_than_the_loss_where_the_features_are_sharded(explicit_mesh):
+    def function(x, table, bias, labels):
+        logits = jnp.dot(x, table.T, out_sharding=P("data"))
+        return spellings.smoothed(logits[:, :-1], labels[:, 1:]), logits.argmax(-1)
+
+    specs = (P("data", None, "model"), P(None, "model"), P(), P("data"))
+    assert_is_one_loss(function, *jax.device_put(arguments((2, 4)), specs))
 
 
 def test_a_reduced_weight_keeps_its_gradient_on_each_device(explicit_mesh):

@@ -37,6 +37,7 @@ GOOD = {
         ({"return_entropy": None}, TypeError, "return_entropy must be True or False"),
         ({"return_argmax": 1}, TypeError, "return_argmax must be True or False"),
         ({"recompute": "yes"}, TypeError, "recompute must be True or False"),
+        ({"checkpoint_name": True}, TypeError, "checkpoint_name must be a string"),
         ({"axis_name": "model"}, ValueError, "axis_name must name axes of an enclosing shard_map"),
         ({"backend": "triton"}, ValueError, "backend must be one of"),
     ],

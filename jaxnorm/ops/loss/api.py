@@ -29,6 +29,7 @@ class _Options(TypedDict, total=False):
     ignore_index: int | None
     label_smoothing: float
     recompute: bool
+    checkpoint_name: str | None
     axis_name: Hashable | None
     backend: str | None
 
@@ -81,6 +82,7 @@ def linear_cross_entropy(
     return_entropy: bool = False,
     return_argmax: bool = False,
     recompute: bool = False,
+    checkpoint_name: str | None = None,
     axis_name: Hashable | None = None,
     backend: str | None = None,
 ) -> Any:
@@ -103,6 +105,7 @@ def linear_cross_entropy(
         return_entropy: Also return the entropy of each token's softmax, in nats. It is differentiable.
         return_argmax: Also return the int32 index of each token's largest logit, the first of equals.
         recompute: Keep nothing of size tokens x V, and pay a fourth GEMM.
+        checkpoint_name: The name under which a checkpoint policy sees what the backward pass keeps.
         axis_name: Inside `shard_map`, the mesh axis, or tuple of axes, that shards the vocabulary.
         backend: `"auto"`, `"cuda"` or `"reference"`; `None` takes the ambient choice.
 
@@ -132,6 +135,7 @@ def linear_cross_entropy(
         softcap=arguments.softcap(softcap),
         skips_unlabelled=not (extras or axes),
         recompute=checks.switch("recompute", recompute),
+        checkpoint_name=arguments.checkpoint_name(checkpoint_name),
         precision=jax.default_matmul_precision.value,
     )
     # With no `set_mesh`, only a jitted call can place a NumPy array on the other arguments' mesh.

@@ -81,6 +81,12 @@ def ignore_index(value: Any) -> int | None:
     return None if value is None else int(value)
 
 
+def checkpoint_name(value: Any) -> str | None:
+    if not isinstance(value, str | None):
+        raise TypeError(f"checkpoint_name must be a string or None, got {value!r}.")
+    return value
+
+
 def axes(axis_name: Any) -> tuple[Hashable, ...]:
     if axis_name is None:
         return ()

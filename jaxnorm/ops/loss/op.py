@@ -7,6 +7,7 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxnorm.backends.reference import loss as reference
 from jaxnorm.core.op import Broadcast, Op
@@ -53,6 +54,10 @@ class Loss(Op):
             self, outputs=tuple(name for name in LossOutputs._fields if name in names)
         )
         outputs = saving(inputs)
+        if (
+            self.spec.checkpoint_name is not None
+        ):  # The GEMM would run again for any one that a policy dropped.
+            outputs = checkpoint_name(outputs, self.spec.checkpoint_name)
         saved = only(outputs, names - set(self.outputs))._replace(entropy=outputs.entropy)
         return padding.unpad(only(outputs, self.outputs)), (inputs, saved, padding)
 

@@ -1,7 +1,8 @@
-"""Traces logits back to their matrix product, through a bias, a scale, a softcap and changes to the rows."""
+"""Traces logits back to their matrix product, through a bias, scales, a softcap and changes to the rows."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -11,16 +12,16 @@ from jax.extend.core import Var
 
 from jaxnorm.backends.reference.tangents import straight_through
 from jaxnorm.core.body import Body
-from jaxnorm.fusion.trace.recognise.axes import Operand, before_moves, is_placed, moved_dimensions, named
+from jaxnorm.fusion.trace.recognise.axes import Operand, before_moves, is_placed, named
 from jaxnorm.fusion.trace.recognise.polynomial import fit_float32, tidy
+from jaxnorm.fusion.trace.recognise.rows import RowStep, classes_before
 from jaxnorm.fusion.trace.recognise.search import (
     FLOATS,
     Atom,
     Equation,
     is_cast,
 )
-from jaxnorm.jax_internals import name_of
-from jaxnorm.sharding import explicit_sharding, partitions, with_partitions
+from jaxnorm.jax_internals import NAMES, checkpoint_name_of, name_of
 
 _MAX_STEPS = 32
 _LARGEST_LOGIT = float(jnp.finfo(jnp.float32).max) * (1 - 2.0**-20)  # with room for a few roundings
@@ -35,8 +36,10 @@ class Head:
         classes: The dimension of the product that holds the classes.
         features: The dimension of `x` that the product contracts.
         weight: As it was before any cast or transpose. Axis 0 is the features, and axis 1 the classes.
-        row_steps: The slices, reshapes and transposes after the product, each with the dimension of its
-            result that holds the classes. They are applied to `x` instead.
+        scalars: The traced factors of the scale, such as a temperature, each with its power of 1 or -1.
+        row_steps: What happens to the rows after the product.
+        is_stopped: Whether the logits have passed through `stop_gradient`.
+        names: Their checkpoint names.
     """
 
     dot: Equation
@@ -48,23 +51,38 @@ class Head:
     bias_factor: float
     scale: float
     softcap: float | None
-    row_steps: tuple[tuple[Equation, int], ...]
+    scalars: tuple[tuple[Atom, int], ...]
+    row_steps: tuple[RowStep, ...]
+    is_stopped: bool
+    names: tuple[str, ...] = field(compare=False)
 
     @property
     def inputs(self) -> list[Atom]:
-        return [self.x, self.weight.atom, *([] if self.bias is None else [self.bias])]
+        return [self.x, self.weight.atom, *([] if self.bias is None else [self.bias]), *dict(self.scalars)]
 
-    def arguments(self, values: dict[Var, Any]) -> dict[str, Any]:
-        """The head as keyword arguments of `linear_cross_entropy`."""
+    def ranks_like(self, other: "Head") -> bool:
+        """Whether two heads on one product differ by a positive factor at most, whatever their rows."""
+        if (self.bias, self.bias_factor, self.scalars) != (other.bias, other.bias_factor, other.scalars):
+            return False
+        if self.softcap is None or other.softcap is None:
+            return self.softcap == other.softcap
+        return tidy(self.scale * other.softcap / (self.softcap * other.scale)) == 1
+
+    def arguments(self, values: dict[Var, Any], row_steps: Sequence[RowStep]) -> dict[str, Any]:
+        """The head as keyword arguments of `linear_cross_entropy`, for the rows that these steps leave."""
         # The op casts the weight to the dtype of x, so x must have the wider of the two factors' dtypes.
         left, right = (factor.aval.dtype for factor in self.dot.invars)
         dtype = left if left == right else jnp.float32
         x = jnp.moveaxis(values[self.x].astype(dtype), self.features, -1)
         weight, is_transposed = values[self.weight.atom], self.weight.axes == (1, 0)
         if self.dot.params["out_sharding"] is not None:
-            x, weight = self._sharded_like_product(x, weight, is_transposed)
-        for eqn, classes in self.row_steps:
-            x = _on_rows(x, eqn, classes)
+            row_steps = [RowStep.of(self.dot, self.classes), *row_steps]
+        for step in row_steps:
+            x, weight = step.on_factors(x, weight, is_transposed)
+        scale: Any = self.scale
+        for atom, power in self.scalars:
+            scalar = jnp.asarray(values[atom], jnp.float32).reshape(())
+            scale = scale * scalar if power == 1 else scale / scalar
         bias = None if self.bias is None else values[self.bias].reshape(-1)
         if bias is not None and self.bias_factor != 1:
             bias = self._before_scale(bias.astype(jnp.float32))
@@ -73,7 +91,7 @@ class Head:
             weight=weight,
             transpose_weight=is_transposed,
             bias=bias,
-            logit_scale=self.scale,
+            logit_scale=scale,
             softcap=self.softcap,
         )
 
@@ -87,27 +105,11 @@ class Head:
         held = straight_through(jnp.where(is_held, jnp.sign(bias) * limit, bias), bias)
         return held * self.bias_factor
 
-    def _sharded_like_product(
-        self, x: jax.Array, weight: jax.Array, is_transposed: bool
-    ) -> tuple[jax.Array, jax.Array]:
-        """The op has no `out_sharding`. It shards the logits' rows as in `x`, and classes as in `weight`."""
-        product = self.dot.outvars[0].aval
-        rows = list(partitions(product))
-        columns = rows.pop(self.classes)
-
-        def unless_taken(features: Any, others: Any) -> Any:
-            return None if set(jax.tree.leaves(features)) & set(jax.tree.leaves(others)) else features
-
-        mesh, order = product.sharding.mesh, -1 if is_transposed else 1
-        of_weight = (unless_taken(partitions(weight)[::order][0], columns), columns)[::order]
-        of_x = (*rows, unless_taken(partitions(x)[-1], rows))
-        return with_partitions(x, of_x, mesh), with_partitions(weight, of_weight, mesh)
-
 
 def find_head(body: Body, logits: Atom, classes: int) -> Head | str:
     """The head behind `logits`, whose dimension `classes` holds the classes, or why there is none."""
     scale, softcap, bias, bias_scale = 1.0, None, None, 1.0
-    row_steps: list[tuple[Equation, int]] = []
+    scalars, row_steps, names, is_stopped = list[tuple[Atom, int]](), list[RowStep](), list[str](), False
     for _ in range(_MAX_STEPS):
         if (eqn := body.maker_of(logits)) is None:
             break
@@ -116,25 +118,52 @@ def find_head(body: Body, logits: Atom, classes: int) -> Head | str:
         if name == "dot_general":
             if isinstance(factors := _factors(body, eqn, classes), str):
                 return factors
-            logit_scale, bias_factor = tidy(scale * (softcap or 1.0)), tidy(bias_scale / scale)
+            logit_scale = tidy(scale * (softcap or 1.0))
+            bias_factor = 1.0 if bias is None else tidy(bias_scale / scale)
             if not fit_float32(logit_scale, bias_factor, softcap or 0.0):
                 return "its constant factors multiply to a number outside float32's normal range"
             return Head(
-                eqn, classes, *factors, bias, bias_factor, logit_scale, softcap, tuple(row_steps[::-1])
+                eqn,
+                classes,
+                *factors,
+                bias=bias,
+                bias_factor=bias_factor,
+                scale=logit_scale,
+                softcap=softcap,
+                scalars=tuple(scalars),
+                row_steps=tuple(row_steps[::-1]),
+                is_stopped=is_stopped,
+                names=tuple(names),
             )
+        is_outermost = bias is None and not scalars  # No other array joins the logits after this step.
         if is_cast(eqn):
             pass
+        elif eqn in NAMES:
+            names.append(checkpoint_name_of(eqn))
+        elif name == "stop_gradient" and is_outermost:
+            is_stopped = True
         elif name in ("mul", "div") and (factor := constants[1]) and 0 < factor < math.inf:
             scale *= factor if name == "mul" else 1 / factor
         elif name == "mul" and (factor := constants[0]) and 0 < factor < math.inf:
             scale *= factor
             operands.reverse()
+        elif name in ("mul", "div") and (found := _scalar(body, eqn)):
+            if bias is not None:
+                return "it adds a bias after a traced scale, where the kernel adds it before"
+            operands[0] = found[0]
+            scalars.append((found[1], 1 if name == "mul" else -1))
+        elif name == "tanh" and scalars:
+            return "it applies a traced scale after its softcap, where the kernel applies it before"
         elif name == "tanh" and softcap is None and bias is None:
             scale, softcap = 1.0, scale
         elif name == "add" and bias is None and (found := _bias(body, eqn, classes)):
             (operands[0], bias), bias_scale = found, scale
-        elif (before := _classes_before(eqn, classes)) is not None:
-            row_steps.append((eqn, classes))
+        elif name == "pad" and is_outermost and constants[1] == 0 and _pads_rows(eqn, classes):
+            row_steps.append(RowStep.of(eqn, classes))
+            logits = operands[0]
+            continue
+        elif (before := classes_before(eqn, classes)) is not None:
+            row_steps.append(RowStep.of(eqn, classes))
             logits, classes = operands[0], before
             continue
         else:
@@ -143,6 +172,21 @@ def find_head(body: Body, logits: Atom, classes: int) -> Head | str:
             break
         logits = operands[0]
     return "its logits are not computed by a matrix product in the same function body"
+
+
+def heads_on(body: Body, dot: Equation, product_classes: int) -> dict[Var, tuple[Head, int]]:
+    """The logits that are made of one product, each with its head and its dimension of classes."""
+    found: dict[Var, tuple[Head, int]] = {}
+    queue = [dot]
+    while queue and len(found) < _MAX_STEPS:
+        var = queue.pop(0).outvars[0]
+        for classes in reversed(range(var.aval.ndim)) if var not in found else ():
+            head = find_head(body, var, classes)
+            if isinstance(head, Head) and (head.dot, head.classes) == (dot, product_classes):
+                found[var] = head, classes
+                queue += (eqn for eqn in body.readers_of(var) if len(eqn.outvars) == 1)
+                break
+    return found
 
 
 def _factors(body: Body, dot: Equation, classes: int) -> tuple[Atom, int, Operand] | str:
@@ -179,33 +223,14 @@ def _bias(body: Body, add: Equation, classes: int) -> tuple[Atom, Atom] | None:
     return min(found, key=lambda pair: pair[1].aval.ndim, default=None)  # With one row, both terms qualify.
 
 
-def _classes_before(eqn: Equation, classes: int) -> int | None:
-    """If `eqn` only rearranges or selects rows: the dimension of its operand that holds the classes."""
-    if len(eqn.invars) != 1:
-        return None
-    before, after = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
-    if eqn.primitive.name == "slice":
-        return classes if before[classes] == after[classes] else None
-    if eqn.primitive.name == "reshape" and eqn.params["dimensions"] is None:
-        place = (math.prod(after[:classes]), after[classes])
-        return next((d for d, n in enumerate(before) if (math.prod(before[:d]), n) == place), None)
-    origins = moved_dimensions(eqn)
-    return origins[classes] if origins and math.prod(before) == math.prod(after) else None
+def _scalar(body: Body, eqn: Equation) -> tuple[Atom, Atom] | None:
+    """`(logits, scalar)`, if a product or a quotient has a traced scalar for its factor or its divisor."""
+    for logits, factor in (eqn.invars, eqn.invars[::-1])[: 1 if eqn.primitive is lax.div_p else 2]:
+        scalar = before_moves(body, factor, (None,) * factor.aval.ndim).atom
+        if scalar.aval.size == 1 and scalar.aval.dtype in FLOATS and body.constants.number(scalar) is None:
+            return logits, scalar
+    return None
 
 
-def _on_rows(x: jax.Array, eqn: Equation, classes: int) -> jax.Array:
-    """Does to the rows of `x` what `eqn` does to the rows of the logits."""
-
-    def rows(entries: Any) -> list[Any]:
-        return [entry for d, entry in enumerate(entries) if d != classes]
-
-    result = eqn.outvars[0].aval
-    if eqn.primitive.name == "slice":
-        starts, limits = rows(eqn.params["start_indices"]), rows(eqn.params["limit_indices"])
-        strides = eqn.params["strides"] and [*rows(eqn.params["strides"]), 1]
-        return lax.slice(x, [*starts, 0], [*limits, x.shape[-1]], strides)
-    if eqn.primitive.name == "transpose":
-        order = rows(eqn.params["permutation"])
-        return lax.transpose(x, [*map(sorted(order).index, order), x.ndim - 1])
-    sharding = explicit_sharding((*rows(partitions(result)), None), x)
-    return lax.reshape(x, (*rows(result.shape), x.shape[-1]), out_sharding=sharding)
+def _pads_rows(pad: Equation, classes: int) -> bool:
+    return tuple(pad.params["padding_config"][classes]) == (0, 0, 0)

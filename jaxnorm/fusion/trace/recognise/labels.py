@@ -1,4 +1,4 @@
-"""Finds the integer labels in the two ways of picking one class for each row: a one-hot mask, or a gather."""
+"""Finds the integer labels behind a one-hot mask or a gather, and the mask of tokens behind a `where`."""
 
 from typing import NamedTuple
 
@@ -61,6 +61,16 @@ def gathered_labels(body: Body, gather: Equation, axes: Axes, classes: int) -> G
         None if d in numbers.offset_dims else next(kept) for d in range(gather.outvars[0].aval.ndim)
     )
     return Gathered(before_moves(body, labels, (*index_axes, None)), result)
+
+
+def token_mask(body: Body, mask: Atom, axes: Axes, classes: int) -> Operand | None:
+    """The array behind a mask with these axes, if it is the same for all the classes of a row."""
+    found = before_moves(body, mask, axes)
+    if (eqn := body.maker_of(found.atom)) and eqn.primitive.name == "reduce_or":  # Optax's `any(where, -1)`
+        kept, whole = iter(found.axes), eqn.invars[0]
+        whole_axes = tuple(None if d in eqn.params["axes"] else next(kept) for d in range(whole.aval.ndim))
+        found = token_mask(body, whole, whole_axes, classes) or found
+    return found if is_placed(found) and classes not in found.axes else None
 
 
 def dropped_dimension(body: Body, gather: Equation) -> int | None:

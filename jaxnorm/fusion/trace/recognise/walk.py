@@ -65,7 +65,8 @@ class Walk:
         self._names: dict[tuple[int, Axes], str] = {}
 
     def run(self) -> None:
-        queue, last = [self.body.positions[eqn] for eqn in self.body.readers_of(self.source)], -1
+        readers = (eqn for var in self.values for eqn in self.body.readers_of(var))
+        queue, last = sorted(self.body.positions[eqn] for eqn in readers), -1
         while queue:
             if (index := heapq.heappop(queue)) == last:
                 continue
