@@ -89,7 +89,9 @@ def hinted(p, x, chosen, scores):
     rows = permute(jnp.repeat(x, k, 0), order)
     y = permute(product(jax.nn.silu(product(rows, "gate")) * product(rows, "up"), "down"), jnp.argsort(order))
     copies = y.reshape(len(x), k, -1).astype(jnp.float32)
-    return jnp.einsum("tkd,tk->td", copies, scores.astype(jnp.float32)).astype(x.dtype)
+    return (
+        jnp.einsum("tkd,tk->td", copies, scores.astype(jnp.float32)).reshape(1, *x.shape).astype(x.dtype)[0]
+    )
 
 
 def stacked_halves(p, x, chosen, scores):
@@ -124,12 +126,17 @@ def local_experts(p, x, chosen, scores, first=2, count=2):
     rows = jnp.take_along_axis(x, order[:, None] // k, axis=-2)
     active = jnp.where(is_own, jax.nn.silu(lax.ragged_dot(rows, gate, sizes)), 0)
     hidden = jnp.where(is_own, active * lax.ragged_dot(rows, up, sizes), 0)
-    y = jnp.where(is_own, lax.ragged_dot(hidden, down, sizes), 0) * scores.ravel()[order][:, None]
-    return jnp.take_along_axis(y, jnp.argsort(order)[:, None], axis=-2).reshape(len(x), k, -1).sum(-2)
+    y = jnp.where(is_own, lax.ragged_dot(hidden, down, sizes), 0)
+    y *= scores.astype(jnp.float32).ravel()[order][:, None]
+    return (
+        jnp.take_along_axis(y, jnp.argsort(order)[:, None], axis=-2)
+        .reshape(len(x), k, -1)
+        .sum(-2)
+        .astype(x.dtype)
+    )
 
 
-PLAIN = [scattering, gathering, setting, custom_rules, local_experts]
-ALL = [*PLAIN, hinted, stacked_halves, interleaved]
+ALL = [scattering, gathering, setting, custom_rules, local_experts, hinted, stacked_halves, interleaved]
 
 
 def with_gradients(layer):

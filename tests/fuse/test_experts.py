@@ -40,6 +40,9 @@ def test_gate_up_and_the_activation_share_a_kernel_in_both_passes(layer):
     assert kernels(step, *args) == ["flex_gemm"] * (6 if is_packed else 7)
     left = left_to_xla(step, *args)
     assert [name for name, shape in left if shape == (T * K, F) and name in ("mul", "select_n", "max")] == []
+    if layer is not mixtures.interleaved:  # Its biases keep the scores from moving.
+        of_results = {name for name, shape in left if shape in ((T * K, D), (T, K, D))}
+        assert not of_results & {"mul", "dot_general", "convert_element_type", "jaxnorm_combine"}
     assert [name for name, shape in left if name == "transpose" and np.prod(shape) >= E * D * F] == []
 
 

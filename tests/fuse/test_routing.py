@@ -106,7 +106,7 @@ def test_no_spelling_scatters_tokens(layer):
     assert len(scattered_widths(with_gradients(fuse(layer)), *args)) == biases
 
 
-@pytest.mark.parametrize("layer", [*mixtures.PLAIN, mixtures.stacked_halves])
+@pytest.mark.parametrize("layer", [layer for layer in mixtures.ALL if layer is not mixtures.interleaved])
 def test_neither_the_repeated_tokens_nor_the_experts_results_are_kept(layer):
     p, x, chosen, scores = mixtures.arguments()
     kept = kept_shapes(lambda p, x, scores: fuse(layer)(p, x, chosen, scores), p, x, scores)

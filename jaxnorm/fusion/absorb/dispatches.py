@@ -16,12 +16,8 @@ def arranged(body: Body, is_repeated: bool) -> Body:
     changed = list[JaxprEqn]()
     for eqn in body.eqns:
         readers = body.readers_of(eqn.outvars[0]) if eqn.primitive is dispatch_p else []
-        if readers and all(map(fits_kernel, readers)):
-            if (
-                not is_repeated
-                and eqn.params["k"] > 1
-                and not any(RaggedAxes.of(d).cuts_rows for d in readers)
-            ):
+        if readers and eqn.params["k"] > 1 and all(map(fits_kernel, readers)):
+            if not is_repeated and not any(RaggedAxes.of(dot).cuts_rows for dot in readers):
                 eqn, *others = _delayed(eqn, readers[0])
                 changed += others
             changed.append(_in_pairs(eqn))
@@ -50,9 +46,9 @@ def _in_pairs(eqn: JaxprEqn) -> JaxprEqn:
     rows = type_of(eqn.outvars[0])
 
     def moved(tokens: jax.Array, order: jax.Array) -> list[jax.Array]:
-        pairs = lax.bitcast_convert_type(tokens.reshape(len(tokens), -1, 2), jnp.uint32)
+        pairs = lax.bitcast_convert_type(tokens.astype(rows.dtype).reshape(len(tokens), -1, 2), jnp.uint32)
         return [
-            lax.bitcast_convert_type(dispatch(pairs, order, **eqn.params), rows.dtype).reshape(rows.shape)
+            lax.bitcast_convert_type(dispatch(pairs, order, eqn.params["k"]), rows.dtype).reshape(rows.shape)
         ]
 
     return (

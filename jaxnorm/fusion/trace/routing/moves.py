@@ -1,6 +1,5 @@
 """Replaces the gathers and scatters that follow an `argsort` with `dispatch` and `combine`."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +22,7 @@ from jaxnorm.jax_internals import (
     is_reshape,
 )
 from jaxnorm.sharding import partitions
+from jaxnorm.spec.program import HALF_TYPES
 
 
 def with_dispatches(body: Body) -> Body:
@@ -82,19 +82,40 @@ def _moved(move: Any, array: jax.Array, order: jax.Array, by: Permutation, k: in
 
 
 def _summed(eqn: JaxprEqn, body: Body) -> JaxprEqn | None:
-    """A sum over each token's `k` rows, after they were put back in order, perhaps in float32."""
-    total = body.maker_of(eqn.invars[0]) if eqn in CASTS else eqn
-    if total is None or total.primitive is not lax.reduce_sum_p:
+    """A combine that takes in the sum over each token's rows after it, and a cast to float32 before it."""
+    if eqn.primitive is combine_p:
+        source, k = eqn, eqn.params["k"]
+    elif eqn.primitive is lax.reduce_sum_p:
+        copies, source = type_of(eqn.invars[0]), body.maker_of(_unwidened(eqn.invars[0], body))
+        if not source or source.primitive is not combine_p or source.params["k"] != 1:
+            return None
+        if (
+            tuple(eqn.params["axes"]) != (copies.ndim - 2,)
+            or type_of(source.invars[0]).shape[1:] != copies.shape[-1:]
+        ):
+            return None
+        k = copies.shape[-2]
+    else:
         return None
-    copies, source = type_of(total.invars[0]), body.maker_of(total.invars[0])
-    while source and (is_reshape(source) or (source in CASTS and source.params["new_dtype"] == jnp.float32)):
-        source = body.maker_of(source.invars[0])
-    if not source or source.primitive is not combine_p or source.params["k"] != 1:
-        return None
-    rows, is_over_k = type_of(source.invars[0]), tuple(total.params["axes"]) == (copies.ndim - 2,)
-    if not is_over_k or rows.shape[1:] != copies.shape[-1:] or rows.dtype != type_of(eqn.outvars[0]).dtype:
-        return None
-    return _in_place_of(eqn, functools.partial(combine, k=copies.shape[-2]), source.invars)
+
+    def summed(rows: jax.Array, order: jax.Array) -> jax.Array:
+        return combine(rows.reshape(type_of(source.invars[0]).shape), order, k, type_of(eqn.outvars[0]).dtype)
+
+    return (
+        _in_place_of(eqn, summed, [_unwidened(source.invars[0], body), source.invars[1]]) if k > 1 else None
+    )
+
+
+def _unwidened(atom: Atom, body: Body) -> Atom:
+    """The array before any reshapes, and any casts from 16 bits to float32."""
+    maker = body.maker_of(atom)
+    is_widening = (
+        maker
+        and maker in CASTS
+        and type_of(atom).dtype == jnp.float32
+        and type_of(maker.invars[0]).dtype.name in HALF_TYPES
+    )
+    return _unwidened(maker.invars[0], body) if is_widening or is_reshape(maker) else atom
 
 
 def _in_place_of(eqn: JaxprEqn, function: Any, invars: Sequence[Atom]) -> JaxprEqn | None:

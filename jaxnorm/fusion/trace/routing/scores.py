@@ -18,7 +18,20 @@ from jaxnorm.compiler.builder import is_pointwise
 from jaxnorm.core.body import Atom, Body, replacement, size, traced, type_of
 from jaxnorm.fusion.dispatch import TRANSPOSED
 from jaxnorm.fusion.trace.routing.moves import is_whole
-from jaxnorm.jax_internals import BROADCASTS, CASTS, DOTS, RAGGED_DOTS, bind, is_plain_call, is_reshape
+from jaxnorm.jax_internals import (
+    BROADCASTS,
+    CASTS,
+    CONSTRAINTS,
+    DOTS,
+    NAMES,
+    RAGGED_DOTS,
+    Kind,
+    bind,
+    is_plain_call,
+    is_reshape,
+)
+
+_KEEP_ROWS = Kind(CASTS, NAMES, CONSTRAINTS)
 
 
 class Scale(NamedTuple):
@@ -93,7 +106,7 @@ def _scales(value: Var, body: Body) -> Iterator[Scale]:
         elif eqn.primitive is lax.select_n_p:  # A mask commutes with the factor too.
             if not all(body.constants.number(atom) == 0 for atom in others[1:]):
                 return
-        elif not (eqn in CASTS or is_reshape(eqn)):
+        elif not (eqn in _KEEP_ROWS or is_reshape(eqn)):
             return
         value = eqn.outvars[0]
 
@@ -121,7 +134,9 @@ def _scaled_first(dot: JaxprEqn, scales: list[Scale]) -> JaxprEqn:
         for scale in scales:
             factor = values[id(scale.factor)].ravel().astype(jnp.float32)
             for move in reversed(scale.moves):
-                factor = TRANSPOSED[move.primitive].bind(factor, values[id(move.invars[1])], k=1)
+                factor = TRANSPOSED[move.primitive].bind(
+                    factor, values[id(move.invars[1])], k=1, dtype=factor.dtype
+                )
             total *= factor
         # Rows past the last group may hold anything, and must not give their scores a gradient.
         total = jnp.where(jnp.arange(len(rows), dtype=jnp.int32) < sizes.astype(jnp.int32).sum(), total, 0)
