@@ -69,6 +69,23 @@ def test_only_a_proven_permutation_loses_its_scatters(name):
 
 
 @pytest.mark.parametrize(
+    "update",
+    [
+        lambda x, order: x.at[order].apply(jnp.sin),
+        lambda x, order: x.at[order].multiply(x),
+        lambda x, order: x.at[order, :2].add(x[:, 3:]),
+        lambda x, order: x.T.at[:, order].add(x.T),
+    ],
+    ids=["apply", "multiply", "a part of each row", "columns"],
+)
+def test_other_scatters_stay(update):
+    def fn(x, keys):
+        return update(x, jnp.argsort(keys))
+
+    assert_close(jax.jit(fuse(fn))(X, KEYS[:6]), jax.jit(fn)(X, KEYS[:6]), 1e-6)
+
+
+@pytest.mark.parametrize(
     "backward",
     [lambda g, order: g[order], lambda g, order: 2 * g[jnp.argsort(order)], lambda g, order: g],
     ids=["the same order", "scaled", "straight through"],

@@ -84,6 +84,7 @@ def _fused(backend: str, group: Body, *arrays: jax.Array) -> list[jax.Array]:
     dots = [eqn for eqn in group.eqns if eqn in RAGGED_DOTS]
     axes, total = RaggedAxes.of(dots[0]), _sum_of(dots, group)
     lefts, weights, (sizes, *_) = zip(*([values[var] for var in dot.invars] for dot in dots), strict=True)
+    assert total or dots[0].invars[0] is dots[-1].invars[0], "a pair shares its rows"
     terms = list(map(axes.term, lefts, weights)) if total else [axes.term(lefts[0], *weights)]
     made = total.outvars if total else [dot.outvars[0] for dot in dots]
     rest = Body([], group.outvars, [eqn for eqn in group.eqns if eqn not in (*dots, total)])

@@ -59,7 +59,8 @@ def _rewritten(eqn: JaxprEqn, body: Body, indices: Indices) -> JaxprEqn | None:
         return None
     if eqn.primitive is lax.gather_p:
         return _gathered(eqn, eqn.invars[0], permutation, k, body)
-    return _scattered(eqn, permutation, k) if eqn.primitive is lax.scatter_add_p or k == 1 else None
+    sets_each_once = k == 1 and eqn.params["update_jaxpr"] is None  # `.at[].apply` is a `scatter` too.
+    return _scattered(eqn, permutation, k) if eqn.primitive is lax.scatter_add_p or sets_each_once else None
 
 
 def _gathered(eqn: JaxprEqn, source: Atom, by: Permutation, k: int, body: Body) -> JaxprEqn | None:
