@@ -75,10 +75,10 @@ class GroupPlanner:
         except Unsupported as error:
             return str(error)
         for op, types, *_ in calls:
-            if isinstance(op, Loss) and (
-                reason := self.why_slower(HeadWork(types.x.shape[-1], op.spec.vocabulary))
-            ):
-                return reason
+            if isinstance(op, Loss):
+                tokens = types.labels.size // self.target.devices
+                if reason := self.why_slower(HeadWork(tokens, types.x.shape[-1], op.spec.vocabulary)):
+                    return reason
         if all(call.plan.choice.name == "reference" for call in calls):
             return calls[0].plan.choice.reason if calls else "no kernel serves it"
         if not has_types(closed.out_avals, outvars):

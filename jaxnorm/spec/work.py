@@ -22,6 +22,7 @@ class DotWork(NamedTuple):
 class HeadWork(NamedTuple):
     """A head and its loss, as the user has written them. An outer `vmap` may yet add tokens."""
 
+    tokens: int  # of one device
     width: int
     vocabulary: int
 

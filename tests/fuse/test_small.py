@@ -55,15 +55,16 @@ def test_what_is_left_to_xla_has_the_same_gradients(emulated, layers):
         (4096, 4096, 128256, True),
         (32768, 4096, 32000, False),
         (8192, 1024, 8192, False),
+        (256, 768, 32000, False),
         (2**20, 1024, 256, False),
     ],
 )
-def test_a_loss_needs_many_logits_for_each_token(emulated, tokens, width, vocabulary, is_fused):
+def test_a_loss_needs_many_logits_and_many_for_each_token(emulated, tokens, width, vocabulary, is_fused):
     def loss(x, weight, labels):
         return -jnp.take_along_axis(jax.nn.log_softmax(jnp.float32(x @ weight)), labels[:, None], -1).mean()
 
     types = bfloat16(tokens, width), bfloat16(width, vocabulary), jax.ShapeDtypeStruct((tokens,), jnp.int32)
     calls = jaxnorm.explain(jax.value_and_grad(jaxnorm.fuse(loss)), *types)
     (call,) = (call for call in calls if call.operation == "linear_cross_entropy")
-    assert (call.backend == "cuda", "vocabulary is so small" in call.reason) == (is_fused, not is_fused)
+    assert (call.backend == "cuda", "as fast" in call.reason) == (is_fused, not is_fused)
     assert "linear_cross_entropy" in kernels(jaxnorm.fuse(loss, backend="cuda"), *types)

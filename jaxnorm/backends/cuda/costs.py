@@ -27,6 +27,7 @@ from jaxnorm.spec.work import DotWork, HeadWork, NormWork, Work
 _SMALL_NORM = 2**20  # elements, such as 256 tokens of width 4096
 _SMALL_DOT = 2**21
 _DECODE_ROWS = 256
+_FEW_LOGITS = 2**24  # with half as many, 256 x 32,000, the loss and its gradients were 4% slower than XLA's
 
 # A large head's loss saves passes over the logits, so its own costs are counted in logits.
 _FIXED_LOGITS = 2**27  # for sorting the labels, and for the host's wait
@@ -56,7 +57,9 @@ def why_slower(work: Work) -> str | None:
             return "with so few rows XLA is faster, by merging the GEMMs that share an input"
         case DotWork(elements) if elements <= _SMALL_DOT:
             return "it is so small that XLA is faster, since its own kernels are quicker to launch"
-        case HeadWork(width, vocabulary) if has_few_classes(width, vocabulary):
+        case HeadWork(tokens, _, vocabulary) if tokens * vocabulary < _FEW_LOGITS:
+            return "it has so few logits that XLA is as fast"
+        case HeadWork(_, width, vocabulary) if has_few_classes(width, vocabulary):
             return "its vocabulary is so small for its width that XLA is about as fast"
         case GemmCall() if not _gemm_pays(work):
             return (
