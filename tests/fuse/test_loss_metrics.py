@@ -1,5 +1,7 @@
 """Losses with metrics, in chunks and on meshes, through all of `fuse` and the loss's own steps."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -132,6 +134,21 @@ def test_the_exponentials_are_sharded_as_the_logits_were_asked_to_be(emulated, k
         inputs = placed(mesh, arguments(), (P(), table, P(), P()))
         assert_close(step(fuse(loss))(*inputs), step(loss)(*inputs))
     assert {(call.rows, call.cols) for call in emulated} == {(shard[0] * (LENGTH - 1), shard[1])}
+
+
+def test_a_constraint_gathers_a_master_weight_after_its_cast(emulated):
+    mesh = make_mesh("auto", (2, 1))
+
+    def loss(x, table, labels, temperature):
+        return plain(
+            jax.lax.with_sharding_constraint(head(x, table.astype(x.dtype)), P("a")), labels
+        ).sum(), 0
+
+    x, table, *rest = arguments()
+    with jax.set_mesh(mesh):
+        inputs = placed(mesh, (x, table.astype(jnp.float32), *rest), (P("a"), P("a"), P("a"), P()))
+        text = step(fuse(loss)).lower(*inputs).as_text()
+    assert re.findall(rf"sharding_constraint.*tensor<{CLASSES}x{WIDTH}x(\w+)>", text) == ["bf16"]
 
 
 @pytest.mark.parametrize("kind", ["explicit", "shard_map"])

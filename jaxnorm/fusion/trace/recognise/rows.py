@@ -9,6 +9,7 @@ import jax
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxnorm.backends.reference.tangents import straight_through
 from jaxnorm.fusion.trace.recognise.axes import moved_dimensions
 from jaxnorm.fusion.trace.recognise.search import Equation
 from jaxnorm.jax_internals import CONSTRAINTS, name_of
@@ -49,7 +50,10 @@ class RowStep:
         """The op shards its stored exponentials like the rows of `x` and the classes of `weight`."""
         order, result = -1 if is_transposed else 1, self.eqn.outvars[0].aval
         if self.eqn in CONSTRAINTS:
-            weight = self._constrained(weight, [None, self.classes][::order])
+            # A master weight is cast before XLA gathers it, but its gradient is not rounded.
+            narrow = weight.astype(x.dtype) if weight.dtype.itemsize > x.dtype.itemsize else weight
+            narrow = self._constrained(narrow, [None, self.classes][::order])
+            weight = straight_through(narrow.astype(weight.dtype), weight)
         if self.name not in ("dot_general", "reshard"):
             return self.on_rows(x), weight
 
