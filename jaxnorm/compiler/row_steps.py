@@ -153,13 +153,15 @@ class RowSteps:
 
     def _sum(self, source: Value, axes: Sequence[int], roles: Roles) -> int:
         summed = long_axes([source.shape[axis] for axis in axes])
-        keeps_columns = any(isinstance(role, str) for role in roles)
+        is_pair = summed == (2,) and PAIR in roles and PARITY not in roles
+        keeps_columns = not is_pair and any(isinstance(role, str) for role in roles)
         if summed and (len(summed) > 1 or keeps_columns or widened(source.dtype) != "float32"):
             raise Unsupported("the kernel sums floats along the last axis, or down the rows for a result")
-        kept = iter(roles)
-        term = self.step(
-            source, [COLUMN if axis in axes else next(kept) for axis in range(len(source.shape))]
-        )
+        kept, own = iter(roles), PARITY if is_pair else COLUMN
+        term = self.step(source, [own if axis in axes else next(kept) for axis in range(len(source.shape))])
+        if is_pair:
+            total = self.builder.add("add", "float32", *(self._move("pick", term, i) for i in range(2)))
+            return self.builder.rounded(total, source.dtype)
         return self.builder.rounded(self.row_sum(term, *summed), source.dtype) if summed else term
 
     def _slice(self, source: Value, roles: Roles, axis: int, start: Any, stride: int = 1) -> int:

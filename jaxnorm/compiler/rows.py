@@ -6,6 +6,7 @@ what is smaller than the frame: tables that it makes beforehand, and whatever fo
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ from jaxnorm.spec.row_program import RowProgram, Store
 _FREE = Kind(SHAPINGS, CASTS)  # XLA merges these into whatever reads their results
 _MAX_OPERATIONS = 400  # each is unrolled over a thread's elements
 _MAX_DEPTH = 120  # of a chain of operations, which is followed by recursion
+_LONG_GROUP = 64  # rows
 
 
 class Result(NamedTuple):
@@ -43,7 +45,8 @@ class Result(NamedTuple):
 class RowTranslation(NamedTuple):
     """`operands`, `stores` and `column_sums` are the function's values for those of the program.
 
-    A store whose `shape` is smaller than the frame holds the terms of a sum that XLA must still take.
+    A store whose `shape` is smaller than the frame holds the terms of a sum that XLA must still take. The
+    kernel gives all column sums the largest of their shapes.
     """
 
     program: RowProgram
@@ -186,13 +189,26 @@ class _Translator:
 def _split_sums(sums: list[Result], lead: Shape, width: int) -> tuple[list[Result], list[Result]]:
     """Those that the kernel takes, and those whose terms it stores for XLA.
 
-    A block's registers hold full-width sums over one group of rows, so it can serve only one grouping.
+    A block's registers hold full-width sums over one group of rows, so it can serve only one grouping. If
+    the groups are long, as a batch's examples are, XLA adds them up for the sums over several.
     """
     fitting = [s for s in sums if s.store.type.columns == width and _is_one_run(s.shape[:-1], lead)]
-    shape = min((s.shape for s in fitting), key=lambda shape: len(long_axes(shape)), default=None)
-    taken = [s for s in fitting if s.shape == shape]
-    left = [(s, s.store.type._replace(dtype="float32")) for s in sums if s not in taken]
-    return taken, [s._replace(store=Store(s.store.step, terms)) for s, terms in left]
+    shapes = sorted((s.shape for s in fitting), key=lambda shape: len(long_axes(shape)))
+    shape = [*shapes[:1], *(shape for shape in shapes if _refines(shape, shapes[0], lead))][-1:]
+
+    def unfinished(result: Result) -> Result:
+        return result._replace(store=Store(result.store.step, result.store.type._replace(dtype="float32")))
+
+    taken = [s for s in fitting if s.shape in (*shapes[:1], *shape)]
+    left = [unfinished(s) for s in sums if s not in taken]
+    return [s if s.shape in shape else unfinished(s) for s in taken], left
+
+
+def _refines(shape: Shape, coarse: Shape, lead: Shape) -> bool:
+    """Whether a sum of this shape cuts the groups of a `coarse` one into others that are still long."""
+    summed = [extent for own, extent in zip(shape, lead, strict=False) if own == 1]
+    is_long = all(isinstance(extent, int) for extent in summed) and math.prod(summed) >= _LONG_GROUP
+    return is_long and shape != coarse and all(n in (1, own) for n, own in zip(coarse, shape, strict=True))
 
 
 def _is_one_run(summed: Shape, lead: Shape) -> bool:

@@ -100,7 +100,8 @@ def _reaches(norm: JaxprEqn) -> list[Reach]:
         if eqn.primitive is jax.lax.reduce_sum_p:
             # A bias's gradient is summed down the rows, and that of a row's or a token's scale along them.
             axes = tuple(eqn.params["axes"])
-            return has_rows(eqn.invars) and (axes == tuple(range(len(rows))) or len(rows) in axes)
+            is_along_row = len(rows) in axes or min(axes, default=0) > len(rows)
+            return has_rows(eqn.invars) and (axes == tuple(range(len(rows))) or is_along_row)
         if eqn in _REGROUPINGS:
             return has_rows([eqn.invars[0], *eqn.outvars])
         return has_rows(eqn.outvars) and (is_pointwise(eqn) or eqn in CONSTRAINTS)

@@ -43,7 +43,8 @@ class RowKernelCall(KernelCall):
 
         self.operands = [buffer(placed.shape(len(lead)), placed.value.dtype) for placed in operands]
         self.results = [buffer((*lead, result.shape[-1]), result.store.type.dtype) for result in stores]
-        self.results += [buffer(result.shape, result.store.type.dtype) for result in sums]
+        groups = jnp.broadcast_shapes(*(result.shape for result in sums))
+        self.results += [buffer(groups, result.store.type.dtype) for result in sums]
         if kernel_fp8 is not None:
             shape = graph.outputs[0].shape
             scales = buffer(kernel_fp8.scales_shape(shape), kernel_fp8.scales_dtype)
