@@ -32,7 +32,9 @@ def gradient(loss: Callable[..., jax.Array], argnums: Any, fused: bool) -> Calla
     return jax.grad(_fused(loss) if fused else loss, argnums)
 
 
-def _cases(name: str, loss: Callable[..., jax.Array], argnums: Any, inputs: tuple[Any, ...]) -> list[Case]:
+def gradient_cases(
+    name: str, loss: Callable[..., jax.Array], argnums: Any, inputs: tuple[Any, ...]
+) -> list[Case]:
     contenders = [
         Contender("xla", gradient(loss, argnums, fused=False), part=("limit", GEMMS_AND_ATTENTION)),
         Contender("jaxnorm", gradient(loss, argnums, fused=True)),
@@ -43,12 +45,12 @@ def _cases(name: str, loss: Callable[..., jax.Array], argnums: Any, inputs: tupl
 def layers_cases(name: str, stacking: models.Stacking) -> list[Case]:
     model = MODELS[name]._replace(layers=FEW_LAYERS[name])
     loss = functools.partial(models.layers_loss, model, stacking)
-    return _cases(f"{name}, {stacking}", loss, (0, 1), models.layers_inputs(model, stacking))
+    return gradient_cases(f"{name}, {stacking}", loss, (0, 1), models.layers_inputs(model, stacking))
 
 
 def _whole(name: str) -> list[Case]:
     model = MODELS[name]
-    return _cases(
+    return gradient_cases(
         f"{name}, whole", functools.partial(models.whole_loss, model), 0, models.whole_inputs(model)
     )
 
@@ -59,7 +61,7 @@ def _in_float32(name: str) -> list[Case]:
     inputs = jax.tree.map(
         lambda leaf: replace(leaf, dtype="float32"), models.layers_inputs(model, "unrolled")
     )
-    return _cases(
+    return gradient_cases(
         f"{name}, float32", functools.partial(models.layers_loss, model, "unrolled"), (0, 1), inputs
     )
 

@@ -81,6 +81,10 @@ class Body:
         """The equation, or None for an input or a literal."""
         return self.makers.get(atom) if isinstance(atom, Var) else None
 
+    def private_maker_of(self, atom: Atom) -> Any:
+        """The equation that makes a value which is read once, and is no result. Otherwise None."""
+        return self.maker_of(atom) if len(self.readers_of(atom)) == 1 and atom not in self.results else None
+
     def readers_of(self, atom: Atom) -> list[JaxprEqn]:
         return self.readers.get(atom, []) if isinstance(atom, Var) else []
 
@@ -173,6 +177,13 @@ def of_some(closed: Any, operands: Sequence[Any]) -> Callable[[Mapping[int, Any]
 def replacement(closed: Any, invars: Sequence[Atom], outvars: Sequence[Var], like: JaxprEqn) -> JaxprEqn:
     """An equation that computes `outvars` with the jaxpr `closed`, and shows the source line of `like`."""
     return like.replace(list(invars), list(outvars), _replacement_p, {"jaxpr": closed}, closed.effects)
+
+
+def rewritten(
+    function: Callable[..., Any], invars: Sequence[Atom], outvars: Sequence[Var], like: JaxprEqn
+) -> JaxprEqn:
+    """The `replacement` that computes `outvars` by a function of `invars`."""
+    return replacement(traced(function, invars, like), invars, outvars, like)
 
 
 def has_types(types: Iterable[Any], outvars: Iterable[Var]) -> bool:

@@ -9,7 +9,7 @@ from jax.core import ShapedArray
 from jax.extend.mlir import lower_with_sharding_in_types
 from jax.interpreters import mlir
 
-from jaxnorm.core import auto_mesh, planning
+from jaxnorm.core import auto_mesh, planning, stacks
 from jaxnorm.core.contexts import explaining
 from jaxnorm.core.kernel_call import NO_MESH, Plannable
 
@@ -21,6 +21,7 @@ def lower(
     tree: Any,
     reference: Callable[..., list[jax.Array]],
     site: str | None,
+    stacked: stacks.Stacked,
 ) -> Sequence[Any]:
     """`tree` is that of the op's inputs, and `reference` takes and returns leaves."""
     inquiry, types = explaining.value, list[Any](ctx.avals_in)
@@ -40,7 +41,9 @@ def lower(
         return call.after(inputs, [result.astype(buffer.dtype) for result, buffer in pairs])
 
     if launch is not None:
-        results = untyped(lambda *flat: with_kernel(launch, flat), ctx, operands, types)
+        results = untyped(
+            stacks.in_place(lambda *flat: with_kernel(launch, flat), stacked), ctx, operands, types
+        )
     else:
         decision = auto_mesh.Decision(op, call, chosen, planning.mesh_of(types), site)
         fallback = mlir.lower_fun(reference)(ctx.replace(), *operands)

@@ -23,6 +23,7 @@ from jaxnorm.core import lowering
 from jaxnorm.core.contexts import explaining, inside_derivative
 from jaxnorm.core.kernel_call import Plannable
 from jaxnorm.core.linear import linear_tangents
+from jaxnorm.core.stacks import NOT_STACKED, Stacked
 from jaxnorm.jax_internals import register_pruning
 
 # Errors and profiles then name the user's lines, not ours.
@@ -79,6 +80,7 @@ class Binding:
     # Rules are traced later, when a `with jax.default_matmul_precision` around the call may have ended.
     precision: str | None
     site: str | None  # tells equal calls apart while `explain` runs
+    stacked: Stacked = NOT_STACKED  # `fuse` sets it while lowering
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
@@ -207,7 +209,8 @@ def _pruned(equation: Any, used: list[bool]) -> Any:
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, op: Op, binding: Binding) -> Any:
-    return lowering.lower(ctx, operands, op, binding.tree, _flat_reference(op, binding), binding.site)
+    reference = _flat_reference(op, binding)
+    return lowering.lower(ctx, operands, op, binding.tree, reference, binding.site, binding.stacked)
 
 
 op_p = Primitive("jaxnorm")

@@ -25,6 +25,7 @@ from jaxnorm.fusion.trace.closures import StaleClosure
 from jaxnorm.fusion.trace.recognise import recognise
 from jaxnorm.fusion.trace.regions import RegionCutter
 from jaxnorm.fusion.trace.routing import routed
+from jaxnorm.fusion.trace.simplify import simplified
 from jaxnorm.jax_internals import is_plain_call
 
 Parameters = ParamSpec("Parameters")
@@ -145,4 +146,4 @@ def _recognised(body: Body, backend: str) -> tuple[Body, list[Remark]]:
         planner.remarks.append(Remark(miss.name, operand.aval, reason, miss.source_info))
     if explaining.value:
         planner.remarks += skipped.inside_custom_calls(body.eqns)
-    return routed(body.pruned(replacements).inlined(is_plain_call)), planner.remarks
+    return simplified(routed(body.pruned(replacements).inlined(is_plain_call))), planner.remarks

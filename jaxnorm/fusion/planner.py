@@ -15,7 +15,7 @@ from jaxnorm.core.planning import Target
 from jaxnorm.errors import BackendError, Unsupported
 from jaxnorm.fusion import constraints
 from jaxnorm.ops.loss.op import Loss
-from jaxnorm.spec.work import DotWork, HeadWork, NormWork
+from jaxnorm.spec.work import DotWork, HeadWork, NormWork, PartsWork
 
 Function = Callable[..., Sequence[jax.Array]]
 
@@ -44,7 +44,7 @@ class GroupPlanner:
             _explained.setdefault(explaining.value, {}) if explaining.value else {}
         )
 
-    def why_slower(self, work: NormWork | DotWork | HeadWork) -> str | None:
+    def why_slower(self, work: NormWork | DotWork | PartsWork | HeadWork) -> str | None:
         """Why `"auto"` leaves work of this size to XLA, whatever could join it."""
         name = choice.automatic_backend(self.target.platform) if self.backend == "auto" else None
         try:

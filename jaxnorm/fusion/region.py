@@ -12,6 +12,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn, Primitive
 
 from jaxnorm.core.body import Body
+from jaxnorm.core.stacks import NOT_STACKED, Stacked
 from jaxnorm.fusion.planner import Remark
 
 
@@ -23,6 +24,7 @@ class Settings:
     is_linear: bool = False  # whether it is a derivative, which computes some values again on purpose
     is_repeated: bool = False  # whether a checkpoint runs its equations in both passes
     is_whole_checkpoint: bool = False  # whether it is all the body of one that `recomputes_apart`
+    stacked: Stacked = NOT_STACKED  # set only while lowering
 
     def __repr__(self) -> str:
         return self.backend

@@ -19,6 +19,14 @@ class DotWork(NamedTuple):
     shares_input: bool = False  # with another product
 
 
+class PartsWork(NamedTuple):
+    """A GEMM that could run in parts, so that its weight is cut and no array of its rows is cut or joined."""
+
+    saved: int  # the elements that would no longer be copied
+    weight: int  # those of the weight
+    smallest: int  # those of the smallest part
+
+
 class HeadWork(NamedTuple):
     """A head and its loss, as the user has written them. An outer `vmap` may yet add tokens."""
 
@@ -27,4 +35,4 @@ class HeadWork(NamedTuple):
     vocabulary: int
 
 
-Work = GemmCall | NormWork | DotWork | HeadWork
+Work = GemmCall | NormWork | DotWork | PartsWork | HeadWork

@@ -229,7 +229,7 @@ def test_a_sharding_constraint_moves_to_the_results_of_the_kernel(emulated):
 
 def test_a_named_algorithm_is_left_alone(emulated):
     def layer(x, w):
-        return jnp.tanh(jnp.dot(x, w, precision="BF16_BF16_F32"))
+        return jnp.tanh(jnp.dot(x, w, precision="BF16_BF16_BF16"))
 
     (call,) = jaxnorm.explain(fuse(layer), X, W)
     assert (call.operation, call.backend) == ("dot_general", "reference") and "algorithm" in call.reason

@@ -20,7 +20,7 @@ from jaxnorm.backends.cuda.gemm.tuning import (
 )
 from jaxnorm.spec.gemm import GemmCall
 from jaxnorm.spec.program import Bits, Matrix, Program
-from jaxnorm.spec.work import DotWork, HeadWork, NormWork, Work
+from jaxnorm.spec.work import DotWork, HeadWork, NormWork, PartsWork, Work
 
 # A step of small work is as fast as the host can launch it, and the host takes longer over a custom call than
 # over one of XLA's own kernels. The time of one call on the device does not show that.
@@ -28,6 +28,8 @@ _SMALL_NORM = 2**20  # elements, such as 256 tokens of width 4096
 _SMALL_DOT = 2**21
 _DECODE_ROWS = 256
 _FEW_LOGITS = 2**24  # with half as many, 256 x 32,000, the loss and its gradients were 4% slower than XLA's
+# A GEMM in parts copies its weight, and then the weight's gradient. Each part must fill the GPU.
+_WEIGHT_COPIES, _SMALL_PART = 2.5, 2**22
 
 # A large head's loss saves passes over the logits, so its own costs are counted in logits.
 _FIXED_LOGITS = 2**27  # for sorting the labels, and for the host's wait
@@ -57,6 +59,8 @@ def why_slower(work: Work) -> str | None:
             return "with so few rows XLA is faster, by merging the GEMMs that share an input"
         case DotWork(elements) if elements <= _SMALL_DOT:
             return "it is so small that XLA is faster, since its own kernels are quicker to launch"
+        case PartsWork(saved, weight, smallest) if saved < _WEIGHT_COPIES * weight or smallest < _SMALL_PART:
+            return "it has too few rows to gain from running in parts"
         case HeadWork(tokens, _, vocabulary) if tokens * vocabulary < _FEW_LOGITS:
             return "it has so few logits that XLA is as fast"
         case HeadWork(_, width, vocabulary) if has_few_classes(width, vocabulary):

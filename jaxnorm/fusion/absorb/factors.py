@@ -15,6 +15,8 @@ from jaxnorm.spec.gemm import Factor, Term
 from jaxnorm.spec.work import DotWork
 
 _HALF_TYPES = (jnp.bfloat16, jnp.float16)
+_THIN = 4
+_MIXED_PRECISION = 'if bfloat16 factors will do, set jax.default_matmul_precision("BF16_BF16_F32")'
 
 
 class Factors(NamedTuple):
@@ -111,13 +113,15 @@ def why_not_kernel(dot: JaxprEqn) -> str | None:
 
 def why_not_operands(dot: JaxprEqn) -> str | None:
     a, b = map(type_of, dot.invars[:2])
-    if a.dtype != b.dtype or a.dtype not in _HALF_TYPES:
-        return f"the GEMM kernel takes two bfloat16 or two float16 factors, not {a.dtype} and {b.dtype}"
-    if type_of(dot.outvars[0]).dtype not in (a.dtype, jnp.float32):
-        return f"its result is {type_of(dot.outvars[0]).dtype}"
     # Every `lax.Precision` multiplies 16-bit factors exactly and sums in float32, as the kernel does.
     if isinstance(dot.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return "its precision names an algorithm"
+    if a.dtype != b.dtype or a.dtype not in _HALF_TYPES:
+        reason = f"the GEMM kernel takes two bfloat16 or two float16 factors, not {a.dtype} and {b.dtype}"
+        may_round = {a.dtype.name, b.dtype.name} <= {"float32", "bfloat16"} and not dot.params["precision"]
+        return f"{reason}; {_MIXED_PRECISION}" if may_round and is_plain_gemm(dot) else reason
+    if type_of(dot.outvars[0]).dtype not in (a.dtype, jnp.float32):
+        return f"its result is {type_of(dot.outvars[0]).dtype}"
     if not all(isinstance(operand, Var) for operand in dot.invars):
         return "a factor is a constant"
     return None
@@ -130,6 +134,16 @@ def fits_kernel(eqn: JaxprEqn) -> bool:
 def is_gemm(eqn: JaxprEqn) -> bool:
     """A `dot_general` that contracts no axis is only a product of elements."""
     return eqn in DOTS and bool(eqn.params["dimension_numbers"][0][0])
+
+
+def is_plain_gemm(eqn: JaxprEqn) -> bool:
+    """A GEMM with no batch axes, such as a layer's."""
+    return is_gemm(eqn) and not eqn.params["dimension_numbers"][1][0]
+
+
+def is_thin(dot: JaxprEqn) -> bool:
+    """Whether the left factor is much smaller than the product, as an adapter's is."""
+    return size(dot.invars[0]) * _THIN <= size(dot.outvars[0])
 
 
 def without_transposes(body: Body) -> Body:

@@ -16,16 +16,29 @@ from jaxnorm.core.contexts import explaining
 from jaxnorm.core.notes import note
 from jaxnorm.core.planning import Target
 from jaxnorm.fusion import skipped
-from jaxnorm.fusion.absorb import dispatches, gemms, norms, pins, ragged, scatters, sums, unmerged
+from jaxnorm.fusion.absorb import (
+    dispatches,
+    gemms,
+    joins,
+    loops,
+    norms,
+    pins,
+    ragged,
+    scatters,
+    splits,
+    sums,
+    unmerged,
+)
 from jaxnorm.fusion.absorb.factors import without_transposes
 from jaxnorm.fusion.planner import GroupPlanner, Remark
+from jaxnorm.fusion.precision import with_casts
 from jaxnorm.fusion.region import Settings, region_p
 from jaxnorm.fusion.sealed import sealed, unsealed
 from jaxnorm.fusion.trace.regions import RegionCutter, inside_shard_map
 from jaxnorm.jax_internals import CUSTOM_CALLS, NAMES, annotation, is_plain_call
 
 # The GEMMs go first, since a kernel that is busy multiplying has memory bandwidth to spare.
-PASSES = (ragged.absorb, sums.absorb, gemms.absorb, norms.absorb, scatters.widen)
+PASSES = (ragged.absorb, joins.absorb, splits.absorb, sums.absorb, gemms.absorb, norms.absorb, scatters.widen)
 
 
 def absorbed(closed: Any, settings: Settings, target: Target) -> tuple[Body, list[Remark]]:
@@ -42,6 +55,8 @@ def absorbed(closed: Any, settings: Settings, target: Target) -> tuple[Body, lis
         return is_plain_call(eqn) or ((eqn in CUSTOM_CALLS or eqn in NAMES) and not annotation(eqn))
 
     body = Body.of(closed).inlined(is_inlined).pruned()
+    if settings.backend != "auto" or choice.automatic_backend(target.platform):
+        body = with_casts(body)
     is_repeated = any(part.is_repeated for part in merged)
     body = sealed(pins.rounded(without_transposes(body), is_repeated))
     body = dispatches.arranged(body, is_repeated)
@@ -53,9 +68,13 @@ def absorbed(closed: Any, settings: Settings, target: Target) -> tuple[Body, lis
     for absorb in PASSES:
         body = absorb(body, planner).inlined(lambda _: False)
     body = unmerged.kept_apart(body, target.devices)
+    body = loops.with_kernels_told(body, settings.stacked)
     # A checkpoint's recomputation and its backward pass are two regions by now. As one, they fuse better.
     cutter = RegionCutter(settings.backend)
-    return body.replace(eqns=[cutter.equation(unsealed(eqn)) for eqn in body.eqns]), planner.remarks
+    eqns = [cutter.equation(unsealed(eqn)) for eqn in body.eqns]
+    if target.devices == 1:
+        eqns = list(map(loops.with_stacks_named, eqns))
+    return body.replace(eqns=eqns), planner.remarks
 
 
 def _run(*arrays: jax.Array, call_jaxpr: Any, settings: Settings) -> list[jax.Array]:

@@ -15,7 +15,7 @@ from jaxnorm.core.op import calls_op
 from jaxnorm.errors import Unsupported
 from jaxnorm.fusion import storage
 from jaxnorm.fusion.absorb import norms
-from jaxnorm.fusion.absorb.factors import Factors, fits_kernel
+from jaxnorm.fusion.absorb.factors import Factors, fits_kernel, is_thin
 from jaxnorm.fusion.absorb.pins import evaluate
 from jaxnorm.fusion.planner import GroupPlanner
 from jaxnorm.jax_internals import CASTS
@@ -24,6 +24,7 @@ from jaxnorm.sharding import mesh_axes
 from jaxnorm.spec.gemm import Term
 
 # All the terms must be in memory at once. A sum over the layers of a model would hold each one's too long.
+# Each may have an adapter's thin term beside it.
 _MOST_TERMS = 4
 
 
@@ -41,7 +42,8 @@ def absorb(body: Body, planner: GroupPlanner) -> Body:
             dots = list(filter(fits_kernel, eqns))
             if all(planner.why_slower(_factors(dot).work(dot)) for dot in dots):
                 continue
-            if len(dots) <= _MOST_TERMS and len(set(map(_form, dots))) == 1 and not _factors(dots[0]).b_batch:
+            is_few = len(dots) <= 2 * _MOST_TERMS and sum(not is_thin(dot) for dot in dots) <= _MOST_TERMS
+            if is_few and len(set(map(_form, dots))) == 1 and not _factors(dots[0]).b_batch:
                 factors = dict.fromkeys(var for dot in dots for var in variables(dot.invars))
                 group = Body(list(factors), last.outvars, eqns)
                 answer = planner.group(group, dots[-1], functools.partial(_summed, group, planner))

@@ -10,9 +10,14 @@ from jaxnorm.compiler import decisions
 from jaxnorm.compiler.translate import MAX_GROUP_COLS
 from jaxnorm.core.body import Body, of_some, size, traced, type_of, variables
 from jaxnorm.core.op import calls_op
+from jaxnorm.core.planning import likely_target
 from jaxnorm.fusion import storage
+from jaxnorm.fusion.absorb import joins
 from jaxnorm.fusion.dispatch import TRANSPOSED
-from jaxnorm.jax_internals import CUSTOM_PULLBACKS, bind, is_plain_call, is_pure, residual_count
+from jaxnorm.fusion.planner import GroupPlanner
+from jaxnorm.fusion.precision import with_casts
+from jaxnorm.fusion.region import Settings
+from jaxnorm.jax_internals import CUSTOM_PULLBACKS, NAMES, bind, is_plain_call, is_pure, residual_count
 from jaxnorm.ops.norm.op import Norm
 
 _SHRINKING = 4  # A part of a packed projection is still computed again.
@@ -24,7 +29,7 @@ class Linearized(NamedTuple):
     has_tangent: list[bool]
 
 
-def linearized(closed: Any, tangent_types: dict[int, Any], is_looped: bool) -> Linearized | None:
+def linearized(closed: Any, tangent_types: dict[int, Any], settings: Settings) -> Linearized | None:
     """`tangent_types` has an entry for the position of each input that is differentiated.
 
     The result is None if a custom rule has side effects, or computes its result together with its tangent.
@@ -44,18 +49,17 @@ def linearized(closed: Any, tangent_types: dict[int, Any], is_looped: bool) -> L
     primals, tangents = joint.invars[: len(closed.in_avals)], joint.invars[len(closed.in_avals) :]
     results, result_tangents = joint.outvars[: len(closed.out_avals)], joint.outvars[len(closed.out_avals) :]
 
-    varying, forward_eqns, linear_eqns = set(tangents), list[JaxprEqn](), list[JaxprEqn]()
+    varying = set(tangents)
     for eqn in joint.eqns:
-        if varying.isdisjoint(variables(eqn.invars)):
-            forward_eqns.append(eqn)
-        else:
-            varying.update(eqn.outvars)
-            linear_eqns.append(eqn)
+        varying.update(() if varying.isdisjoint(variables(eqn.invars)) else eqn.outvars)
+    joint = with_casts(joint, varying)  # A factor is kept after its cast.
+    forward_eqns = [eqn for eqn in joint.eqns if varying.isdisjoint(variables(eqn.invars))]
+    linear_eqns = [eqn for eqn in joint.eqns if not varying.isdisjoint(variables(eqn.invars))]
     has_tangent = [isinstance(atom, Var) and atom in varying for atom in result_tangents]
     result_tangents = [atom for atom, has in zip(result_tangents, has_tangent, strict=True) if has]
 
     forward = Body(primals, results, forward_eqns, joint.consts)
-    recomputed = _recomputed(forward, Body(tangents, result_tangents, linear_eqns), is_looped)
+    recomputed = _recomputed(forward, Body(tangents, result_tangents, linear_eqns), settings)
     stored = [*primals, *(var for eqn in forward_eqns for var in eqn.outvars if var not in recomputed)]
     linear = Body([*stored, *tangents], result_tangents, joint.eqns, joint.consts).pruned()
     residuals = [var for var in stored if var in linear.readers]
@@ -64,17 +68,22 @@ def linearized(closed: Any, tangent_types: dict[int, Any], is_looped: bool) -> L
     return Linearized(forward.pruned(), linear.replace(invars=[*residuals, *tangents]), has_tangent)
 
 
-def _recomputed(forward: Body, linear: Body, is_looped: bool) -> set[Var]:
+def _recomputed(forward: Body, linear: Body, settings: Settings) -> set[Var]:
     """The forward values that the linear part computes again.
 
     The operand of a GEMM is in memory anyway, so it is kept for that GEMM's gradient. A loop would have to
-    copy it to a stack and back, which takes longer than to compute it again, even through a norm.
+    copy it to a stack and back, which takes longer than to compute it again, even through a norm or a
+    checkpoint name.
     """
-    needed = linear.readers
+    needed, is_looped = linear.readers, settings.is_looped
     free, in_memory = {*forward.invars, *forward.consts}, storage.read_from_memory(forward)
     with_views = linear.replace(eqns=[*filter(storage.is_view, forward.eqns), *linear.eqns])
     kept = set() if is_looped else in_memory & storage.read_from_memory(with_views)
     kept -= {eqn.invars[0] for eqn in forward.eqns if _normalises_float32_heads(eqn)}
+    for join in joins.find(forward, GroupPlanner(settings.backend, likely_target())):
+        for values in (in_memory, kept):  # This concatenation will never be made. Its pieces take its place.
+            values.update(() if values.isdisjoint(join.views) else join.pieces)
+            values.difference_update(join.views)
 
     def is_recomputable(eqn: JaxprEqn, var: Var) -> bool:
         if eqn.primitive in TRANSPOSED:  # A dispatch holds each token several times.
@@ -85,7 +94,7 @@ def _recomputed(forward: Body, linear: Body, is_looped: bool) -> set[Var]:
         # A statistic, or a small slice of a loop's carry, is less to keep than what it came from.
         if any(size(var) * _SHRINKING < size(operand) for operand in eqn.invars):
             return False
-        return is_looped if calls_op(eqn, Norm) else storage.is_repeatable(eqn)
+        return is_looped if calls_op(eqn, Norm) or eqn in NAMES else storage.is_repeatable(eqn)
 
     def price(var: Var) -> int:
         return 0 if var in free else storage.byte_size(var) * (1 if var in in_memory else 2)

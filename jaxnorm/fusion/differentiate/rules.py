@@ -19,7 +19,7 @@ from jaxnorm.jax_internals import is_plain_call, is_pure, register_call
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call_jaxpr: Any, settings: Settings) -> Any:
     live = {i: tangent for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
     types = {i: jax.typeof(tangent) for i, tangent in live.items()}
-    if (parts := linearized(call_jaxpr, types, settings.is_looped)) is None:
+    if (parts := linearized(call_jaxpr, types, settings)) is None:
         return jax.jvp(of_some(call_jaxpr, primals), [{i: primals[i] for i in live}], [live])
     forward, linear, has_tangent = parts
     linear_settings = Settings(settings.backend, is_linear=True, is_repeated=settings.is_repeated)

@@ -12,6 +12,7 @@ from jax.extend.core import Var
 
 from jaxnorm.backends.reference.tangents import straight_through
 from jaxnorm.core.body import Body
+from jaxnorm.fusion.precision import factor_dtype
 from jaxnorm.fusion.trace.recognise.axes import Operand, before_moves, is_placed, named
 from jaxnorm.fusion.trace.recognise.polynomial import fit_float32, tidy
 from jaxnorm.fusion.trace.recognise.rows import RowStep, classes_before
@@ -72,7 +73,7 @@ class Head:
         """The head as keyword arguments of `linear_cross_entropy`, for the rows that these steps leave."""
         # The op casts the weight to the dtype of x, so x must have the wider of the two factors' dtypes.
         left, right = (factor.aval.dtype for factor in self.dot.invars)
-        dtype = left if left == right else jnp.float32
+        dtype = factor_dtype(self.dot) or (left if left == right else jnp.float32)
         x = jnp.moveaxis(values[self.x].astype(dtype), self.features, -1)
         weight, is_transposed = values[self.weight.atom], self.weight.axes == (1, 0)
         if self.dot.params["out_sharding"] is not None:
@@ -197,7 +198,8 @@ def _factors(body: Body, dot: Equation, classes: int) -> tuple[Atom, int, Operan
         return "its head's weight is not a matrix"
     if any(atom.aval.dtype not in FLOATS for atom in (x, weight, *dot.outvars)):
         return "its head is not in bfloat16, float16 or float32"
-    if dot.params["precision"] not in (None, (lax.Precision.DEFAULT,) * 2):
+    is_mixed = factor_dtype(dot) is jnp.dtype(jnp.bfloat16)
+    if dot.params["precision"] not in (None, (lax.Precision.DEFAULT,) * 2) and not is_mixed:
         return "its head asks for a `precision` of its own"
     axes = (0, 1) if contracted[side][0] == 0 else (1, 0)
     stored = before_moves(body, weight, axes)
