@@ -38,15 +38,15 @@ def test_training_follows_flax_on_one_device_and_on_a_mesh(example, tmp_path, ca
     np.testing.assert_allclose(
         json.loads((tmp_path / "losses.json").read_text())["auto"], expected, rtol=1e-4
     )
-    assert "rms_norm_backward of float32[4, 16, 32]: reference" in capsys.readouterr().out
+    assert "x rms_norm_backward of float32[4, 16, 32] at" in capsys.readouterr().out
 
     folded = main(f"{TINY} --norm folded --mesh data=2,tensor=2".split())["auto"]
     np.testing.assert_allclose(folded, expected, rtol=1e-4)
-    assert "flex_gemm" in capsys.readouterr().out
+    assert "norm 0 of 2" in capsys.readouterr().out  # Only the first norm is not folded.
 
     request.getfixturevalue("automatic_kernels")
     np.testing.assert_allclose(main(f"{TINY} --mesh data=2,tensor=2".split())["auto"], expected, rtol=1e-4)
-    assert "rms_norm_backward of float32[4, 16, 32]: opaque" in capsys.readouterr().out
+    assert "norm 6 of 6" in capsys.readouterr().out
     assert opaque.take_work().launches == 20 * 6 * 4  # steps, each pass of three norms, and devices
 
 

@@ -44,7 +44,7 @@ _EXACT = Kind(MOVES, CONSTRAINTS, EXACT_STEPS)
 _COMPARABLE = Kind(_EXACT, ARITHMETIC, CASTS)  # Equal steps of these kinds on equal operands are merged.
 
 
-class Step(NamedTuple):
+class Node(NamedTuple):
     """An equation, with the caller's own names for its operands and its results."""
 
     equation: JaxprEqn
@@ -52,16 +52,16 @@ class Step(NamedTuple):
     outputs: Sequence[Any]
 
 
-def steps_of(eqns: Iterable[JaxprEqn]) -> list[Step]:
-    return [Step(eqn, eqn.invars, eqn.outvars) for eqn in eqns]
+def steps_of(eqns: Iterable[JaxprEqn]) -> list[Node]:
+    return [Node(eqn, eqn.invars, eqn.outvars) for eqn in eqns]
 
 
-def read_by(steps: Sequence[Step], test: Callable[[JaxprEqn], bool]) -> set[Any]:
+def read_by(steps: Sequence[Node], test: Callable[[JaxprEqn], bool]) -> set[Any]:
     """The floating-point operands of the steps that pass `test`."""
     return {value for step in steps if test(step.equation) for value in _floats(step)}
 
 
-def pinned(steps: Sequence[Step], also: Iterable[Any] = ()) -> set[Any]:
+def pinned(steps: Sequence[Node], also: Iterable[Any] = ()) -> set[Any]:
     """The floating-point values that must have one value, and those that pass it on to them.
 
     `also` names values on which something outside `steps` decides.
@@ -83,7 +83,7 @@ def computed_once(eqns: Sequence[JaxprEqn], also: Iterable[Any] = ()) -> set[Any
     return {var for eqn in eqns for var in eqn.outvars if var in found and not is_exact(eqn)}
 
 
-def leading_to(steps: Sequence[Step], values: Iterable[Any], through: Callable[[JaxprEqn], bool]) -> set[Any]:
+def leading_to(steps: Sequence[Node], values: Iterable[Any], through: Callable[[JaxprEqn], bool]) -> set[Any]:
     """These values, and the floating-point ones that they are made of by the steps that `through` accepts."""
     found = set(values)
     for step in reversed(steps):
@@ -92,7 +92,7 @@ def leading_to(steps: Sequence[Step], values: Iterable[Any], through: Callable[[
     return found
 
 
-def first_spellings(steps: Sequence[Step]) -> dict[Any, Any]:
+def first_spellings(steps: Sequence[Node]) -> dict[Any, Any]:
     """For each value that repeats an earlier one, as in `t * 8 - floor(t * 8)`, that earlier one."""
     firsts, seen = dict[Any, Any](), dict[Hashable, Sequence[Any]]()
     for eqn, inputs, outputs in steps:
@@ -135,7 +135,7 @@ def is_reproducible(eqn: JaxprEqn) -> bool:
     return is_exact(eqn) or eqn in CASTS or is_narrow_product or eqn in SUMS or eqn.primitive is lax.sub_p
 
 
-def _summed_exponents(steps: Sequence[Step]) -> set[Any]:
+def _summed_exponents(steps: Sequence[Node]) -> set[Any]:
     """The `z` of each `sum(exp(z))`, perhaps masked. Rounding a large `z` moves its term by percents."""
     sums = read_by(steps, lambda eqn: eqn.primitive is lax.reduce_sum_p)
     terms = leading_to(steps, sums, lambda eqn: is_exact(eqn) or eqn in CASTS or eqn.primitive is lax.mul_p)
@@ -160,7 +160,7 @@ def _passes_on(eqn: JaxprEqn) -> bool:
     return is_exact(eqn) or (eqn in ARITHMETIC and len(arrays) == 1)
 
 
-def _floats(step: Step) -> list[Any]:
+def _floats(step: Node) -> list[Any]:
     pairs = zip(step.equation.invars, step.inputs, strict=True)
     return [value for atom, value in pairs if not isinstance(atom, Literal) and _is_float(_dtype(atom))]
 

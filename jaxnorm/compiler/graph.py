@@ -152,7 +152,7 @@ class Graph:
     def _pin(self) -> None:
         """Puts a barrier after each pinned value, so that it is rounded, and computed in one place only."""
         operations, self._operations = self._operations, []
-        pinned = decisions.pinned([decisions.Step(o.equation, o.inputs, o.outputs) for o in operations])
+        pinned = decisions.pinned([decisions.Node(o.equation, o.inputs, o.outputs) for o in operations])
         names: dict[Value, Value] = {}
         for operation in operations:
             operation.inputs = [names.get(value, value) for value in operation.inputs]
