@@ -201,6 +201,18 @@ def is_sum(eqn: JaxprEqn) -> bool:
     return eqn in SUMS and len(types) == 1
 
 
+def is_by_rows(eqn: JaxprEqn) -> bool:
+    """Whether a gather or a scatter moves a whole row `array[i]` for each of its indices, in their order."""
+    array, indices, *updates = map(type_of, eqn.invars)
+    windows, dropped, indexed, batch, _ = eqn.params["dimension_numbers"]
+    rows = updates[0] if updates else type_of(eqn.outvars[0])
+    return (
+        (tuple(dropped), tuple(indexed), tuple(batch)) == ((0,), (0,), ())
+        and tuple(windows) == tuple(range(indices.ndim - 1, rows.ndim))
+        and rows.shape == indices.shape[:-1] + array.shape[1:]
+    )
+
+
 def variables(atoms: Iterable[Atom]) -> list[Var]:
     return [atom for atom in atoms if isinstance(atom, Var)]
 

@@ -36,8 +36,8 @@ def assert_same_layer(fused, plain, args):
 def test_gate_up_and_the_activation_share_a_kernel_in_both_passes(layer):
     """tests/fuse/test_routing.py compares the results."""
     step, args = with_gradients(fuse(layer)), mixtures.arguments()
-    is_packed = layer in (mixtures.stacked_halves, mixtures.interleaved)
-    assert kernels(step, *args) == ["flex_gemm"] * (6 if is_packed else 7)
+    count = {mixtures.stacked_halves: 6, mixtures.interleaved: 8}.get(layer, 7)  # Each bias adds one.
+    assert kernels(step, *args) == ["flex_gemm"] * count
     left = left_to_xla(step, *args)
     assert [name for name, shape in left if shape == (T * K, F) and name in ("mul", "select_n", "max")] == []
     if layer is not mixtures.interleaved:  # Its biases keep the scores from moving.
@@ -102,6 +102,20 @@ def test_explain_says_why_a_product_stays_with_xla(dtype, width, reason):
     args = normal(0, 24, 16, dtype=dtype), normal(1, 4, 16, width, dtype=dtype)
     (call,) = jaxnorm.explain(fuse(lambda a, b: lax.ragged_dot(a, b, SIZES)), *args)
     assert (call.operation, call.backend) == ("ragged_dot", "reference") and reason in call.reason
+
+
+@pytest.mark.parametrize("mode", ["drop", "clip"])
+def test_a_table_s_gradient_is_right_for_any_index_and_keeps_a_nan_to_its_row(mode):
+    index = np.random.default_rng(0).integers(-5, 5, 64).astype(np.int8)
+
+    def fn(a, b, table):
+        return table.at[index].add(lax.ragged_dot(a, b, np.array([64])), mode=mode)
+
+    a, b, table = normal(0, 64, 16, scale=0.2), normal(1, 1, 16, 8), normal(2, 3, 8)
+    args = a.at[np.argmax(index == 1)].set(jnp.nan), b, table
+    found, expected = jax.jit(fuse(fn))(*args), jax.jit(fn)(*map(jnp.float32, args)).astype(table.dtype)
+    assert kernels(fuse(fn), *args) == ["flex_gemm"] * 2 and np.isnan(found[1]).all()
+    assert_close(found[::2], expected[::2])
 
 
 def test_rows_past_the_last_group_give_their_scores_no_gradient():

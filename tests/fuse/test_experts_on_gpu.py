@@ -34,5 +34,5 @@ def test_gradients_are_as_accurate_as_without_fuse(layer):
 
     found = fused(*args)
     np.testing.assert_array_less(errors(found), np.maximum(1.25 * errors(plain(*args)), 2.0**-7))
-    if layer is mixtures.scattering:  # A table's gradient is still summed by atomic additions.
+    if layer is not mixtures.stacked_halves:  # The gradient of its scales is summed by atomic additions.
         assert jax.tree.all(jax.tree.map(np.array_equal, found, fused(*args)))

@@ -27,6 +27,7 @@ from jaxnorm.fusion.absorb import (
     scatters,
     splits,
     sums,
+    tables,
     unmerged,
 )
 from jaxnorm.fusion.absorb.factors import without_transposes
@@ -38,7 +39,16 @@ from jaxnorm.fusion.trace.regions import RegionCutter, inside_shard_map
 from jaxnorm.jax_internals import CUSTOM_CALLS, NAMES, annotation, is_plain_call
 
 # The GEMMs go first, since a kernel that is busy multiplying has memory bandwidth to spare.
-PASSES = (ragged.absorb, joins.absorb, splits.absorb, sums.absorb, gemms.absorb, norms.absorb, scatters.widen)
+PASSES = (
+    tables.absorb,
+    ragged.absorb,
+    joins.absorb,
+    splits.absorb,
+    sums.absorb,
+    gemms.absorb,
+    norms.absorb,
+    scatters.widen,
+)
 
 
 def absorbed(closed: Any, settings: Settings, target: Target) -> tuple[Body, list[Remark]]:

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Primitive, Var
 
-from jaxnorm.core.body import Atom, Body, size, type_of
+from jaxnorm.core.body import Atom, Body, is_by_rows, size, type_of
 from jaxnorm.jax_internals import BROADCASTS, CASTS, IDENTITIES, RESHAPES
 
 _DEPTH = 48  # An index is a few steps from its sort, and `//` alone takes ten.
@@ -75,18 +75,6 @@ class Indices:
             return known.get(atom)
 
         return visit(wanted, 0)
-
-
-def is_by_rows(eqn: JaxprEqn) -> bool:
-    """Whether a gather or a scatter moves a whole row `array[i]` for each of its indices, in their order."""
-    array, indices, *updates = map(type_of, eqn.invars)
-    windows, dropped, indexed, batch, _ = eqn.params["dimension_numbers"]
-    rows = updates[0] if updates else type_of(eqn.outvars[0])
-    return (
-        (tuple(dropped), tuple(indexed), tuple(batch)) == ((0,), (0,), ())
-        and tuple(windows) == tuple(range(indices.ndim - 1, rows.ndim))
-        and rows.shape == indices.shape[:-1] + array.shape[1:]
-    )
 
 
 def _counts(table: np.ndarray, k: int = 1) -> bool:

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxnorm.core.body import Atom, Body, has_types, replacement, size, traced, type_of
+from jaxnorm.core.body import Atom, Body, has_types, is_by_rows, replacement, size, traced, type_of
 from jaxnorm.fusion.dispatch import combine, combine_p, dispatch, inverted
-from jaxnorm.fusion.trace.routing.indices import Indices, Permutation, is_by_rows
+from jaxnorm.fusion.trace.routing.indices import Indices, Permutation
 from jaxnorm.jax_internals import (
     BROADCASTS,
     CASTS,
