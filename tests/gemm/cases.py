@@ -287,6 +287,11 @@ CASES = SHIPPED | {
 }
 
 
+def long_statistics(acc, draw):
+    """With N of 65,536 or more, the kernel stores these transposed."""
+    return cols(acc, 64).max(-1).astype(BF16), cols(acc, 128).min(-1), acc.sum(-1)
+
+
 def ragged_shape(case, m=300, n=590):
     """The least (M, N) from these up that the case takes."""
     return tuple(-(-extent // step) * step for extent, step in zip((m, n), CASES[case], strict=True))

@@ -39,6 +39,10 @@ def test_the_ragged_forms_compile(hopper):
     assert text.count("@jaxnorm_cuda") == 3 and "ragged_dot" not in text
 
 
+def test_long_rows_of_statistics_are_stored_transposed(hopper):
+    assert "tensor<1x1026x1x24xbf16>" in lower(cases.Problem(cases.long_statistics, (24, 65664), depth=8))
+
+
 def test_narrow_formats_compile(hopper):
     def case(acc, draw):
         few = cases.cols(acc, 8)[..., :2].reshape(8, -1)

@@ -38,6 +38,26 @@ def test_ragged(few_multiprocessors, case):
     run(cases.Problem(case, cases.ragged_shape(case, 370, 744), depth=456))
 
 
+@pytest.mark.parametrize("halves", [1, 2])
+def test_long_rows_of_statistics(halves):
+    def of_halves(acc, draw):
+        return cases.long_statistics(jnp.maximum(*jnp.split(acc, 2, axis=-1)), draw)
+
+    run(cases.Problem(of_halves if halves == 2 else cases.long_statistics, (203, halves * 65664), depth=64))
+
+
+def test_long_rows_of_statistics_in_a_batch():
+    a, b = (jax.random.normal(jax.random.key(0), shape, BF16) for shape in ((3, 70, 64), (3, 64, 32832)))
+
+    def maxima(backend):
+        gemm = jax.vmap(
+            lambda a, b: jaxnorm.flex_gemm(a, b, lambda z: cases.cols(z, 64).max(-1), backend=backend)
+        )
+        return jax.jit(gemm)(a, b)
+
+    np.testing.assert_allclose(maxima("cuda"), maxima("reference"), rtol=1e-5)
+
+
 def mixed(acc, draw):
     """A streamed operand, vectors, two halves, and groups on both axes."""
     stream = acc * draw((*acc.shape[:-1], 1), F32) + draw(acc.shape, BF16) + draw(acc.shape[-1:], BF16)

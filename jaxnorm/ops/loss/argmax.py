@@ -23,15 +23,18 @@ def of_groups(head: HeadShard, z: jax.Array) -> Top:
     places = jnp.arange(group, dtype=jnp.int32 if head.backend == "reference" else z.dtype)
     maxima = groups.max(-1)
     is_largest = groups == maxima[..., None]
-    return Top(maxima, jnp.where(is_largest, jnp.expand_dims(places, range(z.ndim)), group).min(-1))
+    return Top(
+        maxima,
+        jnp.where(is_largest, jnp.expand_dims(places, range(z.ndim)), places.dtype.type(group)).min(-1),
+    )
 
 
 def of_row(head: HeadShard, groups: Top) -> Top:
     """XLA's part, with the column counted over the whole vocabulary."""
-    starts = jnp.arange(groups.logit.shape[-1], dtype=jnp.int32) * _group(head) + head.first_column
-    columns = jnp.expand_dims(starts, head.token_axes) + groups.column.astype(jnp.int32)
-    largest, last = groups.logit.max(-1), head.spec.vocabulary - 1  # the last is left where there is a NaN
-    return Top(largest, jnp.where(groups.logit == largest[..., None], columns, last).min(-1, initial=last))
+    best = groups.logit.argmax(-1, keepdims=True).astype(jnp.int32)
+    logit, place = (jnp.take_along_axis(array, best, -1, mode="clip")[..., 0] for array in groups)
+    column = head.first_column + best[..., 0] * _group(head) + place.astype(jnp.int32)
+    return Top(logit, jnp.minimum(column, head.spec.vocabulary - 1))  # A group with a NaN names no place.
 
 
 def first_of(earlier: Top, later: Top) -> Top:

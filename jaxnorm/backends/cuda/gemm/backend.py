@@ -44,12 +44,19 @@ def launch(call: GemmCall, inputs: GemmInputs) -> list[jax.Array]:
         inputs = inputs._replace(groups=with_tile_numbers(inputs.groups, call, config))
     matrices = zip(call.result_shapes, call.program.results, strict=True)
     results = [jax.ShapeDtypeStruct(shape, matrix.dtype) for shape, matrix in matrices]
+    for i in config.transposed_results:
+        results[i] = jax.eval_shape(_transposed, results[i])
     # XLA may split the batch, and then each part needs a counter of its own.
     is_split = call.devices > 1
     counter = jax.ShapeDtypeStruct((call.batch if is_split else 1, 4), "uint32")
     time = _tuning(call).kernel_time(call, config, gpu.multiprocessors)
     outputs = results, counter
-    return runtime.launch(kernel, gpu.arch, inputs, outputs, batch_rank=int(is_split), microseconds=time)[0]
+    arrays, _ = runtime.launch(kernel, gpu.arch, inputs, outputs, batch_rank=int(is_split), microseconds=time)
+    return [_transposed(array) if i in config.transposed_results else array for i, array in enumerate(arrays)]
+
+
+def _transposed(result: jax.Array) -> jax.Array:
+    return result.swapaxes(1, 3)
 
 
 def with_tile_numbers(bounds: jax.Array, call: GemmCall, config: Config) -> jax.Array:

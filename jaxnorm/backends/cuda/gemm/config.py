@@ -100,6 +100,20 @@ def _raster(call: GemmCall, tiling: Tiling) -> int:
     return 16 if b_bytes > 2 * _L2_BYTES and tall_band_bytes <= _L2_BYTES / 3 else 8
 
 
+def _transposed_results(call: GemmCall) -> tuple[int, ...]:
+    """The long rows of statistics, such as a loss's partial sums, of which a tile has a few numbers a row.
+
+    Stored row by row, each number is a memory transaction of its own, and four such results slow a GEMM
+    with K = 1024 by half. Transposed, eight rows share one.
+    """
+    results = enumerate(zip(call.program.results, call.result_shapes, strict=True))
+    return tuple(
+        i
+        for i, (matrix, shape) in results
+        if not call.ragged and matrix.varies.rows == -1 and not matrix.varies.cols & 63 and shape[-1] >= 512
+    )
+
+
 @dataclass(frozen=True)
 class Config:
     """A program on a tiling: the way of each operand and result, and the memory that this takes.
@@ -114,6 +128,7 @@ class Config:
     is_scaled: bool = False  # whether any term is FP8
     raster: int = 8  # cluster rows that are walked together, to reuse `b` from L2
     ragged: Ragged = None
+    transposed_results: tuple[int, ...] = ()  # those that are stored as (batch, columns, halves, rows)
 
     @classmethod
     def of(cls, call: GemmCall, tiling: Tiling) -> Config:
@@ -122,9 +137,8 @@ class Config:
 
         operands = aligned(call.program.operands, call.operand_shapes)
         results = aligned(call.program.results, call.result_shapes)
-        return cls(
-            call.program, tiling, operands, results, call.is_scaled, _raster(call, tiling), call.ragged
-        )
+        raster, transposed = _raster(call, tiling), _transposed_results(call)
+        return cls(call.program, tiling, operands, results, call.is_scaled, raster, call.ragged, transposed)
 
     @property
     def skips_slabs(self) -> bool:

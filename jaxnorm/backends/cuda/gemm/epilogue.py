@@ -70,7 +70,8 @@ class TileEpilogue:
             if i in config.queued_results:
                 store = functools.partial(queue.put, i)
             else:
-                store = GlobalTile(config, matrix, self._arrays.results[i], tile, thread).store
+                array = GlobalTile(config, matrix, self._arrays.results[i], tile, thread)
+                store = array.store_transposed if i in config.transposed_results else array.store
             for unit in config.units(matrix.varies):
                 due[self._last_needed(matrix, unit)].append((i, unit, store))
         for position in config.units(~Bits()):

@@ -78,6 +78,17 @@ class GlobalTile:
         stores = (remaining > col) & self._thread.is_first_of(~self._matrix.varies)
         memory.store_global(address, col * itemsize(self._matrix), _unit_bytes(self._matrix), stores, words)
 
+    def store_transposed(self, unit: Bits, words: Words) -> None:
+        """As `store`, for one of `Config.transposed_results`. Its unit is a single element."""
+        (_, cols, halves, rows), size = self._array.shape, itemsize(self._matrix)
+        col = self._col + compress(unit.cols, self._matrix.varies.cols)
+        offset = ((Int64(self._tile.batch) * cols + Int64(col)) * halves + unit.half) * rows + self._row
+        address = Int64(self._array.iterator.toint() + offset * size)
+        stores = (
+            (col < cols) & (self._row + unit.rows < rows) & self._thread.is_first_of(~self._matrix.varies)
+        )
+        memory.store_global(address, unit.rows * size, size, stores, words)
+
     def _locate(self, unit: Bits, row: Int32 | None = None) -> tuple[Int64, Int32, int]:
         """The address of the thread's first column, the columns left from there, and the unit's column."""
         line = unit._replace(cols=0)
