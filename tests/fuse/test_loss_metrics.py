@@ -136,6 +136,16 @@ def test_the_exponentials_are_sharded_as_the_logits_were_asked_to_be(emulated, k
     assert {(call.rows, call.cols) for call in emulated} == {(shard[0] * (LENGTH - 1), shard[1])}
 
 
+def test_a_constraint_holds_though_a_metric_reads_the_logits_before_it(emulated):
+    def loss(x, table, labels, temperature):
+        z = head(x, table)
+        return plain(jax.lax.with_sharding_constraint(z, P("a", None, "b")), labels).mean(), z.argmax(-1)
+
+    with jax.set_mesh(mesh := make_mesh("auto")):
+        step(fuse(loss)).lower(*placed(mesh, arguments(), [P()] * 4)).compile()
+    assert {(call.rows, call.cols) for call in emulated} == {(BATCH * LENGTH // 2, CLASSES // 4)}
+
+
 def test_a_constraint_gathers_a_master_weight_after_its_cast(emulated):
     mesh = make_mesh("auto", (2, 1))
 

@@ -80,6 +80,8 @@ class Head:
             row_steps = [RowStep.of(self.dot, self.classes), *row_steps]
         for step in row_steps:
             x, weight = step.on_factors(x, weight, is_transposed)
+        for step in self.row_steps:
+            weight = step.constrained_weight(weight, is_transposed, x.dtype)
         scale: Any = self.scale
         for atom, power in self.scalars:
             scalar = jnp.asarray(values[atom], jnp.float32).reshape(())

@@ -49,11 +49,6 @@ class RowStep:
     def on_factors(self, x: jax.Array, weight: jax.Array, is_transposed: bool) -> tuple[jax.Array, jax.Array]:
         """The op shards its stored exponentials like the rows of `x` and the classes of `weight`."""
         order, result = -1 if is_transposed else 1, self.eqn.outvars[0].aval
-        if self.eqn in CONSTRAINTS:
-            # A master weight is cast before XLA gathers it, but its gradient is not rounded.
-            narrow = weight.astype(x.dtype) if weight.dtype.itemsize > x.dtype.itemsize else weight
-            narrow = self._constrained(narrow, [None, self.classes][::order])
-            weight = straight_through(narrow.astype(weight.dtype), weight)
         if self.name not in ("dot_general", "reshard"):
             return self.on_rows(x), weight
 
@@ -64,6 +59,14 @@ class RowStep:
         of_weight = (unless_taken(partitions(weight)[::order][0], columns), columns)[::order]
         of_x, mesh = (*rows, unless_taken(partitions(x)[-1], rows)), result.sharding.mesh
         return with_partitions(x, of_x, mesh), with_partitions(weight, of_weight, mesh)
+
+    def constrained_weight(self, weight: jax.Array, is_transposed: bool, dtype: Any) -> jax.Array:
+        """XLA gathers a master weight after its cast to the GEMM's `dtype`. Its gradient is not rounded."""
+        if self.eqn not in CONSTRAINTS:
+            return weight
+        narrow = weight.astype(dtype) if weight.dtype.itemsize > dtype.itemsize else weight
+        narrow = self._constrained(narrow, [self.classes, None] if is_transposed else [None, self.classes])
+        return straight_through(narrow.astype(weight.dtype), weight)
 
     def _rows(self, entries: Any) -> list[Any]:
         return [entry for d, entry in enumerate(entries) if d != self.classes]
