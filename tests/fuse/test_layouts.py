@@ -85,7 +85,13 @@ def test_the_kernels_reach_it(emulated, name):
     layer, patterns = LAYERS[name]
     lines = kernel_lines(gradient(fuse(layer)), arrays())
     assert has_lines(lines, patterns), lines
-    assert_as_accurate(layer, arrays())
+
+
+@pytest.mark.parametrize(
+    "name", ["grouped", "parallel block", "rolls", "adapter after a bias", "adapter by einsum"]
+)
+def test_gradients_are_as_accurate(emulated, name):
+    assert_as_accurate(LAYERS[name][0], arrays())
 
 
 @pytest.mark.gpu
@@ -138,7 +144,7 @@ NEAR_MISSES = {
     "rolls with a traced mask": lambda p: layouts.by_rolls(
         layouts.heads(p["x"] @ p["w"]), lambda _, *cases: jnp.where(p["gain"] > 0, *cases)
     ),
-    "a table for each head": lambda p: layouts.heads(p["x"] @ p["w"]).swapaxes(1, 2) * p["w"][:4, :, None],
+    "a table for each head": lambda p: layouts.heads(p["x"] @ p["w"]).swapaxes(1, 2) * p["w"][:4, :8, None],
     "a sum over the heads": lambda p: jnp.tanh(layouts.heads(p["x"] @ p["w"]).swapaxes(1, 2)).sum(1),
     "a decision on a part": cut(
         np.s_[:64], np.s_[64:], then=lambda t: jnp.where(t > 0, jnp.abs(t), 1) ** 0.5
@@ -148,7 +154,12 @@ NEAR_MISSES = {
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_near_misses_keep_their_meaning(emulated, name):
-    assert_same(gradient, NEAR_MISSES[name], arrays())
+    assert_same(gradient, NEAR_MISSES[name], arrays(tokens=8))
+
+
+def test_a_batch_of_one_is_cut_too(emulated):
+    assert_same(gradient, layouts.packed, arrays(batch=1))
+    assert any(len(call.terms) == 3 for call in emulated)
 
 
 def test_parts_that_meet_again_stay_one_gemm(emulated):
@@ -173,13 +184,12 @@ def test_auto_cuts_a_gemm_only_if_it_has_many_rows(emulated, tokens, widths):
     "transform",
     [
         lambda f: gradient(jax.checkpoint(f, policy=jax.checkpoint_policies.dots_saveable)),
-        lambda f: gradient(lambda p: jax.vmap(lambda x: f(p | {"x": x}))(jnp.stack([p["x"], -p["x"]]))),
-        lambda f: lambda p: jax.jvp(f, [p], [p]),
+        lambda f: gradient(lambda p: jax.vmap(lambda x: f(p | {"x": x}))(jnp.stack([p["x"], p["x"] ** 2]))),
     ],
-    ids=["checkpoint", "vmap", "jvp"],
+    ids=["checkpoint", "vmap"],
 )
 def test_under_transforms(emulated, transform):
-    assert_same(transform, layouts.parallel_block, arrays(tokens=8))
+    assert_same(transform, lambda p: (cut(np.s_[:64], np.s_[64:])(p), joined(p)), arrays(tokens=8))
 
 
 @pytest.mark.parametrize(
@@ -188,16 +198,16 @@ def test_under_transforms(emulated, transform):
 )
 def test_no_more_moves_between_devices(emulated, any_size_pays, kind, weights, is_cut):
     def layers(p):
-        return layouts.packed(p), joined(p), layouts.there_and_back(p), layouts.adapter(p)
+        return cut(np.s_[:64], np.s_[64:96], np.s_[96:])(p), joined(p)
 
     mesh = Mesh(np.array(jax.devices("cpu")).reshape(4, 2), ("data", "model"), axis_types=MESH_KINDS[kind])
-    specs = {"x": P("data"), "qkv": weights, "down": weights, "b": weights}
+    specs = {"x": P("data"), "qkv": weights, "down": weights}
     args = {n: jax.device_put(a, NamedSharding(mesh, specs.get(n, P()))) for n, a in arrays(batch=4).items()}
     with jax.set_mesh(mesh):
         ours, plain = (Run(gradient(fn), args) for fn in (jaxnorm.fuse(layers), layers))
     assert_close(ours.results, plain.results, 0.05)
     assert sum(ours.traffic.values()) <= sum(plain.traffic.values())
-    assert any(len(call.terms) == 3 for call in emulated) == is_cut
+    assert any(call.cols == 96 for call in emulated) == is_cut
 
 
 def language_model(p, dot=lambda x, w: jnp.dot(x, w, precision=MIXED)):

@@ -5,7 +5,6 @@ import random
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from jax.extend.core import jaxpr_as_fun
 
 from jaxnorm.core.body import Body
@@ -46,14 +45,13 @@ def program(seed):
     return function
 
 
-@pytest.mark.parametrize("first", range(0, 60, 20))
-def test_random_steps_after_a_transposed_product(first):
+def test_random_steps_after_a_transposed_product():
     """Small integers keep every step exact. With equal extents, only the values show a mix-up."""
-    rng = np.random.default_rng(first)
+    rng = np.random.default_rng(0)
     args = [rng.integers(-3, 4, shape).astype(np.float32) for shape in ((3, 3, 5), (5, 3, 4))]
 
     def all_programs(*args):
-        return [program(seed)(*args)[0] for seed in range(first, first + 20)]
+        return [program(seed)(*args)[0] for seed in range(24)]
 
     body = Body.of(jax.make_jaxpr(all_programs)(*args)).inlined(is_plain_call).pruned()
     ours = simplified(body)

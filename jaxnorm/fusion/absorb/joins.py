@@ -132,7 +132,8 @@ def _is_avoidable(join: Join, body: Body, planner: GroupPlanner) -> bool:
         if others or not columns.can_slice(eqn.invars[side], own, pieces):
             return False
         if eqn.primitive is lax.reduce_sum_p:  # a bias's gradient
-            return tuple(eqn.params["axes"]) == tuple(range(columns.axis))
+            is_one_row = size(eqn.outvars[0]) == columns.width(views[0])
+            return is_one_row and all(axis < columns.axis for axis in eqn.params["axes"])
         if not is_plain_gemm(eqn) or _row_axes(eqn, side) != columns.axis:
             return False
         weight, axes = _weight_axes(eqn, side, columns)
@@ -177,7 +178,8 @@ def _reading_pieces(reader: JaxprEqn, join: Join, planner: GroupPlanner) -> Any:
     """The equation that replaces a reader, or None if no kernel would take its sum of products."""
     side, columns = int(reader.invars[0] not in join.views), join.columns
     whole, others = type_of(reader.invars[side]), [atom for atom in reader.invars if atom not in join.views]
-    weight, axes = _weight_axes(reader, side, columns) if others else (None, [0])
+    summed_rows = len(reader.params.get("axes", ()))
+    weight, axes = _weight_axes(reader, side, columns) if others else (None, [columns.axis - summed_rows])
     is_summed = weight in others
 
     def of_pieces(*arrays: jax.Array) -> list[jax.Array]:
