@@ -9,6 +9,7 @@ from jax.interpreters import partial_eval
 import jaxnorm
 from jaxnorm.core.body import Body
 from jaxnorm.fusion.trace.recognise import recognise
+from jaxnorm.jax_internals import name_of
 
 
 def _evaluate(jaxpr, consts, arguments, matches=()):
@@ -50,7 +51,7 @@ class Recognised:
         self.matches, self.misses = recognise(Body.of(core.ClosedJaxpr(jaxpr, flat.consts)))
         self.names = [match.name for match in self.matches]
         replaced = {eqn for match in self.matches for eqn in match.replaces}
-        self.left = [eqn.primitive.name for eqn in jaxpr.eqns if eqn not in replaced]
+        self.left = [name_of(eqn) for eqn in jaxpr.eqns if eqn not in replaced]
 
     def __call__(self, *arguments):
         return self.tree.unflatten(

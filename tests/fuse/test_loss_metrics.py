@@ -109,6 +109,8 @@ def test_a_policy_that_saves_the_logits_saves_the_exponentials(emulated, saved, 
         return jax.checkpoint(function, policy=jax.checkpoint_policies.save_only_these_names(saved))
 
     function = fuse(checkpointed(loss)) if is_inside else checkpointed(fuse(loss))
+    if jax.config.values.get("jax_remat3"):  # There a policy sees only an op's results.
+        gemms = 2
     assert kernels(step(function), *arguments()) == [LOSS[0]] * gemms + [LOSS[1]]
 
 
