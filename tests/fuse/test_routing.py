@@ -142,3 +142,24 @@ def test_the_scores_stay_behind_a_step_that_is_not_linear(between):
 
     args = mixtures.arguments()
     assert_close(jax.jit(fuse(layer))(*args), jax.jit(layer)(*args))
+
+
+def test_both_factors_of_a_weights_gradient_may_be_dispatched():
+    p, x, chosen, _ = mixtures.arguments()
+
+    def loss(weight, x, chosen):
+        order, sizes = mixtures.sort(p, chosen)
+        y = lax.ragged_dot(x[order // K], weight, sizes)
+        return jnp.sin(jnp.zeros((T, y.shape[1]), y.dtype).at[order // K].add(y)).sum()
+
+    assert_close(*(jax.jit(jax.grad(fn))(p["up"], x, chosen) for fn in (fuse(loss), loss)))
+
+
+def test_two_products_of_one_column_do_not_scale_each_other():
+    def layer(p, x, chosen, scores):
+        order, sizes = mixtures.sort(p, chosen)
+        a, b = (lax.ragged_dot(f(x[order // K]), p["up"][..., :1], sizes) for f in (jnp.sin, jnp.cos))
+        return a * b
+
+    args = mixtures.arguments()
+    assert_close(jax.jit(fuse(layer))(*args), jax.jit(layer)(*args))

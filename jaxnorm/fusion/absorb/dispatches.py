@@ -13,11 +13,14 @@ from jaxnorm.fusion.sealed import seal
 
 def arranged(body: Body, is_repeated: bool) -> Body:
     """A checkpoint's backward pass has just made its own copy of the tokens, and may as well read that."""
-    changed = list[JaxprEqn]()
+    changed, tied = list[JaxprEqn](), set[JaxprEqn]()
     for eqn in body.eqns:
         readers = body.readers_of(eqn.outvars[0]) if eqn.primitive is dispatch_p else []
         if readers and eqn.params["k"] > 1 and all(map(fits_kernel, readers)):
-            if not is_repeated and not any(RaggedAxes.of(dot).cuts_rows for dot in readers):
+            if not (is_repeated or readers[0] in tied or any(RaggedAxes.of(d).cuts_rows for d in readers)):
+                tied.add(
+                    readers[0]
+                )  # If both of its factors are dispatches, only one can wait for the other.
                 eqn, *others = _delayed(eqn, readers[0])
                 changed += others
             changed.append(_in_pairs(eqn))

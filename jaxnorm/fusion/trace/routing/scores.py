@@ -51,7 +51,7 @@ def with_early_scores(body: Body) -> Body:
 
 
 def _has_scalable_rows(dot: JaxprEqn, body: Body) -> bool:
-    """In float16 a small factor could make the rows underflow."""
+    """In float16 a small factor could make the rows underflow. A single column may be a factor itself."""
     if dot not in RAGGED_DOTS:
         return False
     numbers, rows, maker = (
@@ -64,6 +64,7 @@ def _has_scalable_rows(dot: JaxprEqn, body: Body) -> bool:
         (tuple(numbers.lhs_ragged_dimensions), tuple(contracted), tuple(batch)) == ((0,), (1,), ())
         and [type_of(atom).ndim for atom in dot.invars] == [2, 3, 1]
         and type_of(rows).dtype == jnp.bfloat16
+        and size(dot.outvars[0], [1]) > 1
         and type_of(dot.outvars[0]).dtype in (jnp.bfloat16, jnp.float32)
         and all(map(is_whole, (*dot.invars, *dot.outvars)))
         and bool(maker and is_pointwise(maker) and body.readers_of(rows) == [dot])
