@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn
 from jaxnorm.core.body import Atom, Body, is_sum, rewritten, size, type_of
 from jaxnorm.fusion import storage
 from jaxnorm.fusion.absorb.factors import is_plain_gemm, is_thin
+from jaxnorm.fusion.precision import factor_dtype
 from jaxnorm.jax_internals import SUMS, bind
 
 
@@ -46,6 +47,9 @@ def _own_product(atom: Atom, body: Body) -> Any:
 def _has_one_wide_type(dot: JaxprEqn, scaling: JaxprEqn) -> bool:
     """In float16, the scaled factor could overflow where the scaled product does not."""
     dtypes = {type_of(atom).dtype for atom in (*dot.invars, *scaling.invars, *scaling.outvars)}
+    precision = dot.params["precision"]
+    if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset) and factor_dtype(dot) != jnp.bfloat16:
+        return False  # It may round the factors to float16.
     return dtypes in ({jnp.dtype(jnp.bfloat16)}, {jnp.dtype(jnp.float32)})
 
 

@@ -41,7 +41,7 @@ class _Step(NamedTuple):
 
 def with_weights_on_the_right(body: Body) -> Iterator[JaxprEqn]:
     """`jnp.einsum` may multiply the weight by the input, and transpose the product."""
-    for dot in filter(is_plain_gemm, body.eqns):
+    for dot in filter(_can_swap, body.eqns):
         factors = Factors.of(dot, readers := body.readers_of(dot.outvars[0]))
         if factors.is_swapped and dot.outvars[0] not in body.results:
             function = functools.partial(_swapped, dot, len(factors.cols), readers[0].params["permutation"])
@@ -52,11 +52,16 @@ def with_ranks_last(body: Body) -> Iterator[JaxprEqn]:
     """In an `einsum` of three arrays, as an adapter's is, the thin product may have its rank first."""
     for second in filter(is_plain_gemm, body.eqns):
         first = body.private_maker_of(second.invars[0])
-        if first and is_plain_gemm(first) and is_thin(second):
+        if first and _can_swap(first) and is_thin(second):
             ranks, contracted = len(Factors.of(first, ()).rows), Factors.of(second, ()).a_contracted
             if contracted == tuple(range(ranks)):
                 function = functools.partial(_through_rank, first, second, ranks)
                 yield rewritten(function, [*first.invars, second.invars[1]], second.outvars, second)
+
+
+def _can_swap(dot: JaxprEqn) -> bool:
+    """A `DotAlgorithm` may treat the two factors differently."""
+    return is_plain_gemm(dot) and not isinstance(dot.params["precision"], lax.DotAlgorithm)
 
 
 def _through_rank(first: JaxprEqn, second: JaxprEqn, ranks: int, a: Any, x: Any, b: Any) -> Any:
@@ -146,8 +151,8 @@ def _step(eqn: JaxprEqn, order: Order) -> _Step | None:
         changed = tuple(sorted(places)) if np.ndim(axes) else places[0]
         return _Step({name: changed}, tuple(map(sorted(rest).index, rest)))
 
-    if is_pointwise(eqn) or eqn in COPIES:
-        return _Step({}, order)
+    if is_pointwise(eqn) or eqn in COPIES:  # A bitcast to another width adds an axis, or takes one.
+        return _Step({}, order) if len(result) == len(order) else None
     if is_forward_norm(eqn):
         return _Step({}, order) if is_plain(eqn) and moved < len(order) else None
     if eqn in REDUCTIONS:
