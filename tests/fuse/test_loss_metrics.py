@@ -189,3 +189,11 @@ def test_a_custom_derivative_is_told_what_to_call(emulated):
 
     (line,) = (c for c in jaxnorm.explain(step(fuse(loss)), *arguments()) if c.operation == LOSS[0])
     assert "jaxnorm.linear_cross_entropy(hidden, weight, labels)" in line.reason
+
+
+@pytest.mark.usefixtures("emulated")
+def test_a_row_of_nan_has_the_argmax_of_plain_jax():
+    x, *others = arguments()
+    args = x.at[1, 2].set(jnp.nan), *others
+    assert kernels(fuse(accuracy), *args) == LOSS[:1]
+    assert jax.jit(fuse(accuracy))(*args)[1][1, 2] == jax.jit(accuracy)(*args)[1][1, 2] == 0

@@ -33,8 +33,9 @@ def of_row(head: HeadShard, groups: Top) -> Top:
     """XLA's part, with the column counted over the whole vocabulary."""
     best = groups.logit.argmax(-1, keepdims=True).astype(jnp.int32)
     logit, place = (jnp.take_along_axis(array, best, -1, mode="clip")[..., 0] for array in groups)
-    column = head.first_column + best[..., 0] * _group(head) + place.astype(jnp.int32)
-    return Top(logit, jnp.minimum(column, head.spec.vocabulary - 1))  # A group with a NaN names no place.
+    place = jnp.where(jnp.isnan(logit), 0, place.astype(jnp.int32))  # A group with a NaN names no place.
+    column = head.first_column + best[..., 0] * _group(head) + place
+    return Top(logit, jnp.minimum(column, head.spec.vocabulary - 1))
 
 
 def first_of(earlier: Top, later: Top) -> Top:
@@ -47,7 +48,7 @@ def across(top: Top, axes: tuple[Hashable, ...], vocabulary: int) -> Top:
     if not axes:
         return top
     largest = lax.pmax(top.logit, axes)
-    return Top(largest, lax.pmin(jnp.where(top.logit == largest, top.column, vocabulary - 1), axes))
+    return Top(largest, lax.pmin(jnp.where(top.logit < largest, vocabulary - 1, top.column), axes))
 
 
 def _group(head: HeadShard) -> int:
