@@ -40,7 +40,7 @@ def _dispatch(tokens: jax.Array, order: jax.Array, *, k: int, dtype: Any) -> jax
 
 def _combine(rows: jax.Array, order: jax.Array, *, k: int, dtype: Any) -> jax.Array:
     copies = rows.at[inverted(order).reshape(-1, k)].get(**_IN_BOUNDS)
-    return copies.sum(1, jnp.promote_types(rows.dtype, jnp.float32)).astype(dtype)
+    return copies.sum(1, jnp.float32 if rows.dtype.itemsize < 4 else rows.dtype).astype(dtype)
 
 
 def _define(primitive: Primitive, meaning: Callable[..., jax.Array], rows: Callable[..., int]) -> None:

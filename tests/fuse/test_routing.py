@@ -163,3 +163,13 @@ def test_two_products_of_one_column_do_not_scale_each_other():
 
     args = mixtures.arguments()
     assert_close(jax.jit(fuse(layer))(*args), jax.jit(layer)(*args))
+
+
+def test_strict_promotion():
+    def fn(x, keys):
+        rows = jnp.argsort(keys) // 2
+        return x.at[rows].add(jnp.sin(x[rows]))
+
+    x = X.astype(jnp.bfloat16)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert_close(derivatives(fuse(fn))(x, KEYS), derivatives(fn)(x, KEYS))
