@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
 from jaxnorm.backends.base import Backend, Type
+from jaxnorm.backends.reference.norm import compute_dtype_of
 
 NO_MESH = AbstractMesh((), ())
 
@@ -43,7 +43,7 @@ class Buffer(NamedTuple):
     def widened(self, split: Split) -> "Buffer":
         """The result as the shards give it. Their parts of a sum are added up in float32 at least."""
         is_sum = self.summed_axes(split)
-        return self._replace(dtype=jnp.promote_types(self.dtype, np.float32)) if is_sum else self
+        return self._replace(dtype=compute_dtype_of(self.dtype)) if is_sum else self
 
 
 class Shard(NamedTuple):

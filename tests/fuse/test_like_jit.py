@@ -13,6 +13,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 import jaxnorm
 from tests.fuse.blocks import assert_close, assert_same, fuse, gradient, kernels, norm, normal
+from tests.support.meshes import make_mesh, placed
 
 X, W, GAIN = normal(0, 16, 32), normal(1, 32, 64, scale=0.2), normal(2, 64)
 
@@ -198,3 +199,16 @@ def test_work_for_the_host_is_left_alone(emulated):
     assert lowered(fuse(layer), X, W).count('"host"') == lowered(layer, X, W).count('"host"') > 0
     assert kernels(fuse(layer), X, W) == ["flex_gemm"]
     assert "compute_on" in str(jaxnorm.explain(fuse(layer), X, W))
+
+
+@pytest.mark.usefixtures("emulated")
+def test_strict_promotion_on_a_mesh():
+    def fn(x, gain):
+        h = x.astype(jnp.float32)
+        return h * lax.rsqrt(jnp.mean(h * h, -1, keepdims=True) + 1e-6) * gain.astype(jnp.float32)
+
+    mesh = make_mesh("explicit", (2, 1))
+    args = placed(mesh, (W, GAIN), (jax.P("a"), jax.P()))
+    with jax.numpy_dtype_promotion("strict"), jax.set_mesh(mesh):
+        assert len(kernels(gradient(fuse(fn)), *args)) == 2
+        assert_same(gradient, fn, *args)

@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from jaxnorm.backends.base import Backend, Type
 from jaxnorm.backends.reference.fp8 import arrange_scales
+from jaxnorm.backends.reference.norm import compute_dtype_of
 from jaxnorm.core.kernel_call import Buffer, KernelCall, Launch, Shard
 from jaxnorm.errors import Unsupported
 from jaxnorm.ops.norm.rows import RowLayout, arrange
@@ -111,7 +110,7 @@ class BackwardCall(RowCall):
         results = _as_rows(expected, layout)
         for name in ("dweight", "dbias"):
             if (gradient := getattr(expected, name)) is not None and gradient.shape != layout.expanded:
-                partial = Type(layout.parameter, jnp.promote_types(gradient.dtype, np.float32))
+                partial = Type(layout.parameter, compute_dtype_of(gradient.dtype))
                 results = results._replace(**{name: partial})  # it has yet to be summed
         kernel = backend.norm_backward(
             self._spec, layout.rows, _as_rows(types, layout), results, self._rounded_to
