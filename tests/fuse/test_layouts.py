@@ -57,24 +57,29 @@ def has_lines(lines, patterns):
 
 
 def assert_as_accurate(fn, args, plain_fn=None, exact_fn=None):
-    """Each array of the gradient, against float64. Small sums are noisy, so they count as one array."""
+    """Each array of the gradient, against float64. Small sums are noisy, so they count as one array.
 
-    def pullback(fn):
-        def run(args):
-            results, back = jax.vjp(fn, args)
-            cotangents = jax.tree.map(lambda r: normal(7, *r.shape).astype(r.dtype), results)
-            return results, back(cotangents)
-
-        return jax.jit(run, compiler_options={"xla_allow_excess_precision": False} if on_cpu else None)
-
+    The errors are pooled over several cotangents: with one, a scalar's gradient is a single random number.
+    """
     on_cpu = jax.default_backend() == "cpu" or jax.default_device.value is not None
-    ours, plain = (jax.tree.leaves(pullback(f)(args)) for f in (fuse(fn), plain_fn or fn))
+    types = jax.eval_shape(plain_fn or fn, args)
+    draws = [jax.tree.map(lambda r, seed=seed: normal(seed, *r.shape), types) for seed in range(100, 116)]
+
+    def pullbacks(fn, args):
+        def run(args, cotangents):
+            results, back = jax.vjp(fn, args)
+            return results, back(jax.tree.map(lambda c, r: c.astype(r.dtype), cotangents, results))
+
+        run = jax.jit(run, compiler_options={"xla_allow_excess_precision": False} if on_cpu else None)
+        return list(zip(*(jax.tree.leaves(run(args, cotangents)) for cotangents in draws), strict=True))
+
+    ours, plain = (pullbacks(f, args) for f in (fuse(fn), plain_fn or fn))
     with jax.enable_x64():
-        exact = jax.tree.leaves(pullback(exact_fn or fn)(jax.tree.map(lambda a: np.asarray(a, "f8"), args)))
+        exact = pullbacks(exact_fn or fn, jax.tree.map(lambda a: np.asarray(a, "f8"), args))
 
     def errors(found):
         pairs = [(np.asarray(a, "f8"), np.asarray(e)) for a, e in zip(found, exact, strict=True) if np.any(e)]
-        each = [(a.size, np.linalg.norm(a - e) / np.linalg.norm(e)) for a, e in pairs]
+        each = [(a[0].size, np.linalg.norm(a - e) / np.linalg.norm(e)) for a, e in pairs]
         return [*(error for n, error in each if n >= 256), np.linalg.norm([error for _, error in each])]
 
     np.testing.assert_array_less(errors(ours), 1.25 * np.array(errors(plain)))

@@ -20,9 +20,15 @@ def layer(x, p):
     return x + jax.nn.gelu(norm(x, p["gain"]) @ p["up"]) @ p["down"], None
 
 
-def with_odd_slice(x, p):
+def with_odd_slice(x, p, copied=lambda weight: weight):
     """Its weight starts 6 bytes into a step of the stack."""
-    return x + jnp.tanh(x @ p["flat"][3:-125].reshape(WIDTH, HIDDEN)) @ p["down"].astype(x.dtype), None
+    up = copied(p["flat"][3:-125].reshape(WIDTH, HIDDEN))
+    return x + jnp.tanh(x @ up) @ p["down"].astype(x.dtype), None
+
+
+def with_copied_slice(x, p):
+    """The same for plain JAX, where XLA would hand cuBLAS the misaligned view."""
+    return with_odd_slice(x, p, jax.lax.optimization_barrier)
 
 
 def shapes(layers):
@@ -58,16 +64,17 @@ def test_which_slices_reach_the_kernels():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("step", [layer, with_odd_slice])
-def test_on_the_real_kernels(step):
+@pytest.mark.parametrize(("step", "plain_step"), [(layer, layer), (with_odd_slice, with_copied_slice)])
+def test_on_the_real_kernels(step, plain_step):
     if device.target().arch != "sm_90a":
         pytest.skip("needs the GEMM kernel")
     weights = {name: normal(len(name), *shape, scale=0.04) for name, shape in shapes(3).items()}
     args = weights | {"gain": weights["gain"] + 1}, normal(9, TOKENS, WIDTH)
     ours = jax.jit(gradient(fuse(model(step)))).lower(*args).compile()
     assert "jaxnorm_cuda" in ours.as_text()
+    expected = jax.jit(gradient(model(plain_step)))(*args)
     for _ in range(3):  # XLA records a graph only after the first runs.
-        assert_close(ours(*args), jax.jit(gradient(model(step)))(*args))
+        assert_close(ours(*args), expected)
 
 
 if __name__ == "__main__":
