@@ -1,5 +1,6 @@
 """How a result is quantised to FP8."""
 
+import numbers
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -11,7 +12,9 @@ ScaleLayout = Literal["row", "column", "packed16", "packed32"]
 
 VALUES_DTYPE = np.dtype(jnp.float8_e4m3fn)
 FP8_MAX = 448.0
-MIN_AMAX = 1e-4  # keeps the scale of an all-zero group finite and positive
+# This gives the scale 2^-126, the least normal float32. Its inverse is finite, e8m0 holds it, and it takes
+# every normal number to at least 1, where FP8 has all its digits.
+_LEAST_AMAX = FP8_MAX * 2.0**-126
 MAX_SCALE_BYTES = 2**31 - 1  # kernels address scales with 32-bit offsets
 NAN_BITS = 0x7FC00000  # the float32 that the exponent 255 stands for
 
@@ -30,6 +33,8 @@ class Fp8:
         keep_unquantized: Also return the plain result, through which gradients flow.
         block_rows: 1 or 128 consecutive rows share their scales. With 128, as for a weight, read
             `ceil(S / 128)` for `S` in the layouts. The norms cannot write such blocks.
+        min_amax: A group whose largest magnitude is below this is scaled as if it were this. By default
+            small groups are as precise as large ones. `1e-4` gives DeepGEMM's bits.
     """
 
     group_size: int = 128
@@ -37,6 +42,7 @@ class Fp8:
     scale_layout: ScaleLayout = "row"
     keep_unquantized: bool = False
     block_rows: int = 1
+    min_amax: float = 0.0
 
     def __post_init__(self) -> None:
         choices = {
@@ -51,11 +57,20 @@ class Fp8:
             if value not in allowed:
                 raise ValueError(f"{name} must be one of {allowed}, got {value!r}.")
             object.__setattr__(self, name, allowed[allowed.index(value)])  # 128, not np.int64(128)
+        is_number = isinstance(self.min_amax, numbers.Real) and not isinstance(self.min_amax, bool)
+        if not is_number or not 0 <= float(self.min_amax) <= float(np.finfo(np.float32).max):
+            raise ValueError(f"min_amax must be a finite number that is at least 0, got {self.min_amax!r}.")
+        object.__setattr__(self, "min_amax", float(self.min_amax))
         if self.scales_per_word > 1 and self.scale_format != "ue8m0":
             raise ValueError(
                 f"scale_layout={self.scale_layout!r} packs exponents, so it needs scale_format='ue8m0', "
                 f"got {self.scale_format!r}."
             )
+
+    @property
+    def amax_floor(self) -> float:
+        """What a smaller `amax` is raised to. It keeps the scale of an all-zero group positive."""
+        return max(self.min_amax, _LEAST_AMAX)
 
     @property
     def scales_per_word(self) -> int:

@@ -168,7 +168,7 @@ def _reads_rounded_stream(case, backend):
 def assert_quantized(quantized, y):
     """The values and scales, with their padding, have the bits that NumPy gets from `y`."""
     spec = quantized.spec
-    values, scales = oracle.quantize(y, spec.group_size, spec.scale_format, spec.scale_layout)
+    values, scales = oracle.quantize(y, spec.group_size, spec.scale_format, spec.scale_layout, spec.min_amax)
     actual = np.asarray(quantized.scales)
     if scales.dtype == np.uint8:
         assert actual.dtype == jnp.float8_e8m0fnu

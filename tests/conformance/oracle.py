@@ -86,12 +86,12 @@ class Oracle:
         return terms.sum_to(self.arrays[name].shape, repeats)
 
 
-def quantize(y, group_size, scale_format, scale_layout):
+def quantize(y, group_size, scale_format, scale_layout, min_amax=0.0):
     """FP8 values and scales of `y` in float32 NumPy. Exponents come as bytes, packed ones as words."""
     f32 = np.float32
     groups = np.asarray(y).astype(f32).reshape(*y.shape[:-1], -1, group_size)
     with np.errstate(all="ignore"):
-        amax = np.maximum(np.abs(groups).max(-1), f32(1e-4))
+        amax = np.maximum(np.abs(groups).max(-1), f32(max(min_amax, 448 * 2.0**-126)))
         if scale_format == "float32":
             scales, scaled = amax / f32(448), groups * (f32(448) / amax)[..., None]
         else:

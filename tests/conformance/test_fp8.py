@@ -71,11 +71,25 @@ def extreme_groups():
     """Groups of 32 float32 values, on the edges of the scale's range and of FP8's rounding."""
     ramp = np.linspace(-1, 1, 32)
     powers = 448 * 2.0 ** np.arange(-20, 100, 17)
-    maxima = [0, 1e-42, 1e-30, 9e-5, 1e-4, 465, 1e30, 3e38, *powers, *powers * (1 + 2.0**-23)]
+    maxima = [
+        0,
+        1e-42,
+        1e-36,
+        448 * 2.0**-126,
+        1e-35,
+        1e-30,
+        9e-5,
+        1e-4,
+        465,
+        1e30,
+        3e38,
+        *powers,
+        *powers * (1 + 2.0**-23),
+    ]
     ties = np.r_[448, np.arange(17, 32), (np.arange(16) + 0.5) * 2.0**-9]
     spoiled = [np.where(np.arange(32) == 5, value, ramp) for value in (np.nan, np.inf, -np.inf)]
     rng = np.random.default_rng(0)
-    random = rng.normal(size=(100, 32)) * 10 ** rng.uniform(-6, 30, (100, 1))
+    random = rng.normal(size=(100, 32)) * 10 ** rng.uniform(-32, 30, (100, 1))
     return np.vstack([np.outer(maxima, ramp), ties, -ties, *spoiled, random]).astype(np.float32).ravel()
 
 
@@ -98,11 +112,12 @@ def test_the_reference_has_the_same_bits_on_a_gpu(scale_format):
     check_extremes("reference", scale_format)
 
 
-def test_an_all_zero_group_has_a_positive_scale(backend):
+@pytest.mark.parametrize(("min_amax", "scale"), [(0, 2.0**-126), (1e-4, np.float32(1e-4) / np.float32(448))])
+def test_an_all_zero_group_has_a_positive_scale(backend, min_amax, scale):
     x = np.repeat([[0, 1]], 128, axis=1).astype(BF16)
-    quantized = jaxnorm.rms_norm(x, quantize=jaxnorm.Fp8(), backend=backend)
+    quantized = jaxnorm.rms_norm(x, quantize=jaxnorm.Fp8(min_amax=min_amax), backend=backend)
     np.testing.assert_array_equal(np.asarray(quantized.values, F32), x.astype(F32) * 448)
-    assert quantized.scales[0, 0] == np.float32(1e-4) / np.float32(448)
+    assert quantized.scales[0, 0] == scale
 
 
 @pytest.mark.parametrize(("scale_format", "layout"), [("float32", "row"), *ENCODINGS[-3:]])

@@ -40,7 +40,7 @@ def test_offsets_do_not_overflow_32_bits():
     np.testing.assert_array_equal(y, [0, 0, 1, 1])
     np.testing.assert_allclose(dx, [1000, 1000, 1e-6, 1e-6], rtol=0, atol=1e-6)
     np.testing.assert_array_equal(values, [0, 0, 448, 448])
-    np.testing.assert_array_equal(scales, np.float32([1e-4, 1e-4, 1, 1]) / np.float32(448))
+    np.testing.assert_array_equal(scales, np.float32([2.0**-126, 2.0**-126, 1 / 448, 1 / 448]))
     np.testing.assert_allclose(dweight, 1, rtol=2e-6)
 
 

@@ -48,7 +48,8 @@ def quantized_by_numpy(x, spec):
     *lead, rows, width = x.shape
     padded = np.pad(np.asarray(x, np.float32), [(0, 0)] * len(lead) + [(0, -rows % spec.block_rows), (0, 0)])
     blocks = padded.reshape(*lead, -1, spec.block_rows, width // spec.group_size, spec.group_size)
-    amax = np.maximum(np.abs(blocks).max((-3, -1), keepdims=True), np.float32(1e-4))
+    floor = np.float32(max(spec.min_amax, 448 * 2.0**-126))
+    amax = np.maximum(np.abs(blocks).max((-3, -1), keepdims=True), floor)
     if spec.scale_format == "float32":
         scales, inverse = amax / np.float32(448), np.float32(448) / amax
     else:

@@ -28,6 +28,22 @@ def test_the_bits_are_the_documented_ones_under_vmap_too(launches, spec):
     assert np.linalg.norm(error) < 2**-4 * np.linalg.norm(x.astype(np.float32))
 
 
+@pytest.mark.parametrize("scale_format", ["float32", "ue8m0"])
+def test_small_groups_keep_their_precision_unless_the_spec_has_a_floor(launches, scale_format):
+    sizes = np.float32([[1], [1e-10], [1e-30], [2.0**-126]])
+    x = (sizes * np.random.default_rng(0).uniform(1, 2, (4, 128))).astype(jnp.bfloat16)
+
+    @partial(jax.jit, static_argnums=0)
+    def both_ways(spec):
+        return on_kernel(x, spec), epilogues.quantize(x.astype(np.float32), spec)
+
+    for quantized in both_ways(Fp8(scale_format=scale_format)):
+        np.testing.assert_allclose(quantized.dequantize(), np.float32(x), rtol=2**-4)
+    for quantized in both_ways(Fp8(scale_format=scale_format, min_amax=1e-4)):
+        assert_quantizes(quantized, x)
+        assert not np.float32(quantized.values[1:]).any()
+
+
 def test_a_vector_and_an_empty_array(launches):
     x = rows_of_many_sizes((2, 256))
     assert_quantizes(jax.tree.map(lambda array: array[None], on_kernel(x[1])), x[1:])
@@ -100,6 +116,9 @@ def test_gradients_pass_straight_through_or_raise(launches, backend):
         (lambda: jaxnorm.quantize(np.ones(128), BLOCKS), ValueError, "block_rows=128 needs shape"),
         (lambda: jaxnorm.quantize(np.ones(128, int)), TypeError, "x must be"),
         (lambda: jaxnorm.quantize(np.ones(128), 128), TypeError, "spec must be a jaxnorm.Fp8"),
+        (lambda: Fp8(min_amax=-1), ValueError, "min_amax must be"),
+        (lambda: Fp8(min_amax=np.nan), ValueError, "min_amax must be"),
+        (lambda: Fp8(min_amax="1e-4"), ValueError, "min_amax must be"),
         (lambda: Fp8(block_rows=64), ValueError, "block_rows must be one of"),
         (lambda: jaxnorm.rms_norm(np.ones((2, 128)), quantize=BLOCKS), ValueError, "jaxnorm.quantize"),
     ],

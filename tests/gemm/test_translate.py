@@ -258,7 +258,7 @@ def test_quantize_follows_its_formula():
     acc = np.random.default_rng(0).standard_normal((3, 256), np.float32)
     acc[0, :128] = 0
     y = acc.astype(BF16).astype(np.float32).reshape(3, 2, 128)
-    amax = np.maximum(np.abs(y).max(-1, keepdims=True), np.float32(1e-4))
+    amax = np.maximum(np.abs(y).max(-1, keepdims=True), np.float32(448 * 2.0**-126))
     got = jax.jit(lambda acc: epilogues.quantize(acc, jaxnorm.Fp8(keep_unquantized=True)))(acc)
     np.testing.assert_array_equal(got.scales, amax[..., 0] / np.float32(448))
     np.testing.assert_array_equal(

@@ -1,5 +1,6 @@
 """Exports and checkpoints that release 0.1.0 wrote still open, and give the same results."""
 
+import pickle
 import platform
 from pathlib import Path
 
@@ -58,6 +59,12 @@ def test_the_cpu_export_runs():
 def test_the_cpu_export_takes_a_weight_in_blocks():
     with jax.default_device(jax.devices("cpu")[0]):
         assert_multiplies_in_fp8(load("fp8-cpu"), tolerance=1e-6)
+
+
+def test_a_spec_that_was_pickled_without_min_amax_is_the_default_one():
+    released = jaxnorm.Fp8(block_rows=128)
+    del vars(released)["min_amax"]
+    assert {pickle.loads(pickle.dumps(released))} == {jaxnorm.Fp8(block_rows=128)}
 
 
 def test_the_cpu_export_takes_and_returns_a_gated():

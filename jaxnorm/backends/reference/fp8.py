@@ -11,7 +11,7 @@ from jax import lax
 from jaxnorm.backends.reference.rounding import divide_exactly
 from jaxnorm.backends.reference.tangents import straight_through, without_derivative
 from jaxnorm.sharding import partitions, shard_counts, with_partitions
-from jaxnorm.spec.fp8 import FP8_MAX, MIN_AMAX, NAN_BITS, Fp8
+from jaxnorm.spec.fp8 import FP8_MAX, NAN_BITS, Fp8
 
 
 def quantize(
@@ -22,7 +22,8 @@ def quantize(
     groups = _grouped(_whole_rows(y), fp8)  # a shard may end inside a group
     # Magnitudes order as their bits do, with NaN on top. XLA's float maximum can drop a NaN.
     magnitudes = lax.bitcast_convert_type(groups, jnp.int32) & 0x7FFFFFFF
-    largest = jnp.maximum(_block_maxima(magnitudes.max(-1), fp8), np.float32(MIN_AMAX).view(np.int32))
+    floor = np.float32(fp8.amax_floor).view(np.int32)
+    largest = jnp.maximum(_block_maxima(magnitudes.max(-1), fp8), floor)
     amax = lax.bitcast_convert_type(largest, jnp.float32)
     if fp8.scale_format == "float32":
         limit = jnp.full_like(amax, FP8_MAX)

@@ -16,11 +16,10 @@ from jaxnorm.backends.ascend.kernels.tile import (
     mask_of,
     scaled,
 )
-from jaxnorm.spec.fp8 import FP8_MAX, MIN_AMAX
+from jaxnorm.spec.fp8 import FP8_MAX
 
 _MANTISSA_BITS = 23
 _INFINITY_BITS = 255 << _MANTISSA_BITS
-_MIN_AMAX_BITS = int(np.float32(MIN_AMAX).view(np.uint32))
 
 
 @T.macro
@@ -54,7 +53,7 @@ def store_scales(tile: UbTile) -> None:
     """Here a lane is a group."""
     for row in T.serial(tile.rows):
         for chunk in chunks_of(_groups(tile)):
-            amax = _as_float(simd.vmaxs(tile.load("amax", row, chunk), T.uint32(_MIN_AMAX_BITS)))
+            amax = _as_float(simd.vmaxs(tile.load("amax", row, chunk), T.uint32(_floor_bits(tile))))
             if _fp8(tile).scale_format == "float32":
                 tile.store("scales", row, chunk, simd.vdiv(amax, constant(FP8_MAX)))
                 tile.store("inverse_scales", row, chunk, simd.vdiv(constant(FP8_MAX), amax))
@@ -107,6 +106,10 @@ def _as_float(bits: Vector) -> Vector:
 
 def _fp8(tile: UbTile) -> Any:
     return tile.kernel.spec.quantize
+
+
+def _floor_bits(tile: UbTile) -> int:
+    return int(np.float32(_fp8(tile).amax_floor).view(np.uint32))
 
 
 def _groups(tile: UbTile) -> int:

@@ -13,7 +13,7 @@ from jaxnorm.backends.cuda.norm.tile import Row, ThreadPartition
 from jaxnorm.backends.cuda.ptx import vectors
 from jaxnorm.backends.cuda.ptx.vectors import Vector
 from jaxnorm.backends.cuda.scales import inverse_scale, stored_scale
-from jaxnorm.spec.fp8 import MIN_AMAX, Fp8
+from jaxnorm.spec.fp8 import Fp8
 
 _max = partial(cute.arch.fmax, nan=True)
 
@@ -63,7 +63,7 @@ class Quantizer:
         magnitudes = (
             cute.math.absf(value) for _, part in self._waiting for value in vectors.elements_of(part)
         )
-        amax = across_lanes(reduce(_max, magnitudes, Float32(MIN_AMAX)), self._lanes, _max)
+        amax = across_lanes(reduce(_max, magnitudes, Float32(self._fp8.amax_floor)), self._lanes, _max)
         inverse = inverse_scale(amax, self._fp8)
         for own, part in self._waiting:
             self._partition.store(self._values, self._row, own, part * inverse)  # the conversion saturates

@@ -14,7 +14,7 @@ from cutlass.memory import SmemAllocator
 from jaxnorm.backends.cuda import control
 from jaxnorm.backends.cuda.ptx import assembly, memory, vectors
 from jaxnorm.backends.cuda.scales import ScaleArray, inverse_scale, stored_scale
-from jaxnorm.spec.fp8 import MIN_AMAX, Fp8
+from jaxnorm.spec.fp8 import Fp8
 
 _VECTOR = 16  # the neighbouring elements of a row that one thread holds, and stores at once
 _max = partial(cute.arch.fmax, nan=True)
@@ -96,11 +96,11 @@ class _Thread:
             cute.arch.griddepcontrol_launch_dependents()
         if self._spec.block_rows == 1:
             for row, vector in zip(self._rows, held, strict=True):
-                amax = self._across_group(_largest(vector))
+                amax = self._across_group(self._largest(vector))
                 self._store_values(row, vector, inverse_scale(amax, self._spec))
                 self._store_scale(row, amax)
         else:
-            amax = self._across_rows(self._across_group(reduce(_max, map(_largest, held))))
+            amax = self._across_rows(self._across_group(reduce(_max, map(self._largest, held))))
             inverse = inverse_scale(amax, self._spec)
             for row, vector in zip(self._rows, held, strict=True):
                 self._store_values(row, vector, inverse)
@@ -146,6 +146,6 @@ class _Thread:
         address = array.iterator.toint() + offset * (array.element_type.width // 8)
         return address, (row < self._length) & (self._col < self._width)
 
-
-def _largest(vector: vectors.Packed) -> Float32:
-    return reduce(_max, map(cute.math.absf, vectors.elements_of(vector.unpack())), Float32(MIN_AMAX))
+    def _largest(self, vector: vectors.Packed) -> Float32:
+        magnitudes = map(cute.math.absf, vectors.elements_of(vector.unpack()))
+        return reduce(_max, magnitudes, Float32(self._spec.amax_floor))
