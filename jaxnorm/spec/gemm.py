@@ -17,6 +17,7 @@ from jaxnorm.spec.program import Program
 SCALE_BLOCK = 128  # FP8 factors have a scale for this much of K, and `b` for this much of N
 
 Ragged = Literal["rows", "k"] | None  # the axis that groups cut
+Side = Literal["a", "b"]
 
 
 @jax.tree_util.register_dataclass
@@ -33,6 +34,9 @@ class Factor:
         unquantized: For FP8, where each array's gradient goes, or None. No kernel gets these.
         roles: Where K or N has several axes, which of the two each of the last axes belongs to. A packed
             `(2, D, F)` has `"nkn"`. Factors keep their own axes, since a mesh may shard any of them.
+        index: In a ragged GEMM, int32 of shape (*batch, M). The factor is then *gathered*: its one array is a
+            table, and along the axis that the groups cut it holds `table[index]`. An index outside the table
+            selects zeros. Only `fuse` gathers, after all derivatives.
     """
 
     values: tuple[Any, ...]
@@ -41,6 +45,7 @@ class Factor:
     scales: tuple[Any, ...] = ()
     unquantized: tuple[Any, ...] = ()
     roles: str = field(default="", metadata={"static": True})
+    index: Any = None
 
     def axes(self, role: str) -> tuple[int, ...]:
         """Those of "k" or of "n", counted from the end."""
@@ -62,8 +67,9 @@ class Factor:
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """That of each array."""
-        return self.values[0].shape
+        """That of each array, after any gathering."""
+        shape = self.values[0].shape
+        return shape if self.index is None else (*self.index.shape, *shape[len(self.index.shape) :])
 
 
 class Term(NamedTuple):
@@ -115,6 +121,12 @@ class GemmCall:
     @property
     def ragged(self) -> Ragged:
         return None if not self.groups else "rows" if self.terms[0].a.k_major else "k"
+
+    @property
+    def gathered(self) -> list[Side]:
+        """The side of each factor that has an index."""
+        sides: tuple[Side, ...] = "a", "b"
+        return [side for term in self.terms for side in sides if getattr(term, side).index is not None]
 
     @property
     def depths(self) -> list[int]:

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import jaxnorm
-from tests.gemm import cases, test_groups, test_terms
+from tests.gemm import cases, test_gathering, test_groups, test_terms
 from tests.gemm.test_translate import called_from_deep
 
 
@@ -37,6 +37,14 @@ def test_the_ragged_forms_compile(hopper):
     traced = jax.jit(test_groups.both_passes).trace(*test_groups.arguments())
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("@jaxnorm_cuda") == 3 and "ragged_dot" not in text
+
+
+def test_the_gathering_forms_compile(hopper):
+    traced = jax.jit(test_gathering.products, static_argnums=5).trace(
+        *test_gathering.arguments(), ("rows", "b")
+    )
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("@jaxnorm_cuda") == 2 and "stablehlo.gather" not in text
 
 
 def test_long_rows_of_statistics_are_stored_transposed(hopper):

@@ -12,6 +12,7 @@ import pytest
 
 from jaxnorm.backends.cuda import device
 from jaxnorm.backends.cuda.gemm import tuning
+from tests.gemm import test_gathering as gathering
 from tests.gemm import test_groups as groups
 from tests.gemm.cases import BF16, F16
 from tests.gemm.test_schedule import check_in_a_cuda_graph
@@ -19,6 +20,7 @@ from tests.gemm.test_schedule import check_in_a_cuda_graph
 pytestmark = pytest.mark.gpu
 
 TILINGS = [*tuning.STEP_TIMES, *tuning.RAGGED_STEP_TIMES]
+GATHERING = [(side, tiling) for side, tilings in tuning.GATHERING_STEP_TIMES.items() for tiling in tilings]
 
 
 @pytest.fixture(autouse=True)
@@ -30,12 +32,34 @@ def only_hopper():
 def force(monkeypatch, tiling):
     monkeypatch.setattr(tuning, "STEP_TIMES", {tiling: (1.0, 1.0)})
     monkeypatch.setattr(tuning, "RAGGED_STEP_TIMES", {})
+    monkeypatch.setattr(tuning, "GATHERING_STEP_TIMES", dict.fromkeys("ab", tuning.STEP_TIMES))
 
 
 @pytest.mark.parametrize("number", range(len(TILINGS)))
 def test_every_routing_on_every_tiling(few_multiprocessors, monkeypatch, number):
     force(monkeypatch, TILINGS[number])
     groups.check_routings(1021, 328, 456, dtype=(BF16, F16)[number % 3 == 2], transpose_b=number % 2 == 1)
+
+
+@pytest.mark.parametrize("number", range(len(GATHERING)))
+def test_gathering_on_every_tiling(few_multiprocessors, monkeypatch, number):
+    side, tiling = GATHERING[number]
+    force(monkeypatch, tiling)
+    forms = ("rows", "a") if side == "a" else ("b",)
+    gathering.check_routings(1021, 328, 456, (BF16, F16)[number % 3 == 2], 211, forms=forms)
+
+
+def test_gathering_from_a_table_for_each_example():
+    gathering.check_batch(333, 72, 136)
+
+
+def test_gathering_on_a_full_gpu():
+    """The rows come from memory, so a stage that is read too early or filled too early gives a wrong sum."""
+    given = *gathering.arguments(16384, 1032, 776, tokens=32768)[:-1], groups.routings(16384)["uneven"]
+    function, arrays = jax.jit(gathering.products), jax.device_put(given)
+    groups.assert_equal(first := function(*arrays), gathering.exact_products(*given))
+    for _ in range(10):
+        assert all(map(jax.numpy.array_equal, function(*arrays), first))
 
 
 def test_pairs_and_sums(few_multiprocessors):
@@ -81,16 +105,19 @@ def test_a_cuda_graph_follows_the_sizes(tmp_path):
     check_in_a_cuda_graph(__name__, tmp_path)
 
 
+SANITIZED = {"in turns": (groups, 6), "together": (groups, 2), "gathering": (gathering, 0)}
+
+
 @pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer")
-@pytest.mark.parametrize("tiling", [6, 2], ids=["in turns", "together"])
+@pytest.mark.parametrize("case", SANITIZED)
 @pytest.mark.parametrize(
     ("tool", "verdict"), [("memcheck", "ERROR SUMMARY: 0 errors"), ("racecheck", "0 hazards displayed")]
 )
-def test_the_sanitizer_is_content(tool, verdict, tiling):
+def test_the_sanitizer_is_content(tool, verdict, case):
     options = ["--tool", tool, "--kernel-name", "kns=jaxnorm", "--report-api-errors", "no"]
     # One allocation a buffer, or an overrun would land unnoticed in XLA's pool.
     environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
-    command = ["compute-sanitizer", *options, sys.executable, "-m", __name__, str(tiling)]
+    command = ["compute-sanitizer", *options, sys.executable, "-m", __name__, case]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "checked every routing" in result.stdout
@@ -98,8 +125,9 @@ def test_the_sanitizer_is_content(tool, verdict, tiling):
 
 
 if __name__ == "__main__":
-    force(pytest.MonkeyPatch(), TILINGS[int(sys.argv[1])])
+    checks, number = SANITIZED[sys.argv[1]]
+    force(pytest.MonkeyPatch(), TILINGS[number])
     small_gpu = dataclasses.replace(device.target(), multiprocessors=2)  # so that blocks take several tiles
     device.target = lambda: small_gpu
-    groups.check_routings(301, 72, 136)
+    checks.check_routings(301, 72, 136)
     print("checked every routing")

@@ -37,7 +37,12 @@ def _joined(factor):
         assert (scales.shape, scales.dtype) == (spec.scales_shape(sequences.shape), spec.scales_dtype)
         return fp8.dequantize(sequences, scales, spec).reshape(values.shape)
 
+    def gathered(table):
+        rows = np.arange(table.shape[1]) == factor.index[..., None]
+        return jax.vmap(lambda table, rows: jnp.where(rows.any(1), table[rows.argmax(1)].T, 0).T)(table, rows)
+
     arrays = map(dequantized, factor.values, factor.scales) if factor.fp8 else map(jnp.float32, factor.values)
+    arrays = arrays if factor.index is None else map(gathered, arrays)
     return jnp.concatenate([array if factor.k_major else jnp.moveaxis(array, 1, -1) for array in arrays], 1)
 
 

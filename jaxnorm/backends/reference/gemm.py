@@ -50,12 +50,31 @@ def ragged_product(
         function = jax.vmap(function)
     rows = partitions(a)[:-1] if cuts_rows else (*partitions(a)[:-2], None, partitions(a)[-1])
     columns = _columns(b, (*range(batch_rank + 1), k_axis), rows)
-    if (sharding := explicit_sharding((*rows, *columns), a, b, sizes)) is None:
-        return function(a, b, sizes)
+    return _with_sharding(function, explicit_sharding((*rows, *columns), a, b, sizes), a, b, sizes)
+
+
+def gathered_rows(table: jax.Array, index: jax.Array) -> jax.Array:
+    """`table[index]` for each example of the batch. An index outside the table selects zeros."""
+    batch = tuple(range(index.ndim - 1))
+    numbers = lax.GatherDimensionNumbers(
+        tuple(range(index.ndim, table.ndim)), (len(batch),), (len(batch),), batch, batch
+    )
+    sizes = (1,) * index.ndim + table.shape[index.ndim :]
+
+    def function(table: jax.Array, index: jax.Array) -> jax.Array:
+        return lax.gather(table, index[..., None], numbers, sizes, mode="fill", fill_value=0)
+
+    sharding = explicit_sharding((*partitions(index), *partitions(table)[index.ndim :]), table, index)
+    return _with_sharding(function, sharding, table, index)
+
+
+def _with_sharding(function: Any, sharding: Any, *arrays: jax.Array) -> jax.Array:
+    """JAX cannot type the steps of a sharded gather or ragged dot, so the result's sharding is given."""
+    if sharding is None:
+        return function(*arrays)
     mesh = sharding.mesh.abstract_mesh
-    with jax.sharding.use_abstract_mesh(mesh):  # JAX cannot type the steps of a sharded ragged dot.
-        function = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)
-        return function(a, b, sizes)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)(*arrays)
 
 
 def _columns(b: jax.Array, other_axes: Sequence[int], rows: Sequence[Any]) -> list[Any]:

@@ -53,6 +53,7 @@ class GemmKernelCall(KernelCall):
         self._grid = grid = Grid(acc, self._examples, column_axes, program, frame, on_mesh)
         self.whole = grid.whole | dict.fromkeys(("k", "k_groups"), _K_IS_SHARDED)
         self.whole |= dict.fromkeys(("groups", "bounds"), "each device needs the weights of all groups")
+        self.whole["table"] = "each device needs all the rows that it could gather"
         self.explicit = grid.explicit
         buffers = GemmInputs(
             tuple(map(self._term_buffers, terms)), [*map(self._operand, range(len(program.operands)))]
@@ -73,7 +74,7 @@ class GemmKernelCall(KernelCall):
 
     def before(self, inputs: GemmInputs) -> list[jax.Array]:
         terms = (Term(a, b if self._grid.keeps_columns else as_matrices(b)) for a, b in inputs.terms)
-        factors = [(f.values, scales.for_buffers(f, self._on_mesh)) for term in terms for f in term]
+        factors = [(f.values, scales.for_buffers(f, self._on_mesh), f.index) for term in terms for f in term]
         arrays = jax.tree.leaves((factors, self._loaded(inputs), self._ragged and _bounds(inputs)))
         return [array.reshape(buffer.shape) for array, buffer in zip(arrays, self.operands, strict=True)]
 
@@ -165,10 +166,14 @@ class GemmKernelCall(KernelCall):
                 lead = [*grid.examples, [Axis(b.shape[self._batch_rank], "groups")]]
             else:
                 lead = grid.examples[: self._batch_rank]
+            index = None
+            if factor.index is not None:  # The groups cut the first run, whose later axes have size 1.
+                index = buffer([*lead, runs[0][:1]], factor.index.dtype)
+                runs[0] = [Axis(factor.values[0].shape[self._batch_rank], "table")]
             values = (buffer([*lead, *runs], factor.dtype),) * len(factor.values)
             roles = "".join(role * len(run) for role, run in zip(roles, runs, strict=True))
             return scales.with_buffers(
-                Factor(values, factor.k_major, roles=roles), factor, self._on_mesh, block_rows
+                Factor(values, factor.k_major, roles=roles, index=index), factor, self._on_mesh, block_rows
             )
 
         a_k, rows = [a.shape[axis] for axis in self._k_axes(a)], "n" * len(grid.rows)
@@ -203,7 +208,11 @@ class GemmKernelCall(KernelCall):
         def factor_types(factor: Factor, *own: int) -> Factor:
             k, count = factor.extent("k"), blocks * math.prod(factor.shape[: factor.batch_rank])
             shape = (count, *own, k) if factor.k_major else (count, k, *own)
-            values = Factor((Type(shape, factor.dtype),) * len(factor.values), factor.k_major)
+            index = None
+            if factor.index is not None:
+                index = Type(shape[:2], factor.index.dtype)
+                shape = (count, factor.values[0].shape[factor.batch_rank], *shape[2:])
+            values = Factor((Type(shape, factor.dtype),) * len(factor.values), factor.k_major, index=index)
             return scales.with_types(values, factor, self._on_mesh)
 
         def term_types(a: Factor, b: Factor) -> Term:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxnorm.backends.reference.gemm import contracted, ragged_product
+from jaxnorm.backends.reference.gemm import contracted, gathered_rows, ragged_product
 from jaxnorm.backends.reference.tangents import refuse_fp8_gradient
 from jaxnorm.ops.quantized import Quantized
 from jaxnorm.spec.gemm import Factor, Term
@@ -44,9 +44,13 @@ def multiply(term: Term, dtype: DTypeLike = jnp.float32, groups: jax.Array | Non
         left = a.values[0] if a.k_major else jnp.moveaxis(a.values[0], b.batch_rank, -1)
         products = [contracted(left, right, b.axes("k"), b.batch_rank, dtype) for right in b.values]
     else:
-        (left,), (k_axis,) = a.values, b.axes("k")
-        products = [ragged_product(left, right, groups, a.k_major, k_axis, dtype) for right in b.values]
+        (left,), (k_axis,) = _gathered(a), b.axes("k")
+        products = [ragged_product(left, right, groups, a.k_major, k_axis, dtype) for right in _gathered(b)]
     return jnp.stack(products, -1 - len(b.axes("n"))) if len(products) > 1 else products[0]
+
+
+def _gathered(factor: Factor) -> Sequence[jax.Array]:
+    return factor.values if factor.index is None else [gathered_rows(*factor.values, factor.index)]
 
 
 def as_matrices(factor: Factor) -> Factor:
@@ -55,7 +59,8 @@ def as_matrices(factor: Factor) -> Factor:
         return factor
     order, rank = "nk" if factor.k_major else "kn", len(factor.shape)
     axes = [*range(factor.batch_rank), *(rank + axis for role in order for axis in factor.axes(role))]
-    shape = (*factor.shape[: factor.batch_rank], *map(factor.extent, order))
+    stored = dataclasses.replace(factor, index=None)
+    shape = (*factor.shape[: factor.batch_rank], *map(stored.extent, order))
     values = tuple(array.transpose(axes).reshape(shape) for array in factor.values)
     return dataclasses.replace(factor, values=values, roles="")
 
@@ -93,4 +98,6 @@ def sizes(terms: Sequence[Term], groups: Any = None) -> str:
     a, b = terms[0]
     depths = (str(b.extent("k")) for _, b in terms)
     ragged = "" if groups is None else f", {groups.shape[-1]} groups of {'rows' if a.k_major else 'K'}"
-    return f"N = {len(b.values) * b.extent('n')}, K = {' + '.join(depths)}{ragged}"
+    named = (pair for term in terms for pair in term._asdict().items())
+    gathers = "".join(f", gathering {side}" for side, own in named if own.index is not None)
+    return f"N = {len(b.values) * b.extent('n')}, K = {' + '.join(depths)}{ragged}{gathers}"

@@ -29,6 +29,10 @@ def why_not(call: GemmCall) -> str | None:
             return f"TMA needs the rows of a transposed a to be a multiple of 8, got {call.rows}"
         if b.fp8 and len(b.values) < call.program.halves and call.cols % 64:
             return f"FP8 needs N / 2 to be a multiple of 64, so that a tile has one scale; got {call.cols}"
+    if call.gathered and len(call.gathered) * len(call.terms) > 1:
+        return "the kernel gathers one factor, in a GEMM of one term"
+    if call.gathered == ["b"] and call.program.halves > 1:
+        return "the kernel cannot gather b where the epilogue splits N in halves"
     if _tuning(call).best_config(call, gpu.multiprocessors) is None:
         return "no tile holds both its groups of 128 rows and its groups of columns"
     return None

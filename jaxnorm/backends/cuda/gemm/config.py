@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxnorm.spec.gemm import SCALE_BLOCK, GemmCall, Ragged
+from jaxnorm.spec.gemm import SCALE_BLOCK, GemmCall, Ragged, Side
 from jaxnorm.spec.program import Bits, Matrix, Program, compress
 
 STAGE_ROW_BYTES = 128  # the widest swizzle
 CONSUMER_WARPS = 8
+GATHERING_WARPS = 3
 SLAB_ROWS = 64  # of one wgmma
 WARP_ROWS = 16  # of a slab, held by one warp
 BUFFER_BYTES = WARP_ROWS * 128  # for a TMA box of the widest swizzle
@@ -28,8 +29,7 @@ REGISTER_BITS = ~(LANE_BITS | WARP_BITS)
 _SHARED_BYTES = 227 * 1024
 _BARRIER_BYTES = 512
 _L2_BYTES = 50 * 2**20
-# Of a consumer's 240 registers, the rest are for addresses and the epilogue's temporaries.
-_DATA_REGISTERS = 200
+_WORKING_REGISTERS = 40  # of a consumer, for addresses and the epilogue's temporaries
 
 
 @dataclass(frozen=True)
@@ -129,6 +129,7 @@ class Config:
     raster: int = 8  # cluster rows that are walked together, to reuse `b` from L2
     ragged: Ragged = None
     transposed_results: tuple[int, ...] = ()  # those that are stored as (batch, columns, halves, rows)
+    gathered: Side | None = None  # the factor that has an index
 
     @classmethod
     def of(cls, call: GemmCall, tiling: Tiling) -> Config:
@@ -138,7 +139,18 @@ class Config:
         operands = aligned(call.program.operands, call.operand_shapes)
         results = aligned(call.program.results, call.result_shapes)
         raster, transposed = _raster(call, tiling), _transposed_results(call)
-        return cls(call.program, tiling, operands, results, call.is_scaled, raster, call.ragged, transposed)
+        options = call.is_scaled, raster, call.ragged, transposed, next(iter(call.gathered), None)
+        return cls(call.program, tiling, operands, results, *options)
+
+    @property
+    def gathered_lines(self) -> int:
+        """The rows of a stage that are gathered."""
+        return {"a": self.tiling.tile_m, "b": self.tiling.tile_n, None: 0}[self.gathered]
+
+    @property
+    def thread_registers(self) -> tuple[int, int]:
+        """Those of a producer and of a consumer. A thread that gathers holds its rows' indices."""
+        return (40, 232) if self.gathered else (24, 240)
 
     @property
     def skips_slabs(self) -> bool:
@@ -236,7 +248,7 @@ class Config:
     @property
     def _spare_registers(self) -> int:
         partial_sum = self.part_cols // 2 if self.is_scaled else 0
-        return _DATA_REGISTERS - self.accumulator_registers - partial_sum
+        return self.thread_registers[1] - _WORKING_REGISTERS - self.accumulator_registers - partial_sum
 
     @property
     def load_buffers(self) -> int:

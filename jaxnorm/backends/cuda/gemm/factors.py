@@ -54,7 +54,7 @@ class StageLayout:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class MappedTerm:
-    """A term whose factors' values are tensor maps."""
+    """A term whose factors' values are tensor maps. A gathered factor has none."""
 
     a: Factor
     b: Factor
@@ -82,6 +82,8 @@ def map_term(config: Config, term: Term) -> MappedTerm:
     layout = StageLayout(a.values[0].element_type, a.k_major, b.k_major, tiling.tile_m)
 
     def mapped(factor: Factor, extent: int, sharers: int) -> Factor:
+        if factor.index is not None:
+            return Factor((), factor.k_major)
         box = layout.box(extent, factor.k_major)
         views = [rows_first(factor, array) for array in factor.values]
         if config.ragged == "k":
@@ -152,25 +154,27 @@ class FactorLoader:
 
     def _load_step(self, term: MappedTerm, tile: Tile, first: Int32, k: Int32) -> None:
         config, tiling, schedule = self._config, self._config.tiling, self._schedule
-        stage, barrier = self._ring.acquire(first + k, tiling.stage_bytes)
+        size = tiling.stage_bytes - config.gathered_lines * STAGE_ROW_BYTES
+        stage, barrier = self._ring.acquire(first + k, size)
         target = term.layout.a_rows(self._ring.address(stage), 0, tiling.tile_m)
-        (a, *b), m, a_batch, b_batch = self._sources(term, tile)
-        tma.load(a, (m, k, *a_batch), target, barrier, tiling.cluster_n, schedule.rank_n)
-        for half in range(config.program.halves):
+        a, b, m, a_batch, b_batch = self._sources(term, tile)
+        if a:
+            tma.load(a[0], (m, k, *a_batch), target, barrier, tiling.cluster_n, schedule.rank_n)
+        for half in range(config.program.halves if b else 0):
             target = term.layout.b_cols(self._ring.address(stage), half * config.tile_cols, config.tile_cols)
             index, array = divmod(half, len(b))
             box = tile.n, k, index, *b_batch
             tma.load(b[array], box, target, barrier, tiling.cluster_m, schedule.rank_m)
 
-    def _sources(self, term: MappedTerm, tile: Tile) -> tuple[list[tma.TensorMap], Any, Any, Any]:
+    def _sources(self, term: MappedTerm, tile: Tile) -> tuple[Any, ...]:
         """The maps of `a` and `b`, the tile's index down `a`, and the last indices of each factor's boxes."""
-        (a,), b, span = term.a.values, term.b.values, tile.span
+        a, b, span = term.a.values, term.b.values, tile.span
         if (
             self._config.ragged == "rows"
         ):  # Rows of the next group come too, but their results are not stored.
-            return [tma.shifted(a, span.start), *b], 0, (span.a_batch,), (span.b_batch,)
+            return [tma.shifted(own, span.start) for own in a], b, 0, (span.a_batch,), (span.b_batch,)
         if self._config.ragged == "k":  # The last step ends with the group, and the first starts with zeros.
             first = span.end - span.start - term.steps * term.layout.tile_k
-            maps = [tma.shifted(own, 0, first) for own in (a, *b)]
-            return maps, tile.m, (span.a_batch, span.start), (span.b_batch, span.start)
-        return [a, *b], tile.m, (tile.batch,), (tile.batch,)
+            maps = [[tma.shifted(own, 0, first) for own in side] for side in (a, b)]
+            return *maps, tile.m, (span.a_batch, span.start), (span.b_batch, span.start)
+        return a, b, tile.m, (tile.batch,), (tile.batch,)

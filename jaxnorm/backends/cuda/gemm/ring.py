@@ -9,7 +9,7 @@ from __future__ import annotations
 from cutlass import Int32, cute
 
 from jaxnorm.backends.cuda import control
-from jaxnorm.backends.cuda.gemm.config import Config
+from jaxnorm.backends.cuda.gemm.config import GATHERING_WARPS, Config
 from jaxnorm.backends.cuda.ptx import assembly
 
 
@@ -23,13 +23,14 @@ class Ring:
         self.tiling, self.stages, self._memory = config.tiling, config.stages, memory
         self._scales, self._scale_bytes = scales, config.stage_scale_bytes
         self._full, self._empty = barriers, barriers + self.stages
+        self._gatherers = 32 * GATHERING_WARPS if config.gathered else 0
 
     def initialize(self) -> None:
         readers = self.tiling.tile_warps
         writers = 1 + (32 if self._scale_bytes else 0)  # TMA, and the lanes that store scales
         scale_readers = 32 * readers if self._scale_bytes else 0
         for stage in range(self.stages):
-            cute.arch.mbarrier_init(self._full + stage, writers)
+            cute.arch.mbarrier_init(self._full + stage, writers + self._gatherers)
             # A multicast writes to the neighbours' stages too, so their readers count.
             cute.arch.mbarrier_init(self._empty + stage, readers * self.tiling.cluster_size + scale_readers)
 
@@ -53,6 +54,11 @@ class Ring:
         """Producer: this lane has stored its share of the stage's scales."""
         cute.arch.mbarrier_arrive(self._full + stage)
 
+    def publish_copies(self, stage: Int32) -> None:
+        """Producer: this lane's share of the stage is there once the copies that it has started are done."""
+        barrier = Int32((self._full + stage).toint())
+        assembly.effect("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", [], barrier)
+
     def drain(self, steps: Int32) -> None:
         """Producer: outlive the last signals that the neighbours send to this block's barriers."""
         control.loop(steps, steps + self.stages, 1, self.wait_empty)
@@ -61,6 +67,8 @@ class Ring:
         """Consumer: wait until the step's data has arrived. Returns its stage."""
         lap, stage = assembly.divide(step, self.stages)
         cute.arch.mbarrier_wait(self._full + stage, lap & 1)
+        if self._gatherers:  # Unlike TMA, `cp.async` writes through another proxy than wgmma reads through.
+            assembly.effect("fence.proxy.async.shared::cta;", [])
         return stage
 
     def release_scales(self, stage: Int32) -> None:

@@ -30,6 +30,19 @@ RAGGED_STEP_TIMES = {
     Tiling(128, 256, pingpong=False, cluster_n=2): (0.612, 0.660),
     Tiling(128, 128, pingpong=True, cluster_n=2): (0.296, 0.351),
 }
+# A gathered factor cannot be multicast, so a cluster shares the other one.
+GATHERING_STEP_TIMES = {
+    "a": {
+        Tiling(128, 192, pingpong=True, cluster_m=2): (0.449, 0.500),
+        Tiling(128, 256, pingpong=False, cluster_m=2): (0.612, 0.653),
+        Tiling(128, 128, pingpong=True, cluster_m=2): (0.296, 0.365),
+        Tiling(64, 128, pingpong=True): (0.145, 0.321),
+    },
+    "b": {
+        Tiling(192, 128, pingpong=True, cluster_n=2): (0.454, 0.507),
+        Tiling(128, 128, pingpong=True, cluster_n=2): (0.296, 0.365),
+    },
+}
 _LAUNCH = 2.0
 
 # One warpgroup's epilogue.
@@ -46,6 +59,8 @@ _FETCH = 2.9e-3
 
 
 def _step_times(call: GemmCall) -> dict[Tiling, tuple[float, float]]:
+    if call.gathered:
+        return GATHERING_STEP_TIMES[call.gathered[0]]
     return STEP_TIMES | RAGGED_STEP_TIMES if call.ragged == "rows" else STEP_TIMES
 
 

@@ -38,6 +38,11 @@ def store_shared(address: Scalar, size: int, words: Sequence[Scalar], live: Scal
         effect(f"@$1 st.shared.{suffix} [$0], {operand_list(2, count)};", [], address, live, *words)
 
 
+def start_copy(target: Scalar, source: Scalar, zeros: Scalar) -> None:
+    """Of 16 bytes, from global to shared memory. Where `zeros` holds, it reads nothing and writes zeros."""
+    effect("cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;", [], target, source, zeros)
+
+
 def load_block(address: Scalar) -> list[Scalar]:
     """A lane's four words of a block in shared memory. Each lane names one half-row of the block."""
     return effect("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];", [Int32] * 4, address)

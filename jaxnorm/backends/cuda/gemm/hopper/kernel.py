@@ -1,8 +1,8 @@
 """A persistent, warp-specialised GEMM for Hopper that runs an epilogue program on its accumulator.
 
 A block has three warpgroups. One warp of the last loads tiles of `a` and `b` by TMA into a ring of
-stages; the first two multiply them with wgmma and run the epilogue. For FP8 factors, the last
-warpgroup's other three warps load the scales.
+stages; the first two multiply them with wgmma and run the epilogue. The last warpgroup's other three warps
+load the scales of FP8 factors, or a factor that is gathered.
 """
 
 from __future__ import annotations
@@ -20,17 +20,18 @@ from cutlass.memory import SmemAllocator
 
 from jaxnorm.backends.cuda import control
 from jaxnorm.backends.cuda.gemm import factors, mailbox
-from jaxnorm.backends.cuda.gemm.config import CONSUMER_WARPS, Config
+from jaxnorm.backends.cuda.gemm.config import CONSUMER_WARPS, GATHERING_WARPS, Config
 from jaxnorm.backends.cuda.gemm.epilogue import Arrays, TileEpilogue, describe_arrays
+from jaxnorm.backends.cuda.gemm.gatherer import Gatherer, RowTable
 from jaxnorm.backends.cuda.gemm.hopper.main_loops import MainLoop, ScaledMainLoop
 from jaxnorm.backends.cuda.gemm.ragged import GroupTable, RaggedKSchedule, RaggedRowsSchedule
 from jaxnorm.backends.cuda.gemm.ring import Ring
 from jaxnorm.backends.cuda.gemm.scale_loader import LOADER_WARPS, ScaleLoader
 from jaxnorm.backends.cuda.gemm.schedule import Grid, Problem, Schedule, plan_grid
 from jaxnorm.backends.cuda.gemm.transfer import Thread
+from jaxnorm.backends.cuda.ptx import assembly
 from jaxnorm.spec.gemm import GemmInputs
 
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
 _TURN_BARRIER = 1  # and the next, one for each warpgroup
 _RAGGED = {"rows": RaggedRowsSchedule, "k": RaggedKSchedule}
 
@@ -41,6 +42,7 @@ class _Arguments(NamedTuple):
     problem: Problem
     grid: Grid
     groups: Any  # a `GroupTable`, in a ragged GEMM
+    table: Any  # a `RowTable`, if a factor is gathered
 
 
 @dataclass(frozen=True)
@@ -55,17 +57,17 @@ class GemmKernel:
         config, tiling, (results, counter) = self.config, self.config.tiling, outputs
         terms = [factors.map_term(config, term) for term in inputs.terms]
         a, b = (factors.rows_first(factor, factor.values[0]) for factor in inputs.terms[0])
-        problem = Problem(
-            results[0].shape[0], a.shape[0], b.shape[0], steps=sum(term.steps for term in terms)
-        )
+        table = config.gathered and RowTable.of(getattr(inputs.terms[0], config.gathered))
+        rows = table.length if table and config.ragged == "rows" else a.shape[0]
+        problem = Problem(results[0].shape[0], rows, b.shape[0], steps=sum(term.steps for term in terms))
         grid = plan_grid(config, problem, self.multiprocessors, counter)
         groups = GroupTable.of(inputs.groups) if config.ragged else None
         kind = f"ragged_{config.ragged}_" if config.ragged else "fp8_" * config.is_scaled
+        kind += f"gathering_{config.gathered}_" if config.gathered else ""
         name = f"jaxnorm_flex_gemm_{kind}{tiling.tile_m}x{tiling.tile_n}"
         _kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
-        leaves, tree = jax.tree.flatten(
-            _Arguments(terms, describe_arrays(config, inputs.captured, results), problem, grid, groups)
-        )
+        arrays = describe_arrays(config, inputs.captured, results)
+        leaves, tree = jax.tree.flatten(_Arguments(terms, arrays, problem, grid, groups, table))
         _kernel(self, tree, tuple(leaves)).launch(
             grid=[grid.clusters * tiling.cluster_size, 1, 1],
             block=[32 * (CONSUMER_WARPS + 4), 1, 1],
@@ -86,7 +88,7 @@ class _Block:
 
     def __init__(self, gemm: GemmKernel, arguments: _Arguments) -> None:
         self.gemm, self.config, self.tiling = gemm, gemm.config, gemm.config.tiling
-        self.terms, self.arrays, self.problem, grid, groups = arguments
+        self.terms, self.arrays, self.problem, grid, groups, self.table = arguments
         self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         config, allocator = self.config, SmemAllocator()
         scales_offset = (
@@ -110,7 +112,8 @@ class _Block:
             for tensor_map in (*term.a.values, *term.b.values):
                 cpasync.prefetch_descriptor(tensor_map[0])
         self.ring.initialize()
-        self.mailbox.initialize(readers=self.tiling.tile_warps + 1 + LOADER_WARPS * self.config.is_scaled)
+        spare_warps = GATHERING_WARPS if self.config.gathered else LOADER_WARPS * self.config.is_scaled
+        self.mailbox.initialize(readers=self.tiling.tile_warps + 1 + spare_warps)
         for i in range(CONSUMER_WARPS * self.config.load_buffers):
             cute.arch.mbarrier_init(self.queue_barriers + i, 1)
         cute.arch.mbarrier_init_fence()
@@ -135,8 +138,10 @@ class _Block:
                 cute.arch.griddepcontrol_launch_dependents()
             self.ring.drain(self.schedule.first_step(turns))
 
-        cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
-        if self.config.is_scaled:
+        cute.arch.setmaxregister_decrease(self.config.thread_registers[0])
+        if self.config.gathered:
+            control.either(self.warp == CONSUMER_WARPS, load_all, self.gather)
+        elif self.config.is_scaled:
             control.either(self.warp == CONSUMER_WARPS, load_all, self.load_scales)
         else:
             control.when(self.warp == CONSUMER_WARPS, load_all)
@@ -146,8 +151,14 @@ class _Block:
         loader = ScaleLoader(self.config, self.terms, self.problem, self.ring, own)
         self.schedule.for_each(lambda turn, number, first: loader.load(self.schedule.tile(number), first))
 
+    def gather(self) -> None:
+        own = self.warp - (CONSUMER_WARPS + 1)
+        gatherer = Gatherer(self.config, self.terms[0], self.table, self.ring, own)
+        self.schedule.for_each(lambda turn, number, first: gatherer.load(self.schedule.tile(number), first))
+        assembly.effect("cp.async.wait_all;", [])  # A thread must outlive its copies.
+
     def consume(self) -> None:
-        cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS)
+        cute.arch.setmaxregister_increase(self.config.thread_registers[1])
         thread = Thread(self.config, self.warp, self.ring.address(self.config.stages), self.queue_barriers)
         first, stride = (thread.warpgroup, 2) if self.tiling.pingpong else (0, 1)
         self.schedule.for_each(functools.partial(self.compute_tile, thread), first, stride)
