@@ -1,4 +1,4 @@
-"""The model of `llama.py`, run as folded chains of its own layers. See docs/folding.md."""
+"""The model of `llama.py`, run as folded chains of its own layers. See `help(jaxnorm.fold)`."""
 
 import functools
 

@@ -51,7 +51,11 @@ def rotary(
 ) -> jax.Array:
     """The rotary embedding of each `head_dim` columns, as in `rotary_rms_norm`.
 
-    `cos` and `sin` are `(..., R)` and broadcast against the rows of `acc`, so all heads share them.
+    `cos` and `sin` are `(..., R)` and broadcast against the rows of `acc`, so all heads share them. For a
+    `(batch, sequence, N)` product they are `(sequence, R)`. A `(K, heads, size)` weight makes the heads an
+    axis of the rows, so they are then `(sequence, 1, R)`.
+
+    The kernel needs `head_dim` and `R` to be powers of two, and `head_dim` to be at most 256.
     """
     heads = _grouped(acc, "head_dim", head_dim)
     cos, sin = checks.float_array("cos", cos), checks.float_array("sin", sin)

@@ -39,11 +39,17 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None, **k
     The result is a list, which prints as a short report. Nothing is run, and no kernel is built. On an Auto
     mesh the answer depends on how XLA shards the program, so there the program is compiled to find that out.
 
-    A call in a loop body is listed once. Explain `jax.grad(fn)` to see the backward passes too.
+    A call in a loop body is listed once, and one whose results nothing reads is left out. Explain
+    `jax.grad(fn)` to see the backward passes too. If XLA shards two calls of one jitted function differently,
+    their entry names both choices. If this host cannot compile the program, it says that the choice is open.
 
     Args:
         args: Pytrees of arrays or of `jax.ShapeDtypeStruct`s. Other leaves are passed as they are.
         platform: Such as `"cuda"` or `"cpu"`. By default where `jax.jit(fn)(*args)` would run.
+
+    Returns:
+        An entry for each call, with its `operation`, the `shape` and `dtype` of its first operand, its other
+        `sizes`, the `backend` that will run it, the `reason`, and the `source` line in your code.
 
     Raises:
         BackendError: As running would, if a back end asked for by name cannot serve a call.
@@ -123,7 +129,8 @@ def _platform(placements: list[Any]) -> str:
             device = mesh.devices.flat[0] if isinstance(mesh, Mesh) else next(iter(mesh.device_set))
             break
     else:
-        (device,) = jax.device_put(np.float32(0)).devices()
+        with jax.ensure_compile_time_eval():  # `explain` may be called inside a jitted function
+            (device,) = jax.device_put(np.float32(0)).devices()
     if device.platform != "gpu":
         return device.platform
     return "rocm" if "rocm" in device.client.platform_version else "cuda"

@@ -37,7 +37,10 @@ class SwiGLU(nnx.Module):
 
 
 class Fused(nnx.Module):
-    """A projection: `linear`, then a function or a module of its float32 result, as for `flex_gemm`."""
+    """A projection: `linear`, then a function or a module of its float32 result, as for `flex_gemm`.
+
+    The epilogue may read a module's state, but not change it as `nnx.Dropout` does. Draw the key outside.
+    """
 
     def __init__(self, linear: nnx.Linear, epilogue: Callable[[jax.Array], Any]) -> None:
         self.linear, self.epilogue = linear, epilogue
@@ -49,14 +52,22 @@ class Fused(nnx.Module):
 class LinearNormLinear(nnx.Module):
     """`stream = residual + linear(x)`, then `projections` of `norm(stream)`: `fold.linear_norm_linear`.
 
-    It holds the layers that it is given and has no other parameters.
+    It holds the layers that it is given and has no other parameters. It follows their `dtype`, `epsilon`,
+    biases and scales, and all its `Linear` layers must compute in one dtype.
+
+    It reads the layers' parameters and never calls the layers. So it raises an error for a subclass of a
+    layer, for a model that Qwix has changed, and for a setting that it would ignore, such as `precision`,
+    `reduction_axes` or a norm's own `backend`. Use `jax.default_matmul_precision` and this module's
+    `backend`.
 
     Args:
-        projections: An `nnx.Linear`, `HeadNorm`, `SwiGLU` or `Fused`, or a tuple, list or dict of them.
+        projections: An `nnx.Linear`, `HeadNorm`, `SwiGLU` or `Fused`, or a tuple, list or dict of them. For
+            an `nnx.List` or an `nnx.Dict`, the results come in a list or a dict.
 
     Example:
         mlp = LinearNormLinear(out, norm, SwiGLU(gate, up))
         hidden, stream = mlp(attended, stream)
+        y = down(hidden.value)  # A plain layer takes no `Gated`.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The chains, in plain JAX under `fuse`. docs/folding.md has the arithmetic."""
+"""The chains, in plain JAX under `fuse`. The package's docstring has the arithmetic."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,9 +40,9 @@ def linear_norm_linear(
         gain: The norm's weight, of shape `(D,)`.
         projections: A `(D, N)` matrix, `Linear`, `HeadNorm`, `SwiGLU` or `Fused`, or any tuple, list or
             dict of them. The results have the same structure.
-        fold: Whether the norm goes into the GEMMs or is a kernel between them. `None` folds where
-            the GEMM kernel runs. A chain in float16 is never folded.
-        backend: As for `fuse`.
+        fold: Whether the norm goes into the GEMMs or is a kernel between them. `None` means `True`, except
+            under `"auto"` where the GEMM kernel does not run. A chain in float16 is never folded.
+        backend: As for `fuse`, and in a `Fused` projection as for `flex_gemm`.
 
     Example:
         hidden, s = linear_norm_linear(attended, w_out, s, mlp_gain, SwiGLU(w_gate, w_up))

@@ -68,7 +68,11 @@ def saved(array: jax.Array) -> jax.Array:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Gated:
-    """`silu(gate) * up`. Pass it on as the next chain's `x`, multiply it with `@`, or take its `value`."""
+    """`silu(gate) * up`. Pass it on as the next chain's `x`, multiply it with `@`, or take its `value`.
+
+    Inside an outer `fuse`, SwiGLU's derivative joins the backward GEMM of the next layer. Without one, or
+    across the edge of a `scan` or a checkpoint, that derivative takes a pass of its own.
+    """
 
     value: jax.Array
 

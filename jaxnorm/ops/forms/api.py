@@ -7,6 +7,12 @@ They share these keywords, which mean what they do in `rms_norm`:
     out_dtype: Of the first result. By default the dtype that `x` and `gate` or `residual` promote to.
     quantize: An `Fp8`, to get the first result as a `Quantized`.
     backend: `"auto"`, `"cuda"` or `"reference"`; `None` takes the ambient choice.
+
+The kernel divides and takes `rsqrt`, `exp` and the sigmoid with the hardware's approximations, which are good
+to about two units in float32's last place. A single row may take another tiling, and so get other last bits.
+
+The reference runs on Ascend, in float64, over a sharded last axis, and for a row that does not fit the
+registers: a block holds 20,480 columns, and a cluster up to 16 times that.
 """
 
 from collections.abc import Callable
@@ -76,8 +82,10 @@ def gated_rms_norm(
     Args:
         x: Of shape `(..., N)`.
         gate: Of the shape of `x`.
-        weight: Broadcasts to `x`.
-        activation: A `jax.numpy` function of the float32 gate. It may close over arrays.
+        weight: Broadcasts to `x`. For a norm over groups, reshape `x` to `(..., groups, size)`.
+        activation: A `jax.numpy` function of the float32 gate that keeps its shape. It may have a custom
+            derivative, and close over arrays, which get gradients. The kernel has the pointwise operations of
+            `flex_gemm`'s epilogues.
         gate_first: Computes `rms_norm(x * activation(gate), weight)` instead, as in Mamba-2.
 
     Example:
@@ -169,6 +177,8 @@ def sandwich_rms_norm(
 ) -> tuple[Any, jax.Array]:
     """`(rms_norm(s, weight), s)` for `s = residual + rms_norm(x, post_weight)`, as in Gemma.
 
+    The second norm reads the unrounded `s`, so the last bit can differ from that of the formula in bfloat16.
+
     Args:
         x: A sublayer's result, of shape `(..., N)`.
         residual: Of the shape of `x`. `s` has the dtype that the two promote to.
@@ -218,6 +228,9 @@ def rotary_rms_norm(
     backend: str | None = None,
 ) -> Any:
     """The rotary embedding of `rms_norm(x, weight)`, as for Qwen3's queries and keys.
+
+    A pair `(a, b)` becomes `(a cos - b sin, b cos + a sin)`. One thread of the kernel holds both, so an `R`
+    with few factors of two takes the reference. With heads of 128, `R` must be a multiple of 4.
 
     Args:
         x: Of shape `(..., N)`, with a head in each row.

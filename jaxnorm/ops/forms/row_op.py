@@ -36,7 +36,9 @@ def map_rows(
     """`function(*arrays)`, in one kernel. The axes of the first array but its last are the rows.
 
     Args:
-        function: Of `jax.numpy`; docs/forms.md lists what it may hold. It may close over arrays.
+        function: Of `jax.numpy`. It may close over arrays, and may hold an epilogue's pointwise operations,
+            broadcasts, and sums along the last axis or down the rows. It may slice, split, pad and
+            concatenate the last axis, and take its even and odd columns.
         name: What `explain` and a profile call it.
         backend: The name that was asked for, such as `"auto"`.
         fp8: Quantises the first result. Its values and scales are appended, and it is dropped unless kept.

@@ -97,14 +97,16 @@ def linear_cross_entropy(
         weight: Of shape `(D, V)`. It is cast to the dtype of `x`, and its gradient has its own dtype.
         labels: Integers of shape `(...)`. One outside `[0, V)` gives its token NaN, unless it is ignored.
         transpose_weight: `weight` is `(V, D)`, as a tied embedding is. Unlike `weight.T`, it copies nothing.
-        bias: Of shape `(V,)`. Minus infinity masks an entry.
+        bias: Of shape `(V,)`. Minus infinity masks an entry, which then adds nothing to the entropy. The
+            bias's gradient takes one more pass over the stored exponentials.
         logit_scale: A number, or a traced scalar such as one over a temperature, which gets a gradient.
         ignore_index: A token with this label has a loss of 0, and no gradient from it.
         label_smoothing: The share of each target that is spread evenly over the vocabulary.
         return_lse: Also return `logsumexp(z)`. It is differentiable, as a z-loss needs.
         return_entropy: Also return the entropy of each token's softmax, in nats. It is differentiable.
         return_argmax: Also return the int32 index of each token's largest logit, the first of equals.
-        recompute: Keep nothing of size tokens x V, and pay a fourth GEMM.
+        recompute: Keep nothing of size tokens x V, and pay a fourth GEMM. For `x` in float16, the two
+            GEMMs of the backward pass are then in float32.
         checkpoint_name: The name under which a checkpoint policy sees what the backward pass keeps.
         axis_name: Inside `shard_map`, the mesh axis, or tuple of axes, that shards the vocabulary.
         backend: `"auto"`, `"cuda"` or `"reference"`; `None` takes the ambient choice.

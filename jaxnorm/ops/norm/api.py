@@ -34,7 +34,7 @@ def rms_norm(
         eps: Added to the variance.
         axis: The axis or axes to normalise over. Kernels serve the last ones.
         weight_offset: Added to the weight in float32.
-        x2: Added to `x`, and the sum rounded to the dtype of `x`.
+        x2: Added to `x`. The sum is rounded to the dtype of `x`, and both get the same gradient.
         x_scale: Multiplies that sum, which is rounded again.
         out_scale: Multiplies the weight.
         out_dtype: Of the result. By default that of `x`.
@@ -43,7 +43,17 @@ def rms_norm(
         backend: `"auto"`, `"cuda"`, `"ascend"` or `"reference"`. By default the ambient choice.
 
     Returns:
-        An array of the shape of `x`, or a `Quantized`.
+        An array of the shape of `x`, or a `Quantized`. Each gradient has the dtype and shape of its argument.
+        With zero rows the results are empty, and the parameters' gradients are zero. For the backward pass it
+        saves one array like `x`, the weight, and 4 bytes a row.
+
+    Raises:
+        TypeError: For a list, an integer, bool, complex or FP8 array, or a traced `eps`, offset or scale.
+            Also for a Python or NumPy float in (0, 1e-3] as the weight or bias, which is taken for a
+            misplaced `eps`.
+        ValueError: For a 0-d `x`; an axis that is empty, out of range or repeated; a weight or bias that does
+            not broadcast to `x`; an `x2` of another shape; a negative `eps`; or a number that is not finite.
+        BackendError: When the call is lowered, if a back end that was asked for by name cannot serve it.
 
     Example:
         y = jaxnorm.rms_norm(jnp.ones((8, 4096), jnp.bfloat16), jnp.ones(4096))
@@ -71,7 +81,9 @@ def layer_norm(
 ) -> Normalised:
     """`(x - mean(x)) * rsqrt(var(x) + eps) * weight + bias`, with the arguments of `rms_norm`.
 
-    The variance is taken after centring, so a large mean costs no precision.
+    The variance is taken after centring, so a large mean costs no precision. The backward pass reads the mean
+    rounded to float32, which moves the normalised value by at most `2**-24 * abs(mean) * rstd`. With that
+    mean, it saves 8 bytes a row.
     """
     options = Options(eps, axis, weight_offset, x_scale, out_scale, out_dtype, round_before_weight, quantize)
     return call(x, x2, None, weight, bias, options, backend, center=True)[0]
@@ -98,6 +110,10 @@ def fused_add_rms_norm(
     backend: str | None = None,
 ) -> tuple[Normalised, jax.Array]:
     """`(rms_norm(x + residual), x + residual)` in one pass, with the other arguments of `rms_norm`.
+
+    The backward pass reads the returned sum if that is float32, if `x` and both residuals are bfloat16, or
+    with `round_residual`. Otherwise the sum is also saved in float32, since in float16 it could overflow
+    where `y` does not. With `backend="reference"`, the gradient is that of the unrounded sum.
 
     Args:
         residual: Of the shape of `x`. It is added in float32, after `x2` and `x_scale`.
