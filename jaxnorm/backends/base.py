@@ -11,6 +11,7 @@ import jax
 from jaxnorm.errors import Unsupported
 
 if TYPE_CHECKING:  # Loading these would double the time of `import jaxnorm`.
+    from jaxnorm.spec.cast import Casts, CastSpec
     from jaxnorm.spec.fp8 import Fp8
     from jaxnorm.spec.gemm import GemmCall, GemmInputs
     from jaxnorm.spec.norm import (
@@ -86,4 +87,8 @@ class Backend(ABC):
 
     def quantize(self, x: Type, spec: Fp8) -> Callable[[jax.Array], Sequence[jax.Array]]:
         """The launch from `x` (1, sequences, S, N) to its values and scales."""
+        raise Unsupported("this back end quantises only inside a norm")
+
+    def cast(self, x: Type, spec: CastSpec) -> Callable[[jax.Array], Casts]:
+        """The launch from a matrix to its FP8 factors."""
         raise Unsupported("this back end quantises only inside a norm")

@@ -8,68 +8,120 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from jaxnorm.backends.reference import fp8
-from jaxnorm.backends.reference.rounding import round_to
-from jaxnorm.core.kernel_call import KernelCall
+from jaxnorm.backends.base import Backend, Type
+from jaxnorm.backends.reference.cast import cast
+from jaxnorm.core.kernel_call import Buffer, KernelCall, Launch, Shard
 from jaxnorm.core.op import Broadcast, Op
 from jaxnorm.errors import Unsupported
-from jaxnorm.spec.fp8 import Fp8
-from jaxnorm.spec.gemm import SCALE_BLOCK
+from jaxnorm.sharding import mesh_axes, shard_counts
+from jaxnorm.spec.cast import BLOCKS, GROUPS, TILE, Casts, CastSpec
+from jaxnorm.spec.fp8 import VALUES_DTYPE, Fp8
 
-# Scales are powers of two. They need no division, and a value times its scale is exact in bfloat16.
-GROUPS = Fp8(scale_format="pow2")
-BLOCKS = Fp8(scale_format="pow2", block_rows=SCALE_BLOCK)
+__all__ = ["BLOCKS", "GROUPS", "Cast", "Casts", "cast_buffers"]
 
+_CUT = "elements that share a scale lie on different devices"
 
-class Casts(NamedTuple):
-    """Each is a pair of values and scales, or None. Zeros pad the values' last axis to whole groups."""
-
-    plain: Any  # (*rows, columns) with `GROUPS`. With `BLOCKS`, all the rows are one axis.
-    transposed: Any  # (columns, all the rows)
+Axes = Sequence[tuple[int, str | None]]  # extents with their factors, as in a `Buffer`
 
 
 @dataclass(frozen=True)
-class Cast(Op):
-    """From an array of shape (*rows, columns) to its `Casts`. Each of the two specs may be None."""
+class Cast(CastSpec, Op):
+    """From an array of shape (*rows, columns) to its `Casts`."""
 
-    plain: Fp8 | None
-    transposed: Fp8 | None
-    dtype: str  # a wider array is first rounded to this
     backend: str
 
     def reference(self, x: jax.Array) -> Casts:
-        x = round_to(x.astype(jnp.float32), self.dtype)
-
-        def matrix() -> jax.Array:
-            return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-
-        return Casts(
-            self.plain and _quantized(x if self.plain.block_rows == 1 else matrix(), self.plain),
-            self.transposed and _quantized(matrix().T, self.transposed),
-        )
+        return cast(x, self)
 
     def describe(self, types: Any) -> tuple[str, str]:
         forms = (("as it is", self.plain), ("transposed", self.transposed))
         return "quantize", " and ".join(name for name, spec in forms if spec)
 
     def kernel_call(self, x: Any, on_mesh: bool) -> KernelCall:
-        raise Unsupported("no kernel casts in both orientations")
+        if not all(isinstance(extent, int) for extent in x.shape):
+            raise Unsupported("the shapes are symbolic")
+        return CastCall(x, CastSpec(self.plain, self.transposed, self.dtype))
 
-    def batch(self, x: jax.Array, mapped: bool, broadcast: Broadcast) -> None:
-        return None
+    def batch(self, x: jax.Array, mapped: bool, broadcast: Broadcast) -> tuple[Op, jax.Array] | None:
+        return None if self.spans_rows else (self, x)
 
     def pruned(self, used: Sequence[bool], types: Any) -> Op | None:
         if not (self.plain and self.transposed) or used[0] != used[1] or used[2] != used[3]:
             return None
-        return dataclasses.replace(self, **{"transposed" if used[0] else "plain": None})
+        if used[0] == used[2]:
+            return None
+        return (
+            dataclasses.replace(self, transposed=None) if used[0] else dataclasses.replace(self, plain=None)
+        )
 
 
-def _quantized(x: jax.Array, spec: Fp8) -> tuple[jax.Array, jax.Array]:
-    if missing := -x.shape[-1] % spec.group_size:
-        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)])
-    return fp8.quantize(x, spec)
+class CastCall(KernelCall):
+    """Rows and columns are counted in tiles, which a mesh may shard. A side with a short tile stays whole."""
+
+    def __init__(self, x: Any, spec: CastSpec) -> None:
+        self._spec, self.key, self.whole = spec, repr(spec), dict.fromkeys(("tile_rows", "tile_cols"), _CUT)
+        (*lead, width), (*row_axes, col_axes), counts = x.shape, mesh_axes(x), shard_counts(x)
+        cols = _in_tiles(width, "cols", counts[-1])
+        if not spec.spans_rows:
+            rows = [*((extent, f"rows{axis}") for axis, extent in enumerate(lead)), (1, None)]
+        elif any(row_axes[1:]):
+            raise Unsupported(_CUT)
+        else:
+            rows = _in_tiles(math.prod(lead), "rows", math.prod(counts[:-1]))
+        self.explicit = {f"rows{axis}": own for axis, own in enumerate(row_axes) if own} | {"cols0": col_axes}
+        self.operands = [_buffer([*rows, *cols], x.dtype)]
+        self.results = cast_buffers(spec, rows, cols)
+
+    def before(self, x: jax.Array) -> list[jax.Array]:
+        return [x.reshape(self.operands[0].shape)]
+
+    def after(self, x: jax.Array, results: Sequence[jax.Array]) -> Casts:
+        types = jax.eval_shape(lambda: cast(x, self._spec))
+        arrays = jax.tree.unflatten(jax.tree.structure(types), results)
+        return jax.tree.map(lambda array, like: array.reshape(like.shape), arrays, types)
+
+    def local(self, backend: Backend, shard: Shard) -> Launch:
+        if shard.automatic and shard.devices > 1:
+            raise Unsupported("XLA would gather the array for the kernel")
+        (x,) = shard.operands
+        matrix = Type((math.prod(x.shape[:-2]), math.prod(x.shape[-2:])), x.dtype)
+        kernel = backend.cast(matrix, self._spec)
+
+        def launch(array: jax.Array) -> list[jax.Array]:
+            results = jax.tree.leaves(kernel(array.reshape(matrix.shape)))
+            return [result.reshape(like.shape) for result, like in zip(results, shard.results, strict=True)]
+
+        return launch
+
+
+def cast_buffers(spec: CastSpec, rows: Axes, cols: Axes) -> list[Buffer]:
+    """The leaves of a matrix's `Casts`. On each side, no scale spans more than the last axis."""
+
+    def pair(fp8: Fp8 | None, lines: Axes, along: Axes) -> list[Buffer]:
+        if fp8 is None:
+            return []
+        (*outer, (length, name)), groups = along, math.ceil(along[-1][0] / TILE)
+        scale_lines = lines if fp8 == GROUPS else [*lines[:-1], (fp8.scale_rows(lines[-1][0]), None)]
+        return [
+            _buffer([*lines, *outer, (groups * TILE, None if length % TILE else name)], VALUES_DTYPE),
+            _buffer([*scale_lines, *outer, (groups, None)], fp8.scales_dtype),
+        ]
+
+    return pair(spec.plain, rows, cols) + pair(spec.transposed, cols, rows)
+
+
+def _in_tiles(extent: int, side: str, shards: int) -> Axes:
+    if extent % (TILE * shards) == 0:
+        return [(extent // TILE, f"{side}0"), (TILE, f"tile_{side}")]
+    if shards > 1:
+        raise Unsupported(_CUT)
+    return [(1, None), (extent, f"tile_{side}")]
+
+
+def _buffer(axes: Axes, dtype: Any) -> Buffer:
+    shape, factors = zip(*((extent, name if extent > 1 else None) for extent, name in axes), strict=True)
+    return Buffer(shape, dtype, factors, complete=True)

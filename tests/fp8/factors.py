@@ -72,3 +72,24 @@ def rows_of_many_sizes(shape, dtype=np.float32):
     x = random.standard_normal(shape) * np.exp2(random.uniform(-8, 8, (*shape[:-1], 1)))
     x[..., 0, :] = 0
     return x.astype(dtype)
+
+
+def entries_of_many_sizes(shape, dtype=jnp.bfloat16):
+    """Each row and each column has a size of its own."""
+    random = np.random.default_rng(0)
+    exponents = random.uniform(-6, 6, (*shape[:-1], 1)) + random.uniform(-6, 6, shape[-1])
+    return (random.standard_normal(shape) * np.exp2(exponents)).astype(dtype)
+
+
+def assert_casts(casts, x, op):
+    """The results of a `Cast` have the bits that NumPy gets from `x`. Any NaN counts as the same."""
+    matrix = np.asarray(x).astype(op.dtype).reshape(-1, x.shape[-1])
+    for pair, spec, lines in zip(casts, (op.plain, op.transposed), (matrix, matrix.T), strict=True):
+        assert (pair is None) == (spec is None)
+        if spec:
+            with np.errstate(invalid="ignore"):
+                expected = quantized_by_numpy(np.pad(lines, [(0, 0), (0, -lines.shape[1] % 128)]), spec)
+            for got, wanted in zip(pair, expected, strict=True):
+                rows = x.shape[:-1] if lines is matrix and spec.block_rows == 1 else wanted.shape[:1]
+                assert (got.shape, got.dtype) == ((*rows, wanted.shape[1]), wanted.dtype)
+                np.testing.assert_array_equal(np.float32(got).reshape(wanted.shape), np.float32(wanted))

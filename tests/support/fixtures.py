@@ -9,6 +9,8 @@ import jaxnorm
 from jaxnorm.backends import choice
 from jaxnorm.backends.cuda import costs, device
 from jaxnorm.backends.cuda.gemm import backend
+from jaxnorm.backends.cuda.quantize import backend as quantize
+from jaxnorm.backends.reference.cast import cast
 from jaxnorm.core import auto_mesh
 from tests.support import emulated_gemm, emulated_norm, emulated_rows, opaque
 
@@ -65,6 +67,7 @@ def emulated(monkeypatch):
     )
     monkeypatch.setattr(choice.load("cuda"), "unavailable", lambda: None)
     monkeypatch.setattr(backend, "launch", launch)
+    monkeypatch.setattr(quantize, "launch_cast", cast)
     monkeypatch.setattr("jaxnorm.backends.cuda.backend._norm_calls", lambda: emulated_norm)
     monkeypatch.setattr(choice.load("cuda"), "rows", emulated_rows.rows)
     with jax.default_device(jax.devices("cpu")[0]):

@@ -13,6 +13,7 @@ from jaxnorm.backends.cuda.norm import config
 from jaxnorm.backends.cuda.quantize import backend as quantize
 from jaxnorm.backends.cuda.rows import calls as row_calls
 from jaxnorm.errors import Unsupported
+from jaxnorm.spec.cast import Casts, CastSpec
 from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.gemm import GemmCall, GemmInputs
 from jaxnorm.spec.norm import NormSpec, Rows
@@ -63,6 +64,11 @@ class CudaBackend(Backend):
         if reason := quantize.why_not(x, spec):
             raise Unsupported(reason)
         return functools.partial(quantize.launch, spec=spec)
+
+    def cast(self, x: Type, spec: CastSpec) -> Callable[[jax.Array], Casts]:
+        if reason := quantize.why_no_cast(x, spec):
+            raise Unsupported(reason)
+        return functools.partial(quantize.launch_cast, spec=spec)
 
 
 def _gpu_for_norm(spec: NormSpec, inputs: Any, results: Any) -> device.Device:

@@ -1,6 +1,6 @@
-"""Loads and stores of one or two registers, and of whole 16 x 16 blocks of 16-bit elements.
+"""Loads and stores of one to four registers, and of whole 16 x 16 blocks of 16-bit elements.
 
-`size` is the bytes that one lane moves: 1, 2, 4 or 8. Eight take two registers, and the others one.
+`size` is the bytes that one lane moves: 1, 2, 4, 8 or 16. Each four, or fewer, take one register.
 """
 
 from __future__ import annotations
@@ -54,4 +54,4 @@ def store_block(address: Scalar, words: Sequence[Scalar]) -> None:
 
 def _access(size: int) -> tuple[str, int]:
     """The instruction's type suffix, and its number of registers."""
-    return {8: ("v2.b32", 2), 4: ("b32", 1)}.get(size, (f"u{8 * size}", 1))
+    return {16: ("v4.b32", 4), 8: ("v2.b32", 2), 4: ("b32", 1)}.get(size, (f"u{8 * size}", 1))

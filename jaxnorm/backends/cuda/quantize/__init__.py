@@ -1,1 +1,1 @@
-"""The kernel of `jaxnorm.quantize`."""
+"""The kernels of `jaxnorm.quantize`, and of the casts of FP8 training."""

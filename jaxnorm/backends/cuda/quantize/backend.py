@@ -1,4 +1,4 @@
-"""Which calls the quantising kernel serves, and its launch."""
+"""Which calls the quantising kernels serve, and their launches."""
 
 import math
 from typing import Any
@@ -7,7 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxnorm.backends.cuda import device
+from jaxnorm.spec.cast import Casts, CastSpec
 from jaxnorm.spec.fp8 import MAX_SCALE_BYTES, VALUES_DTYPE, Fp8
+from jaxnorm.spec.program import HALF_TYPES
+
+_BAND = 4  # of `CastKernel`
 
 
 def why_not(x: Any, spec: Fp8) -> str | None:
@@ -33,6 +37,27 @@ def launch(x: jax.Array, spec: Fp8) -> list[jax.Array]:
         jax.ShapeDtypeStruct(spec.scales_shape(x.shape), spec.scales_dtype),
     ]
     return runtime.launch(kernel, gpu.arch, [x], results)
+
+
+def why_no_cast(x: Any, spec: CastSpec) -> str | None:
+    gpu = device.target()
+    if not gpu.has_fp8:
+        return f"{gpu.arch} has no FP8 conversion"
+    if spec.dtype not in HALF_TYPES or x.dtype not in (spec.dtype, jnp.float32):
+        return f"the kernel takes a 16-bit float, or rounds float32 to one; got {x.dtype} as {spec.dtype}"
+    if x.shape[1] % 8:
+        return f"the kernel needs a width that is a multiple of 8, got {x.shape[1]}"
+    if max(x.shape) > 2**30:
+        return "the kernel serves at most 2^30 rows and columns"
+    return None
+
+
+def launch_cast(x: jax.Array, spec: CastSpec) -> Casts:
+    from jaxnorm.backends.cuda import runtime
+    from jaxnorm.backends.cuda.quantize.cast_kernel import CastKernel
+
+    gpu, band = device.target(), _BAND if spec.transposed else 1
+    return runtime.launch(CastKernel(spec, band, gpu.uses_pdl), gpu.arch, [x], spec.types(*x.shape))
 
 
 def _tile(width: int, spec: Fp8) -> tuple[int, int, int]:
