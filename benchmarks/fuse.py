@@ -1,4 +1,4 @@
-"""The models in `models.py`: on XLA alone, and through `jaxnorm.fuse`."""
+"""The models in `models.py`: on XLA alone, through `jaxnorm.fuse`, and under `torch.compile`."""
 
 import functools
 import json
@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 import jaxnorm
-from benchmarks import models
+from benchmarks import models, torch_models
 from benchmarks.case import Case, Contender, Probe, by_both_clocks, types_of
 from benchmarks.costs import in_fresh_process
 from benchmarks.models import MODELS
@@ -33,11 +33,12 @@ def gradient(loss: Callable[..., jax.Array], argnums: Any, fused: bool) -> Calla
 
 
 def gradient_cases(
-    name: str, loss: Callable[..., jax.Array], argnums: Any, inputs: tuple[Any, ...]
+    name: str, loss: Callable[..., jax.Array], argnums: Any, inputs: tuple[Any, ...], *peers: Contender
 ) -> list[Case]:
     contenders = [
         Contender("xla", gradient(loss, argnums, fused=False), part=("limit", GEMMS_AND_ATTENTION)),
         Contender("jaxnorm", gradient(loss, argnums, fused=True)),
+        *peers,
     ]
     return by_both_clocks(Case(name, inputs, contenders, scratch=True))
 
@@ -50,9 +51,8 @@ def layers_cases(name: str, stacking: models.Stacking) -> list[Case]:
 
 def _whole(name: str) -> list[Case]:
     model = MODELS[name]
-    return gradient_cases(
-        f"{name}, whole", functools.partial(models.whole_loss, model), 0, models.whole_inputs(model)
-    )
+    loss, peer = functools.partial(models.whole_loss, model), torch_models.whole_gradient(model)
+    return gradient_cases(f"{name}, whole", loss, 0, models.whole_inputs(model), peer)
 
 
 def _in_float32(name: str) -> list[Case]:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxnorm
-from benchmarks import experts, fuse, models, norm, programs, report, run, timing, xla
+from benchmarks import experts, fuse, models, norm, programs, report, run, timing, torch_models, xla
 from benchmarks.case import Case, Contender, Integers, Probe, Random, types_of
 from benchmarks.suites import SUITES
 from benchmarks.timing import Kernel
@@ -117,6 +117,23 @@ def test_a_models_stackings_agree(monkeypatch):
     with jax.default_matmul_precision("highest"):
         for stacking in ("scan", "checkpointed"):
             assert_close(run_layers(model, stacking, stacked, x), run_layers(model, "unrolled", layers, x))
+
+
+@pytest.mark.parametrize("gemma", [False, True])
+def test_pytorchs_model_has_the_same_gradients(gemma, monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")  # cuDNN's attention has no float32
+    monkeypatch.setattr(torch_models, "_compiled", lambda function: function)  # compiling takes a minute
+    model = models.Model(
+        16, 24, 2, 1, 8, layers=2, vocabulary=32, batch=2, sequence=4, qk_norm=gemma, gemma=gemma
+    )
+    inputs = draw(models.whole_inputs(model))
+    with jax.default_matmul_precision("highest"):
+        expected = jax.jit(jax.grad(functools.partial(models.whole_loss, model)))(*inputs)
+    peer = torch_models.whole_gradient(model)
+    actual = jax.tree.map(np.asarray, peer.function(*peer.setup(*jax.tree.map(torch.from_numpy, inputs))))
+    actual["layers"] = jax.tree.map(lambda *layers: np.stack(layers), *actual["layers"])
+    assert_close(actual, expected)
 
 
 def test_the_spellings_of_a_mixture_agree():
