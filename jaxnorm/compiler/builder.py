@@ -96,7 +96,7 @@ class Builder:
         """The JAX primitive `op`, with a last argument of dtype `source` and a result of dtype `target`."""
         result = widened(target)
         match op:
-            case "optimization_barrier":  # XLA does not skip a rounding before one either
+            case "optimization_barrier":  # XLA too keeps a rounding that comes before a barrier.
                 return self.exact(args[0], target)
             case "convert_element_type":
                 return self.convert(args[0], source, target)
@@ -186,7 +186,7 @@ class Builder:
             return self.add("narrow", "float32", arg, detail="bfloat16")
         if str(dtype) == "float32" and bits == (5, 10):
             return self._flushed(arg, 2**-14 - 2**-26, "float16")
-        raise Unsupported("the kernel reduces only float32, to the bits of bfloat16 or float16")
+        raise Unsupported("the kernel rounds only float32, to the bits of bfloat16 or float16")
 
     def _flushed(self, arg: int, least: float, dtype: str) -> int:
         """Rounded to `dtype`, with a signed zero for what is below `least`."""

@@ -79,7 +79,7 @@ def broadcast(layout: Layout, shape: Shape, target: Shape, axes: Sequence[int]) 
 
 
 def unbroadcast(layout: Layout, shape: Shape, target: Shape, axes: Sequence[int]) -> Layout:
-    """The layout before it, given that after."""
+    """The layout of the operand of `lax.broadcast_in_dim`, given that of its result."""
     if _is_reshape(shape, target, axes):
         return layout
     if math.prod(shape) == 1:

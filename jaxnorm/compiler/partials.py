@@ -10,9 +10,9 @@ from jaxnorm.errors import Unsupported
 from jaxnorm.sharding import shard_counts
 from jaxnorm.spec.program import Bits
 
-_COMPACT = 16  # a compact value has at most one element for so many of the accumulator's
-# The most that one partial result covers. These rows are one warp's, and combining warps would spill
-# registers. These columns divide every tile.
+_COMPACT = 16  # A value is compact if the accumulator has at least this many times as many elements.
+# The most rows and columns that one partial result covers. The rows are those of one warp, since combining
+# warps would spill registers. The columns divide every tile.
 _ROWS, _COLS = 16, 64
 
 
@@ -53,7 +53,7 @@ class Partials:
         """Even where one tile could hold all the rows or columns, partial results let them be sharded."""
         rows = layouts.size(mode for axis, mode in self._frame.within_axes(group) if axis == "rows")
         if rows == self._frame.rows > self._limits["rows"]:
-            reason = f"it spans all {rows} rows, and partial results need an even number"
+            reason = f"it spans all {rows} rows, and partial results need an even number of rows"
         elif self._col_shards > 1 and layouts.size(group) // rows == self._frame.cols:
             reason = "it spans the columns of several devices"
         else:

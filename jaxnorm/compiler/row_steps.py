@@ -29,7 +29,7 @@ PARITY = "parity"  # by position % 2
 SHAPINGS = Kind(RESHAPES, BROADCASTS)
 _DTYPES = ("bfloat16", "float16", "float32")
 _ALONG_ROW = Bits(cols=-1)
-# What is redone for every row rather than have XLA write a weight or a table to memory once more.
+# The kernel repeats these for every row, so that XLA need not write a weight or a table to memory again.
 _CHEAP = Kind(
     SHAPINGS, CASTS, lax.add_p, lax.sub_p, lax.mul_p, lax.neg_p, lax.slice_p, lax.split_p, lax.concatenate_p
 )

@@ -187,10 +187,10 @@ class _Translator:
 
 
 def _split_sums(sums: list[Result], lead: Shape, width: int) -> tuple[list[Result], list[Result]]:
-    """Those that the kernel takes, and those whose terms it stores for XLA.
+    """The sums that the kernel computes, and those whose terms it stores for XLA to add up.
 
-    A block's registers hold full-width sums over one group of rows, so it can serve only one grouping. If
-    the groups are long, as a batch's examples are, XLA adds them up for the sums over several.
+    A block's registers hold full-width sums over one group of rows, so it can serve only one grouping. If the
+    groups are long, as a batch's examples are, XLA adds them up for any sum over several groups.
     """
     fitting = [s for s in sums if s.store.type.columns == width and _is_one_run(s.shape[:-1], lead)]
     shapes = sorted((s.shape for s in fitting), key=lambda shape: len(long_axes(shape)))
@@ -239,6 +239,6 @@ def _check_size(operations: list[Operation]) -> None:
     for operation in operations:
         depths[operation] = 1 + max((depths.get(value.producer, 0) for value in operation.inputs), default=0)
     if len(operations) > _MAX_OPERATIONS:
-        raise Unsupported(f"it has {len(operations)} operations, over {_MAX_OPERATIONS}")
+        raise Unsupported(f"it has {len(operations)} operations, over the limit of {_MAX_OPERATIONS}")
     if (depth := max(depths.values(), default=0)) > _MAX_DEPTH:
-        raise Unsupported(f"it has a chain of {depth} operations, over {_MAX_DEPTH}")
+        raise Unsupported(f"it has a chain of {depth} operations, over the limit of {_MAX_DEPTH}")

@@ -33,7 +33,7 @@ from jaxnorm.errors import Unsupported
 
 logger = logging.getLogger("jaxnorm")
 
-UNDECIDED = "on an Auto mesh that is settled for each shard when XLA partitions the program"
+UNDECIDED = "on an Auto mesh, that is settled for each shard when XLA partitions the program"
 PARTLY_MANUAL = "XLA does not tell how it shards the Auto axes that a partial shard_map leaves"
 
 Axes = tuple[tuple[str, ...], ...]  # for each axis of an array, the mesh axes that shard it
@@ -50,7 +50,11 @@ def why_hidden(ctx: mlir.LoweringRuleContext | None = None) -> str | None:
         return "an export cannot ask for an Auto mesh's shardings; use Explicit axes or shard_map"
     if not isinstance(context, mlir.ShardingContext):
         return PARTLY_MANUAL
-    return "the mesh's devices are not here" if len(_devices(ctx)) < context.num_devices else None
+    return (
+        "the mesh's devices are not attached to this process"
+        if len(_devices(ctx)) < context.num_devices
+        else None
+    )
 
 
 class Decision:
@@ -115,7 +119,7 @@ class Decision:
         return [lax.select(flags[0], *pair) for pair in pairs]
 
     def _fingerprint(self) -> np.ndarray:
-        """JAX's cache hashes the program before the kernel is in it, so this operand stands in for it."""
+        """An operand that stands for the kernel, since JAX's cache hashes the program before that is built."""
         source = cache.source_digest(Path(__file__).parents[1])
         parts = (
             self._call.key,
@@ -221,7 +225,7 @@ def _check_operands(call: KernelCall, operands: Sequence[tuple[Buffer, Axes]], s
 
 
 def _gathers_last_axis(operand: Buffer, sharded: Axes | None, split: Split) -> bool:
-    """The last axis is that of the op's own array, which may be a run of the buffer's axes."""
+    """Whether XLA gathers the last axis of the op's own array, which may be several axes of the buffer."""
     last = -operand.runs[-1] if operand.runs else -1
     axes = zip(operand.factors[last:], (sharded or ())[last:], strict=True)
     return any(set(own) - set(split.get(factor or "", ())) for factor, own in axes)
@@ -248,7 +252,10 @@ def _axes(array: Any, mesh: Mesh) -> Axes | None:
 
 
 def _zeros(buffer: Buffer, sharding: Any) -> jax.Array:
-    """One shard of them. XLA rounds an uneven shard up, where `Sharding.shard_shape` would refuse it."""
+    """Zeros for one shard of the buffer.
+
+    XLA rounds an uneven shard up, where `Sharding.shard_shape` would refuse it.
+    """
     devices = sharding.num_devices
     ways = (devices // part for part in sharding.shard_shape((devices,) * len(buffer.shape)))
     return jnp.zeros(
@@ -257,9 +264,10 @@ def _zeros(buffer: Buffer, sharding: Any) -> jax.Array:
 
 
 def _sharding_rule(operands: Sequence[Buffer], results: Sequence[Buffer]) -> SdyShardingRule:
-    """Only the results share factors, so the call passes no sharding on that the reference would not.
+    """A rule in which only the results share factors.
 
-    They do, so that a result which the reference lacks, such as partial sums, is sharded like the others.
+    The call then propagates no sharding that the reference would not. The results share theirs so that one
+    which the reference lacks, such as partial sums, is sharded like the others.
     """
     fresh = (f"own{i}" for i in itertools.count())
     return SdyShardingRule(

@@ -1,4 +1,4 @@
-"""A flat list of equations, indexed by who makes and who reads each variable, and a few edits to one.
+"""A flat list of equations, indexed by what makes and what reads each variable, with a few edits.
 
 The edits move equations without tracing them again, which keeps `fuse` quick on long programs.
 """

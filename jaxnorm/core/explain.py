@@ -20,7 +20,7 @@ from jaxnorm.core.planning import Target
 from jaxnorm.core.report import Call, Explanation
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
-# Those that provide layers, or wrap the calls of a model's own code.
+# These provide layers or wrap a model's code, so a line in them is not the user's.
 _LIBRARIES = ("jax", "jaxnorm", "flax", "optax", "equinox", "haliax", "haiku", "qwix", "aqt", "jaxtyping")
 _QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_gpu_autotune_level": 0}
 
@@ -100,7 +100,7 @@ def _merged(choices: list[Choice]) -> Choice:
 
 
 def _users_line(sources: tuple[Any, ...]) -> str:
-    """The innermost line outside the libraries. Every Flax layer would otherwise show the same one."""
+    """The innermost source line outside the libraries. Otherwise all Flax layers would show one line."""
     folders = [folder for name in _LIBRARIES if name in sys.modules for folder in sys.modules[name].__path__]
     ours = (*(os.path.join(folder, "") for folder in folders), contextlib.__file__)
     frames = (frame for source in sources if source.traceback for frame in source.traceback.frames)

@@ -16,7 +16,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxnorm.jax_internals import register_pruning
 
-# From what was saved and the results' cotangents to the inputs' gradients. None stands for zero in both.
+# Maps what was saved and the results' cotangents to the inputs' gradients. In both, None stands for zero.
 Backward = Callable[[Any, Sequence[Any]], list[Any]]
 
 

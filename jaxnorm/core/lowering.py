@@ -30,7 +30,7 @@ def lower(
         return mlir.lower_fun(reference)(ctx, *operands)
 
     def untyped(function: Callable[..., Any], ctx: Any, values: Sequence[Any], avals: Sequence[Any]) -> Any:
-        """With no sharding in its types a function may reshape freely. XLA propagates through it."""
+        """Lowers a function with no sharding in its types, so it may reshape freely. XLA propagates them."""
         with jax.sharding.use_abstract_mesh(NO_MESH):
             plain = ctx.replace(avals_in=[ShapedArray(aval.shape, aval.dtype) for aval in avals])
             return mlir.lower_fun(lambda *flat: jax.tree.leaves(function(*flat)))(plain, *values)

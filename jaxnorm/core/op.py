@@ -84,7 +84,7 @@ class Binding:
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
-        """In which to trace the reference."""
+        """The settings under which the reference must be traced."""
         with jax.default_matmul_precision(self.precision), inside_derivative(not self.with_vjp):
             yield
 
@@ -223,4 +223,5 @@ batching.fancy_primitive_batchers[op_p] = _batch
 register_pruning(op_p, _pruned)
 # Equal calls share one function, so that a program holds each kernel once and not once a layer.
 mlir.register_lowering(op_p, _lower, inline=False)
-mlir.register_lowering(op_p, _lower, platform="cuda", inline=False)  # a branch of its own in an export
+# This gives CUDA a branch of its own in an export.
+mlir.register_lowering(op_p, _lower, platform="cuda", inline=False)

@@ -20,7 +20,8 @@ class Target(NamedTuple):
     """Where a call will run."""
 
     platform: str
-    devices: int = 1  # over which it may be split: those of a `shard_map`'s manual axes count as one
+    # How many devices the call may be split over. The manual axes of a `shard_map` do not count.
+    devices: int = 1
     why_hidden: str | None = None  # why XLA cannot be asked how it shards Auto axes, if it cannot
 
 
@@ -29,7 +30,8 @@ class Plan(NamedTuple):
 
     choice: Choice
     call: KernelCall | None = None  # None: the reference runs
-    launch: Launch | None = None  # None beside a call: each shard's kernel is chosen while XLA partitions
+    # None, together with a `call`, means that each shard's kernel is chosen while XLA partitions.
+    launch: Launch | None = None
 
 
 def plan(op: Plannable, types: Any, target: Target) -> Plan:
@@ -37,7 +39,7 @@ def plan(op: Plannable, types: Any, target: Target) -> Plan:
     leaves = jax.tree.leaves(types)
     if op.why_no_kernel:
         return Plan(Choice("reference", op.why_no_kernel))
-    if any(extent == 0 for extent in leaves[0].shape):  # no back end fails at this
+    if any(extent == 0 for extent in leaves[0].shape):  # An empty call is no error for any back end.
         return Plan(Choice("reference", "its first operand is empty"))
     mesh = mesh_of(leaves)
     # Explicit axes are known. XLA may use the other devices as it likes.
@@ -52,7 +54,8 @@ def plan(op: Plannable, types: Any, target: Target) -> Plan:
         if is_split and not all(isinstance(n, int) for buffer in call.operands for n in buffer.shape):
             raise Unsupported("a symbolic shape cannot be split over devices")
         if free > 1 and not why_hidden:
-            per_shard(call, backend, call.explicit, mesh.shape, 1, automatic)  # raises if no shard could do
+            # This raises if no sharding would give the call a kernel.
+            per_shard(call, backend, call.explicit, mesh.shape, 1, automatic)
             return call, None
         try:
             launch = per_shard(call, backend, call.explicit, mesh.shape, free, automatic)
@@ -74,7 +77,7 @@ def plan(op: Plannable, types: Any, target: Target) -> Plan:
 
 
 def likely_target() -> Target:
-    """A guess at the target while tracing, for an op that must choose between forms that are all right.
+    """A guess at the target, for an op that must choose between equally correct forms while tracing.
 
     It is the GPU that `JAXNORM_CUDA_ARCH` names, or else JAX's default device.
     """

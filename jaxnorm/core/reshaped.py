@@ -14,9 +14,10 @@ from jaxnorm.core.kernel_call import Buffer
 
 
 class Reshaped:
-    """Each axis of `outer` is a run of the buffer's axes, and is sharded as the first of them that is not 1.
+    """Each axis of `outer` stands for several neighbouring axes of the buffer, which are called a run.
 
-    So the later axes of a run must stay whole, and the first must divide evenly if there are any.
+    It is sharded like the first axis of its run whose size is not 1. So the later axes of a run must stay
+    whole, and if there are any, the first must divide evenly.
     """
 
     def __init__(self, buffer: Buffer) -> None:

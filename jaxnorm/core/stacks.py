@@ -51,9 +51,13 @@ def in_place(function: Callable[..., Any], stacked: Stacked) -> Callable[..., An
 
 
 def stacked_values(body: Body, stacked: Stacked) -> set[Var]:
-    """The steps that are read and their reshapes, and the values that are only reshaped and stacked."""
+    """The values that can stay in a loop's stacks.
+
+    They are the steps that the body reads, their reshapes, and the values that it only reshapes and stacks.
+    """
     if (len(stacked.operands), len(stacked.results)) != (len(body.invars), len(body.outvars)):
-        return set()  # JAX has removed some since, so the others have moved.
+        # JAX has removed operands or results since they were marked, so the positions are stale.
+        return set()
     read = set(filter(_is_aligned, compress(body.invars, stacked.operands)))
     for eqn in body.eqns:
         if _keeps_bytes(eqn) and not read.isdisjoint(variables(eqn.invars)):

@@ -27,8 +27,10 @@ def factor_dtype(dot: JaxprEqn) -> Any:
 
 
 def with_casts(body: Body, tangents: Collection[Var] = ()) -> Body:
-    """A body that is still to be transposed names its `tangents`. They are not cast, since the transposed
-    cast would round a gradient, so their products keep their `precision` for the cotangent's sake.
+    """The body with those casts written out.
+
+    A body that is still to be transposed names its `tangents`. Those are not cast, since the transposed cast
+    would round a gradient. Their products keep their `precision`, which then applies to the cotangent.
     """
     eqns, narrow = list[JaxprEqn](), dict[tuple[Var, Any], Var]()
 

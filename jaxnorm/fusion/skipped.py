@@ -31,7 +31,7 @@ def inside_custom_calls(eqns: Iterable[JaxprEqn]) -> Iterator[Remark]:
     for call in (eqn for eqn in eqns if eqn in CUSTOM_CALLS):
         body = Body.of(jax_internals.body_of(call)).inlined(jax_internals.is_plain_call).pruned()
         for match in recognise(body)[0]:
-            reason = "it is inside a function with a custom derivative, which is kept"
+            reason = "it is inside a function with a custom derivative, which is kept as you wrote it"
             yield Remark(match.name, match.invars[0].aval, reason, call.source_info)
 
 

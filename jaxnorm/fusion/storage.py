@@ -14,7 +14,7 @@ from jaxnorm.compiler.builder import is_pointwise
 from jaxnorm.core.body import Body, size, type_of, variables
 from jaxnorm.jax_internals import BROADCASTS, MOVES, NAMES, REDUCTIONS, VIEWS, Kind
 
-COMPACT = 16  # A value is small beside another that has so many times its elements.
+COMPACT = 16  # A value counts as small beside another that has this many times as many elements.
 
 # XLA computes the operands of these as it goes, so it needs none of them in memory.
 _FUSED_BY_XLA = Kind(MOVES, REDUCTIONS, lax.iota_p, lax.argmax_p, lax.argmin_p, primitives.random_bits_p)
@@ -33,7 +33,7 @@ def is_view(eqn: JaxprEqn) -> bool:
 
 
 def is_recomputable_in_kernel(eqn: JaxprEqn) -> bool:
-    """XLA computes a table of sines once, where a kernel would compute it again in every tile."""
+    """Sines do not count, since XLA computes their table once and a kernel would do so in every tile."""
     if eqn.primitive in (lax.sin_p, lax.cos_p, lax.tan_p, lax.transpose_p):
         return False
     return is_pointwise(eqn) or is_view(eqn) or eqn in BROADCASTS

@@ -48,7 +48,7 @@ def test_only_inputs_and_outputs_have_a_version_for_each_stage(role):
 
 def test_a_row_that_cannot_fit_is_declined_with_the_byte_counts():
     assert isinstance(choose_tiling(rms_norm(40896)), UbTiling)
-    message = "one row of 40897 needs 245792 bytes of the unified buffer, and a core has 245760 to give"
+    message = "one row of 40897 needs 245792 bytes of the unified buffer, but a core has only 245760"
     with pytest.raises(Unsupported, match=message):
         choose_tiling(rms_norm(40897))
 

@@ -69,7 +69,7 @@ def choose_tiling(buffers: Sequence[UbBuffer]) -> UbTiling:
         if (needed := ub_bytes(buffers, tiling)) <= UB_BUDGET:
             return tiling
     raise Unsupported(
-        f"one row of {width} needs {needed} bytes of the unified buffer, and a core has {UB_BUDGET} to give"
+        f"one row of {width} needs {needed} bytes of the unified buffer, but a core has only {UB_BUDGET}"
     )
 
 

@@ -81,7 +81,7 @@ class RowOp(Op):
         return dataclasses.replace(self, graph=self.graph.mapped(inputs, [True, *mapped[1:]])), inputs
 
     def forward(self, inputs: Sequence[jax.Array], wanted: Any) -> tuple[Any, Any]:
-        """It saves only its inputs. The backward kernel reads them anyway, and redoes the sums on its way."""
+        """Saves only the inputs. The backward kernel reads them anyway, and computes the sums again."""
         return self(inputs), inputs
 
     def backward(self, saved: Sequence[jax.Array], cotangents: Sequence[Any], wanted: Sequence[Any]) -> Any:

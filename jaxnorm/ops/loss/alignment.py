@@ -32,7 +32,7 @@ class TokenPadding:
 
     @classmethod
     def of(cls, inputs: LossInputs, spec: LossSpec) -> "TokenPadding":
-        """The least that aligns the tokens. There is none where the stored matrix is not worth it."""
+        """The least padding that aligns the tokens. A head with few classes gets none."""
         x, shape, target = inputs.x, inputs.labels.shape, planning.likely_target()
         is_known = all(isinstance(extent, int) and extent for extent in (*x.shape, spec.vocabulary))
         on_cublas = choice.automatic_backend(target.platform) == "cuda" and x.dtype == "bfloat16"

@@ -31,7 +31,8 @@ def combined(
     losses = own_loss + jnp.where(gap == 0, jnp.log1p(ratio), log_total - gap)
     mean_logit = None if part.mean_logit is None else lax.pmean(part.mean_logit, axis_name)
     entropy = predicted = None
-    if part.entropy is not None:  # that of the choice of a device, plus the mean of the devices' own
+    # The entropy is that of choosing a device, plus the mean of the devices' own entropies.
+    if part.entropy is not None:
         is_masked = part.lse == -jnp.inf
         log_share = jnp.where(is_masked, 0, part.lse - top - log_total)
         own = jnp.where(is_masked, 0, jnp.exp(log_share) * (part.entropy - log_share))

@@ -56,7 +56,7 @@ class Loss(Op):
         outputs = saving(inputs)
         if (
             self.spec.checkpoint_name is not None
-        ):  # The GEMM would run again for any one that a policy dropped.
+        ):  # All get the name, since the GEMM would run again for any one that a policy dropped.
             outputs = checkpoint_name(outputs, self.spec.checkpoint_name)
         saved = only(outputs, names - set(self.outputs))._replace(entropy=outputs.entropy)
         return padding.unpad(only(outputs, self.outputs)), (inputs, saved, padding)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxnorm.ops.loss.head import HeadShard
 
-_MOST_TOKENS = 4  # that a rare label has
+_MOST_TOKENS = 4  # the most tokens that a rare label has
 
 
 def has_rare_label(head: HeadShard) -> jax.Array:
@@ -29,7 +29,7 @@ def with_label_terms(
     x = head.x.reshape(columns.size, head.x.shape[-1])
 
     def term(offset: int) -> jax.Array:
-        """That of the token so many places on, if it has the same label."""
+        """The term of the token that many places later, if it has the same label."""
         is_same = jnp.take(columns, places + offset, fill_value=-1) == columns
         token, factor = (jnp.take(array, places + offset, mode="clip") for array in (tokens, factors))
         row = jnp.take(x, token, axis=0, mode="clip").astype(factor.dtype)

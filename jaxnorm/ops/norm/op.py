@@ -106,7 +106,7 @@ class NormBackward(Op):
         return BackwardCall(self.spec, types, self.reference, self.wanted)
 
     def batch(self, inputs: Any, mapped: Any, broadcast: Broadcast) -> tuple[Op, Any]:
-        # Each example is owed a weight gradient of its own, and that has the weight's shape.
+        # Each example needs a weight gradient of its own, so the weight must be mapped too.
         shared = ("weight",) if self.wanted.dtypes.dweight is None else ()
         return self, _with_batch_axis(inputs, mapped, broadcast, shared)
 

@@ -13,7 +13,7 @@ from jaxnorm.spec.norm import Rows
 
 Shape = tuple[Any, ...]  # extents may be symbolic
 
-# Slots beyond the parameters' own size may take at most this share of the rows.
+# Unless the parameters have that many rows already, their slots may be at most this share of the rows.
 _MAX_SLOT_SHARE = 1 / 4
 _FEW_SLOTS = 1024
 

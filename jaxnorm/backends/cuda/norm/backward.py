@@ -24,7 +24,8 @@ from jaxnorm.backends.cuda.norm.workers import RowSchedule, Worker
 from jaxnorm.backends.cuda.ptx.vectors import Packed, Vector
 from jaxnorm.spec.norm import BackwardInputs, BackwardOutputs, NormSpec, Rows
 
-_HELD_ELEMENTS = 16  # up to this many a thread stay in registers across the reduction; more are read again
+# A thread keeps up to this many elements in registers across the reduction. With more, it reads them again.
+_HELD_ELEMENTS = 16
 
 
 class _Terms(NamedTuple):
@@ -130,7 +131,7 @@ class Backward:
             along_ones = dh if along_ones is None else along_ones + dh
             self._accumulate(sums, chunk, h, dy)
 
-        # LayerNorm's longer step gains 3% by this. RMSNorm would have too much in flight.
+        # An early refill gains LayerNorm's longer step 3%. RMSNorm would have too many loads in flight.
         refills_early = held and spec.center and inputs.dnew_residual is None
         if refills_early:
             reader.release(step)

@@ -20,11 +20,14 @@ MAX_ROWS = 2**31 - 2**24  # rows are counted in 32 bits, with room to prefetch p
 ACCESS_BYTES = 16
 REGISTERS = 65536  # of a multiprocessor
 THREADS = 1536  # of a multiprocessor, on the GPUs that hold the fewest
-# Of the norm's input and dy, in the backward's ring. On an H200 both 40 KiB and 84 KiB are a tenth slower.
+# The bytes of the norm's input and of dy that the backward's ring holds. On an H200, both 40 KiB and 84 KiB
+# are a tenth slower.
 _RING_BYTES = 66 * 1024
-# By the multiprocessors that the backward leaves to collectives: the misfit of its loads that is as bad.
+# The penalty for leaving only so many multiprocessors to collectives. It is in the units of the misfit
+# between the loads in flight and those that just fill the memory.
 _COST_BY_FREE = {32: 0.0, 16: 0.1, 0: 0.3}
-PREFETCH_BYTES = 2 * 2**20  # a microsecond of reading. On an H200, 8 MiB is slower than none.
+# This is about a microsecond of reading. On an H200, 8 MiB is slower than no prefetch.
+PREFETCH_BYTES = 2 * 2**20
 _BLOCK_WIDTH = 16384  # the most columns whose dw and db fit one block's registers
 # The row reduction's mailboxes, and the 1 KiB that CUDA takes for each block.
 RESERVED_SHARED_BYTES = 6 * 1024
@@ -50,7 +53,7 @@ class Tiling:
     """
 
     width: int
-    vector: int  # elements an access; divides the width, so that every row is aligned
+    vector: int  # elements in one access; it divides the width, so that every row is aligned
     threads: int  # of one block on one row: a power of two up to a warp, or whole warps
     rows: int = 1  # that a block works on side by side
     cluster: int = 1
@@ -168,7 +171,8 @@ def _fitted(partition: Tiling, sizes: Sizes, center: bool, gpu: Device) -> Tilin
             stage_bytes = rows * tiling.width / tiling.cluster * sum(sizes.inputs)
             ideal = appetite.shares[stages] * gpu.bytes_in_flight / stage_bytes
             blocks = min(max(ideal, fewest), most)
-            misfit = max(blocks / ideal, (ideal / blocks) ** 2) - 1  # Too few loads cost twice as much.
+            # Too few loads cost twice as much as too many.
+            misfit = max(blocks / ideal, (ideal / blocks) ** 2) - 1
             unused = 1 - blocks / most if free == max(_COST_BY_FREE) else 0
             options.append((misfit + 0.4 * unused + _COST_BY_FREE[free], round(blocks), tiling))
     _, blocks, best = min(options, key=lambda option: option[0])
@@ -182,7 +186,7 @@ def _fitted(partition: Tiling, sizes: Sizes, center: bool, gpu: Device) -> Tilin
 
 
 def _row_counts(partition: Tiling) -> list[int]:
-    """Those that make 8 to 16 warps, as the registers allow. A row of 7 warps or more has a block alone."""
+    """The rows a block that make 8 to 16 warps, as the registers allow. A row of 7 warps or more is alone."""
     if partition.cluster > 1 or partition.threads >= 7 * WARP:
         return [1]
     sizes = range(8 * WARP, (16 if partition.elements <= 16 else 8) * WARP + 1, WARP)
@@ -194,7 +198,8 @@ class _Appetite(NamedTuple):
 
     # For each number of stages, the size of one stage of all the workers, over the card's bytes in flight.
     shares: dict[int, float]
-    most_bytes: int = 66 * 1024  # of those bytes, that one multiprocessor's arithmetic keeps up with
+    # the most bytes of a stage that one multiprocessor's arithmetic keeps up with
+    most_bytes: int = 66 * 1024
 
 
 def _appetite(partition: Tiling, sizes: Sizes, center: bool) -> _Appetite:
@@ -250,7 +255,7 @@ def _registers(vector: int, sizes: Sequence[int]) -> int:
 
 
 def _threads(width: int, vector: int, cluster: int, elements: int) -> int:
-    """The fewest threads a block that hold a row with at most `elements` each."""
+    """The fewest threads in each block that can hold a row, with at most `elements` in each thread."""
     needed = math.ceil(width / (cluster * max(elements, vector)))
     return _power_of_two_above(needed) if needed <= WARP else math.ceil(needed / WARP) * WARP
 

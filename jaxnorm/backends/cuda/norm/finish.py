@@ -18,7 +18,8 @@ from jaxnorm.backends.cuda.norm.tile import Extents, Row, ThreadPartition, point
 from jaxnorm.backends.cuda.norm.workers import RowSchedule
 from jaxnorm.spec.norm import Rows
 
-_LOADS_IN_FLIGHT = 9  # by each thread, so that 132 workers take one trip to L2
+# Each thread starts this many loads at once, so that the sums of 132 workers take one trip to L2.
+_LOADS_IN_FLIGHT = 9
 
 
 class ParameterGradients(NamedTuple):
@@ -48,7 +49,7 @@ class Finish:
 
     @property
     def tiling(self) -> Tiling:
-        """Wide rows have few workers, narrow ones many; either way, enough blocks to spread over the GPU."""
+        """Enough blocks to fill the GPU, both for wide rows with few workers and narrow rows with many."""
         threads = 8 if self.width <= 16384 else 64
         return Tiling(self.width, math.gcd(self.width, 4), threads, 128 // threads)
 

@@ -52,7 +52,9 @@ class RowSums:
             self._mailboxes = allocator.allocate_tensor(Float32, layout, byte_alignment=16)
 
     def join(self) -> None:
-        """Waits until the cluster's blocks can be posted to. Call it once, after starting the loads."""
+        """Waits until the mailboxes of all the cluster's blocks are ready. Call it once, after starting
+        loads.
+        """
         if self._partition.tiling.cluster > 1:
             cute.arch.cluster_wait()
 

@@ -38,7 +38,7 @@ class RowSchedule(NamedTuple):
         if scratch is not None:
             workers = cutlass.min(workers, Uint32(math.prod(scratch.shape[:-1])) // groups)
         rounds = arithmetic.ceil_div(tiles, cutlass.max(workers, Uint32(1)))
-        # As few workers as need no more rounds, so that the last round is full.
+        # Take the fewest workers that finish in these rounds, so that the last round is full.
         return cls(extents, arithmetic.ceil_div(tiles, rounds), rounds)
 
     @property
@@ -47,7 +47,11 @@ class RowSchedule(NamedTuple):
 
     @property
     def needs_finish(self) -> Any:
-        """A lone worker's sums are the totals, which saves few rows a launch. Other slots need zeros."""
+        """Whether the second kernel must run.
+
+        A lone worker's sums are already the totals, so a call with few rows saves that launch. But with
+        several slots, the second kernel must zero the others.
+        """
         return (self.workers > 1) | (self.extents.slots > 1)
 
 

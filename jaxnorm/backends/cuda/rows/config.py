@@ -46,14 +46,14 @@ def partitioned(program: RowProgram, full: Sequence[RowType], gpu: Device, eleme
         raise Unsupported(f"a row of {program.width}{cuts} does not fit a block's registers on {gpu.arch}")
 
     def cost(t: Tiling) -> tuple[int, ...]:
-        """Halving the accesses costs more than doubling the elements, up to a point."""
+        """Wide accesses matter most, unless a thread would hold over 1.5 times the wanted elements."""
         return t.elements > 1.5 * elements, -t.vector, max(t.elements, elements), t.cluster, t.threads
 
     return min(fitting, key=cost)
 
 
 def _partitions(program: RowProgram, widest: int, gpu: Device) -> Iterator[Tiling]:
-    """Those whose chunks end wherever the program cuts the row, and whose warps hold whole FP8 groups."""
+    """The tilings whose chunks end wherever the program cuts the row, and whose warps hold whole FP8 groups."""
     width, granule = program.width, program.granule
     least = program.fp8.group_size // WARP if program.fp8 else 1
     for vector in (v for v in (8, 4, 2, 1) if 1 + program.has_pairs <= v <= widest and width % v == 0):

@@ -209,7 +209,7 @@ class _Thread:
 
 
 def _accumulate(sums: cute.Tensor, terms: Vector, row: Row) -> None:
-    """A row past the end reads as zeros, but a program may make anything of those."""
+    """A row past the end reads as zeros, but the program may turn those into any value."""
     for place, term in enumerate(vectors.elements_of(terms)):
         sums[place] = control.select(row.live, Float32(sums[place] + term), sums[place])
 

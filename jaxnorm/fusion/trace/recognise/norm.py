@@ -1,4 +1,4 @@
-"""Finds RMSNorm and LayerNorm: x, perhaps centred, over the root of its variance, times and plus columns."""
+"""Finds RMSNorm and LayerNorm: x, perhaps centred, over the root of its variance, with a weight and a bias."""
 
 import math
 from collections import defaultdict
@@ -273,7 +273,7 @@ def _squared(body: Body, total: Equation) -> Atom | None:
 
 
 def _sources(body: Body, squared: Atom) -> list[Atom]:
-    """What may be the norm's input: the array that is squared, or first what was centred to make it."""
+    """The candidates for the input: first what was centred, if anything was, and then what is squared."""
     eqn = body.maker_of(before_casts(body, squared))
     if eqn and eqn.primitive.name == "abs":
         squared = eqn.invars[0]
@@ -303,7 +303,7 @@ def _why_no_root(walk: _NormWalk, root: Equation) -> str:
     stops = {id(eqn) for eqn in walk.stops}
     path = ancestors(walk.body, root.invars[0], lambda eqn: id(eqn) in stops)
     stop = next((eqn for eqn in path if id(eqn) in stops), None)
-    return f"its statistic passes through `{name_of(stop)}`" if stop else "its statistic is no variance"
+    return f"its statistic passes through `{name_of(stop)}`" if stop else "its statistic is not a variance"
 
 
 def _why_no_norm(walk: _NormWalk, position: int) -> str:

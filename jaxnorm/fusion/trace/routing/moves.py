@@ -83,7 +83,7 @@ def _moved(move: Any, array: jax.Array, order: jax.Array, by: Permutation, k: in
 
 
 def _summed(eqn: JaxprEqn, body: Body) -> JaxprEqn | None:
-    """A combine that takes in the sum over each token's rows after it, and a cast to float32 before it."""
+    """One combine that replaces a combine, the sum over each token's rows, and any cast to float32."""
     if eqn.primitive is combine_p:
         source, k = eqn, eqn.params["k"]
     elif eqn.primitive is lax.reduce_sum_p:

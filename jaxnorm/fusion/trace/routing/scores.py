@@ -51,7 +51,11 @@ def with_early_scores(body: Body) -> Body:
 
 
 def _has_scalable_rows(dot: JaxprEqn, body: Body) -> bool:
-    """In float16 a small factor could make the rows underflow. A single column may be a factor itself."""
+    """Whether a factor for each row may move from after this ragged dot to before it.
+
+    It may not in float16, where a small factor could make the rows underflow. Nor may it for a product of one
+    column, which may itself be such a factor.
+    """
     if dot not in RAGGED_DOTS:
         return False
     numbers, rows, maker = (
