@@ -64,6 +64,7 @@ def test_the_large_examples_reach_hoppers_kernels(name, emulated):
     jax.eval_shape(lambda: reports.extend(run(name)[1]))
     assert FULL_SIZE[name][1] <= kernels_in(reports[0])
     assert all("flex_gemm" in kernels_in(calls) for calls in reports)
+    assert not [call for calls in reports for call in calls if call.operation.startswith("jaxnorm_")]
 
 
 @pytest.mark.gpu

@@ -119,7 +119,7 @@ class Decision:
         return [lax.select(flags[0], *pair) for pair in pairs]
 
     def _fingerprint(self) -> np.ndarray:
-        """An operand that stands for the kernel, since JAX's cache hashes the program before that is built."""
+        """An operand that stands for the kernel, which is built only after JAX has hashed the program."""
         source = cache.source_digest(Path(__file__).parents[1])
         parts = (
             self._call.key,

@@ -26,7 +26,7 @@ Atom = Var | Literal
 
 _DEBUG_INFO = core.DebugInfo("fuse", "fuse", None, None)
 _SYMBOLIC_EXTENT = 1024  # Sizes only steer choices, so a guess will do for a symbolic dimension.
-_replacement_p = core.Primitive("jaxnorm_replacement")  # `Body.inlined` removes it; it is never bound.
+replacement_p = core.Primitive("jaxnorm_replacement")  # `Body.inlined` removes it; it is never bound.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -98,13 +98,13 @@ class Body:
                 outvars: Any = eqn.outvars if caller is None else [Var(var.aval) for var in eqn.outvars]
                 invars = renamed(eqn.invars, names)
                 moved = eqn.replace(invars, outvars, source_info=_source(eqn, caller, is_ours))
-                if eqn.primitive is _replacement_p or is_inlined(eqn):
+                if eqn.primitive is replacement_p or is_inlined(eqn):
                     inner = Body.of(body_of(eqn))
                     inner_names = dict(zip(inner.invars, moved.invars, strict=True))
                     for var, value in inner.consts.items():
                         inner_names[var] = own = Var(var.aval)
                         consts[own] = value
-                    outvars = copy(inner, inner_names, moved, is_ours or eqn.primitive is _replacement_p)
+                    outvars = copy(inner, inner_names, moved, is_ours or eqn.primitive is replacement_p)
                 else:
                     eqns.append(moved)
                 names.update(zip(eqn.outvars, outvars, strict=True))
@@ -176,7 +176,7 @@ def of_some(closed: Any, operands: Sequence[Any]) -> Callable[[Mapping[int, Any]
 
 def replacement(closed: Any, invars: Sequence[Atom], outvars: Sequence[Var], like: JaxprEqn) -> JaxprEqn:
     """An equation that computes `outvars` with the jaxpr `closed`, and shows the source line of `like`."""
-    return like.replace(list(invars), list(outvars), _replacement_p, {"jaxpr": closed}, closed.effects)
+    return like.replace(list(invars), list(outvars), replacement_p, {"jaxpr": closed}, closed.effects)
 
 
 def rewritten(

@@ -57,6 +57,11 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None, **k
     Example:
         print(jaxnorm.explain(jax.grad(loss), parameters, batch))
     """
+    if not callable(fn):
+        raise TypeError(
+            f"explain takes a function, got {type(fn).__name__}. "
+            "Write explain(fn, *args), not explain(fn(*args))."
+        )
     leaves, tree = jax.tree.flatten((args, kwargs))
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, _ARRAYS)}
 

@@ -6,7 +6,7 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jaxnorm import jax_internals
-from jaxnorm.core.body import Body, size
+from jaxnorm.core.body import Body, replacement_p, size
 from jaxnorm.fusion.planner import Remark
 from jaxnorm.fusion.region import region_p
 from jaxnorm.fusion.sealed import Sealed, unsealed
@@ -14,7 +14,7 @@ from jaxnorm.fusion.trace.recognise import recognise
 from jaxnorm.jax_internals import CUSTOM_CALLS, DOTS, OTHER_PRODUCTS, RAGGED_DOTS, REBUILDABLE, Kind
 
 _PRODUCTS = Kind(DOTS, RAGGED_DOTS, OTHER_PRODUCTS)
-_UNDERSTOOD = Kind(REBUILDABLE, CUSTOM_CALLS, region_p)
+_UNDERSTOOD = Kind(REBUILDABLE, CUSTOM_CALLS, region_p, replacement_p)
 
 
 def remarks(eqns: Iterable[JaxprEqn]) -> Iterator[Remark]:

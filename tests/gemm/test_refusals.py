@@ -29,7 +29,7 @@ UNSUPPORTED = {
     r"`reduce_precision`.*only float32": lambda acc: lax.reduce_precision(acc.astype(jnp.float16), 8, 7),
     r"`exp`.*accuracy=": lambda acc: lax.exp(acc, accuracy=lax.AccuracyMode.HIGHEST),
     r"`broadcast_in_dim`.*empty": lambda acc: jnp.broadcast_to(acc, (0, *acc.shape)).sum(0),
-    r"`reduce_precision`.*reduces only": lambda acc: lax.reduce_precision(acc.astype(E4M3), 4, 3),
+    r"`reduce_precision`.*rounds only": lambda acc: lax.reduce_precision(acc.astype(E4M3), 4, 3),
     r"`gather`": lambda acc: jnp.take_along_axis(acc, np.ones((256, 2), int), -1),
     r"`cond`.*control flow": lambda acc: lax.cond(True, jnp.abs, jnp.negative, acc),
     r"`reduce_sum`.*spans 768": lambda acc: acc - cols(acc, 128).sum(-1).sum(-1, keepdims=True),

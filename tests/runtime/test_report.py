@@ -5,6 +5,7 @@ import types
 
 import jax
 import jax.numpy as jnp
+import pytest
 
 import jaxnorm
 from tests.fuse.blocks import arguments, block, fuse, gradient
@@ -47,3 +48,8 @@ def test_the_source_line_is_the_model_s_and_not_a_wrapper_s(monkeypatch, tmp_pat
     monkeypatch.setitem(sys.modules, "qwix", wrapper)
     (call,) = jaxnorm.explain(lambda x: wrapper.call(x), jnp.ones((2, 8)))
     assert call.source.startswith(__file__)
+
+
+def test_a_result_in_place_of_the_function_is_an_error():
+    with pytest.raises(TypeError, match=r"Write explain\(fn, \*args\)"):
+        jaxnorm.explain(jnp.ones(8))

@@ -7,12 +7,6 @@ They share these keywords, which mean what they do in `rms_norm`:
     out_dtype: Of the first result. By default the dtype that `x` and `gate` or `residual` promote to.
     quantize: An `Fp8`, to get the first result as a `Quantized`.
     backend: `"auto"`, `"cuda"` or `"reference"`; `None` takes the ambient choice.
-
-The kernel divides and takes `rsqrt`, `exp` and the sigmoid with the hardware's approximations, which are good
-to about two units in float32's last place. A single row may take another tiling, and so get other last bits.
-
-The reference runs on Ascend, in float64, over a sharded last axis, and for a row that does not fit the
-registers: a block holds 20,480 columns, and a cluster up to 16 times that.
 """
 
 from collections.abc import Callable

@@ -54,9 +54,8 @@ class Loss(Op):
             self, outputs=tuple(name for name in LossOutputs._fields if name in names)
         )
         outputs = saving(inputs)
-        if (
-            self.spec.checkpoint_name is not None
-        ):  # All get the name, since the GEMM would run again for any one that a policy dropped.
+        if self.spec.checkpoint_name is not None:
+            # All get the name, since the GEMM would run again for any one that a policy dropped.
             outputs = checkpoint_name(outputs, self.spec.checkpoint_name)
         saved = only(outputs, names - set(self.outputs))._replace(entropy=outputs.entropy)
         return padding.unpad(only(outputs, self.outputs)), (inputs, saved, padding)

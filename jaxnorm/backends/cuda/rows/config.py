@@ -53,7 +53,10 @@ def partitioned(program: RowProgram, full: Sequence[RowType], gpu: Device, eleme
 
 
 def _partitions(program: RowProgram, widest: int, gpu: Device) -> Iterator[Tiling]:
-    """The tilings whose chunks end wherever the program cuts the row, and whose warps hold whole FP8 groups."""
+    """The tilings whose chunks end wherever the program cuts the row.
+
+    Their warps also hold whole FP8 groups.
+    """
     width, granule = program.width, program.granule
     least = program.fp8.group_size // WARP if program.fp8 else 1
     for vector in (v for v in (8, 4, 2, 1) if 1 + program.has_pairs <= v <= widest and width % v == 0):

@@ -1,4 +1,4 @@
-"""Finds RMSNorm and LayerNorm: x, perhaps centred, over the root of its variance, with a weight and a bias."""
+"""Finds RMSNorm and LayerNorm: x, perhaps centred, over the root of its variance, with weight and bias."""
 
 import math
 from collections import defaultdict
