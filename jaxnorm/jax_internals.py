@@ -336,6 +336,14 @@ def atom_of(value: Any, trace: Any) -> Any:
     return value.val if isinstance(value, jax.core.Tracer) and value._trace is trace else None
 
 
+def is_inside_vmap() -> bool:
+    """Whether a `vmap` surrounds the code that is being traced. A `jit` between the two may hide it."""
+    trace: Any = core.find_top_trace(())
+    while trace is not None and type(trace).__name__ != "BatchTrace":
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
 def disown(tracer: Any) -> None:
     """Lets a rule read a tracer of its own finished trace, which JAX 0.12 would otherwise refuse."""
     tracer._trace = copy.copy(tracer._trace)

@@ -24,7 +24,8 @@ class Buffer(NamedTuple):
 
     An axis that is broadcast has no factor. A result that lacks a factor is a sum over it, and the shards'
     parts are added up after the kernel, unless it is `complete` already. Where an operand only splits the
-    axes of the op's own array, `runs` tells into how many it splits each.
+    axes of the op's own array, `runs` tells into how many it splits each. A sum that `is_widened` is added up
+    in float32 at least.
     """
 
     shape: tuple[Any, ...]
@@ -32,6 +33,7 @@ class Buffer(NamedTuple):
     factors: tuple[str | None, ...]
     complete: bool = False
     runs: tuple[int, ...] | None = None
+    is_widened: bool = True
 
     def spec(self, split: Split) -> PartitionSpec:
         return PartitionSpec(*((factor and split.get(factor)) or None for factor in self.factors))
@@ -41,8 +43,8 @@ class Buffer(NamedTuple):
         return sum(lacking, ())
 
     def widened(self, split: Split) -> "Buffer":
-        """The result as the shards give it. Their parts of a sum are added up in float32 at least."""
-        is_sum = self.summed_axes(split)
+        """The result as the shards give it."""
+        is_sum = self.is_widened and self.summed_axes(split)
         return self._replace(dtype=compute_dtype_of(self.dtype)) if is_sum else self
 
 

@@ -18,12 +18,14 @@ _TAG = "jaxnorm.fuse"  # names the NNX context that pairs the caller's modules w
 
 
 @overload
-def fuse(fn: Callable[Parameters, Result], backend: str | None = None) -> Callable[Parameters, Result]: ...
+def fuse(
+    fn: Callable[Parameters, Result], backend: str | None = None, *, fp8: bool = False
+) -> Callable[Parameters, Result]: ...
 @overload
 def fuse(
-    *, backend: str | None = None
+    *, backend: str | None = None, fp8: bool = False
 ) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]: ...
-def fuse(fn: Any = None, backend: str | None = None) -> Any:
+def fuse(fn: Any = None, backend: str | None = None, *, fp8: bool = False) -> Any:
     """`jaxnorm.fuse`, for a function that changes NNX state, such as dropout's keys, caches or statistics.
 
     As with `nnx.jit`, `fn` runs on copies of the modules among its arguments, and their changes are written
@@ -33,10 +35,10 @@ def fuse(fn: Any = None, backend: str | None = None) -> Any:
     Example:
         loss, gradients = nnx.value_and_grad(fuse(loss_fn))(model, batch)
     """
-    api.fuse(fn, backend)  # raises for a bad argument
+    api.fuse(fn, backend, fp8=fp8)  # raises for a bad argument
     if fn is None:
-        return functools.partial(fuse, backend=backend)
-    call_fused = api.fuse(operator.call, backend)
+        return functools.partial(fuse, backend=backend, fp8=fp8)
+    call_fused = api.fuse(operator.call, backend, fp8=fp8)
 
     @functools.wraps(fn, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:

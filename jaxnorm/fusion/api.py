@@ -22,11 +22,13 @@ from jaxnorm.fusion.planner import GroupPlanner, Remark
 from jaxnorm.fusion.sealed import sealed
 from jaxnorm.fusion.trace.call import trace_call
 from jaxnorm.fusion.trace.closures import StaleClosure
+from jaxnorm.fusion.trace.permissions import Permissions
 from jaxnorm.fusion.trace.recognise import recognise
 from jaxnorm.fusion.trace.regions import RegionCutter
 from jaxnorm.fusion.trace.routing import routed
 from jaxnorm.fusion.trace.simplify import simplified
 from jaxnorm.jax_internals import is_plain_call
+from jaxnorm.ops import checks
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -42,12 +44,14 @@ _NEEDS_NEWER_JAX = (
 
 
 @overload
-def fuse(fn: Callable[Parameters, Result], backend: str | None = None) -> Callable[Parameters, Result]: ...
+def fuse(
+    fn: Callable[Parameters, Result], backend: str | None = None, *, fp8: bool = False
+) -> Callable[Parameters, Result]: ...
 @overload
 def fuse(
-    *, backend: str | None = None
+    *, backend: str | None = None, fp8: bool = False
 ) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]: ...
-def fuse(fn: Any = None, backend: str | None = None) -> Any:
+def fuse(fn: Any = None, backend: str | None = None, *, fp8: bool = False) -> Any:
     """`fn`, with its norms, its loss and the cheap work around its GEMMs handed to jaxnorm's kernels.
 
     The result computes the same function with the same derivatives, up to rounding: it may keep float32
@@ -58,23 +62,28 @@ def fuse(fn: Any = None, backend: str | None = None) -> Any:
         fn: Any function that `jax.jit` could trace, with any arguments. Without it, this is a decorator.
         backend: `"auto"` fuses what should be faster, `"cuda"` all that a kernel can do, and `"reference"`
             nothing. `None` takes the ambient choice.
+        fp8: Lets it round the factors of large GEMMs to `float8_e4m3fn`, in both passes, with scales that it
+            computes from the data. The head, attention, narrow GEMMs and those with `precision="highest"`
+            stay in 16 bits.
 
     Example:
         step = jax.jit(jax.value_and_grad(jaxnorm.fuse(loss)))
     """
     if backend is not None:
         requested_backend(backend)  # A misspelt name fails here, and not at the first call.
+    fp8 = checks.switch("fp8", fp8)
     if fn is None:
-        return functools.partial(fuse, backend=backend)
+        return functools.partial(fuse, backend=backend, fp8=fp8)
     if not callable(fn):
         raise TypeError(
             f"fuse takes a function, got {type(fn).__name__}. Write fuse(fn)(*args), not fuse(fn(*args))."
         )
 
     if jax_internals.has_compiler_options(fn):  # Such a `jit` must stay outermost.
-        return jax_internals.jitted_like(fn, functools.partial(fuse, backend=backend))
+        return jax_internals.jitted_like(fn, functools.partial(fuse, backend=backend, fp8=fp8))
 
     jitted: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
+    permissions = Permissions() if fp8 else None
 
     @functools.wraps(fn, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
@@ -85,7 +94,10 @@ def fuse(fn: Any = None, backend: str | None = None) -> Any:
             closed, as_result = trace_call(fn, args, kwargs)
         except StaleClosure as error:
             return _with_note(fn(*args, **kwargs), str(error))
-        return as_result(jax.core.eval_jaxpr(_rewritten(closed.jaxpr, name, jitted), closed.consts))
+        jaxpr = _rewritten(closed.jaxpr, name, jitted, permissions)
+        if permissions and not explaining.value:
+            permissions.warn_if_unused()
+        return as_result(jax.core.eval_jaxpr(jaxpr, closed.consts))
 
     return fused
 
@@ -98,7 +110,9 @@ def _with_note(result: Any, reason: str) -> Any:
     return jax.tree.unflatten(tree, leaves)
 
 
-def _rewritten(jaxpr: Any, backend: str, jitted: MutableMapping[Any, dict[str, Any]]) -> Any:
+def _rewritten(
+    jaxpr: Any, backend: str, jitted: MutableMapping[Any, dict[str, Any]], permissions: Permissions | None
+) -> Any:
     """A function that is jitted stays so. `jitted` keeps its new body, so that it compiles only once."""
     is_jitted = len(jaxpr.eqns) == 1 and jaxpr.eqns[0] in jax_internals.JITS
     bodies = jitted.setdefault(jaxpr.eqns[0].params["jaxpr"], {}) if is_jitted else {}
@@ -106,7 +120,7 @@ def _rewritten(jaxpr: Any, backend: str, jitted: MutableMapping[Any, dict[str, A
     if backend not in bodies and jax_internals.MISCOUNTS_PARTIAL_SUMS and _has_partial_sums(jaxpr):
         warnings.warn(_NEEDS_NEWER_JAX, stacklevel=3)
         return jaxpr
-    cutter = RegionCutter(backend, functools.partial(_recognised, backend=backend))
+    cutter = RegionCutter(backend, functools.partial(_recognised, backend=backend, permissions=permissions))
     if not is_jitted:
         return cutter.jaxpr(jaxpr)
     (call,) = jaxpr.eqns
@@ -126,7 +140,7 @@ def _has_kernels(backend: str) -> bool:
     return backend != "auto" or automatic_backend(planning.likely_target().platform) is not None
 
 
-def _recognised(body: Body, backend: str) -> tuple[Body, list[Remark]]:
+def _recognised(body: Body, backend: str, permissions: Permissions | None) -> tuple[Body, list[Remark]]:
     """The body with jaxnorm's ops in place of the hand-written norms and losses that a kernel would serve."""
     planner, replacements = GroupPlanner(backend, planning.likely_target()), []
     matches, misses = recognise(sealed(body))
@@ -146,4 +160,5 @@ def _recognised(body: Body, backend: str) -> tuple[Body, list[Remark]]:
         planner.remarks.append(Remark(miss.name, operand.aval, reason, miss.source_info))
     if explaining.value:
         planner.remarks += skipped.inside_custom_calls(body.eqns)
-    return simplified(routed(body.pruned(replacements).inlined(is_plain_call))), planner.remarks
+    body = simplified(routed(body.pruned(replacements).inlined(is_plain_call)))
+    return permissions.granted(body, planner) if permissions else body, planner.remarks

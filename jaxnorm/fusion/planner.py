@@ -14,8 +14,9 @@ from jaxnorm.core.contexts import explaining
 from jaxnorm.core.planning import Target
 from jaxnorm.errors import BackendError, Unsupported
 from jaxnorm.fusion import constraints
+from jaxnorm.ops.cast import Cast
 from jaxnorm.ops.loss.op import Loss
-from jaxnorm.spec.work import DotWork, HeadWork, NormWork, PartsWork
+from jaxnorm.spec.work import DotWork, Fp8Work, HeadWork, NormWork, PartsWork
 
 Function = Callable[..., Sequence[jax.Array]]
 
@@ -44,7 +45,7 @@ class GroupPlanner:
             _explained.setdefault(explaining.value, {}) if explaining.value else {}
         )
 
-    def why_slower(self, work: NormWork | DotWork | PartsWork | HeadWork) -> str | None:
+    def why_slower(self, work: NormWork | DotWork | PartsWork | HeadWork | Fp8Work) -> str | None:
         """Why `"auto"` leaves work of this size to XLA, whatever could join it."""
         name = choice.automatic_backend(self.target.platform) if self.backend == "auto" else None
         try:
@@ -54,9 +55,12 @@ class GroupPlanner:
             return str(error)
         return None
 
-    def group(self, group: Body, anchor: JaxprEqn, function: Function) -> JaxprEqn | str:
-        """An equation that computes the group by `function`, or the reason why no kernel would."""
-        key = (self.backend, anchor.ctx, group.structure())
+    def group(self, group: Body, anchor: JaxprEqn, function: Function, way: str = "") -> JaxprEqn | str:
+        """An equation that computes the group by `function`, or the reason why no kernel would.
+
+        Answers are kept, so a second function for the same equations must name its `way`.
+        """
+        key = (self.backend, anchor.ctx, group.structure(), way)
         if key not in self._answers:
             self._answers[key] = self._answer(group, anchor, function)
         answer = self._answers[key]
@@ -79,6 +83,7 @@ class GroupPlanner:
                 tokens = types.labels.size // self.target.devices
                 if reason := self.why_slower(HeadWork(tokens, types.x.shape[-1], op.spec.vocabulary)):
                     return reason
+        calls = [call for call in calls if not isinstance(call.op, Cast)]  # A cast only serves another call.
         if all(call.plan.choice.name == "reference" for call in calls):
             return calls[0].plan.choice.reason if calls else "no kernel serves it"
         if not has_types(closed.out_avals, outvars):

@@ -37,6 +37,7 @@ class Factor:
         index: In a ragged GEMM, int32 of shape (*batch, M). The factor is then *gathered*: its one array is a
             table, and along the axis that the groups cut it holds `table[index]`. An index outside the table
             selects zeros. Only `fuse` gathers, after all derivatives.
+        may_cast: For a 16-bit `b`, whether the kernel multiplies both factors as FP8. Only `fuse` sets it.
     """
 
     values: tuple[Any, ...]
@@ -46,6 +47,7 @@ class Factor:
     unquantized: tuple[Any, ...] = ()
     roles: str = field(default="", metadata={"static": True})
     index: Any = None
+    may_cast: bool = field(default=False, metadata={"static": True})
 
     def axes(self, role: str) -> tuple[int, ...]:
         """Those of "k" or of "n", counted from the end."""

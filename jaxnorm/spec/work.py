@@ -35,4 +35,12 @@ class HeadWork(NamedTuple):
     vocabulary: int
 
 
-Work = GemmCall | NormWork | DotWork | PartsWork | HeadWork
+class Fp8Work(NamedTuple):
+    """A layer that could run in FP8, with the layers that share its input and so its input's cast."""
+
+    tokens: int  # of one device
+    k: int
+    n: int  # of all those layers
+
+
+Work = GemmCall | NormWork | DotWork | PartsWork | HeadWork | Fp8Work

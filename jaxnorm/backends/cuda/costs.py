@@ -20,7 +20,7 @@ from jaxnorm.backends.cuda.gemm.tuning import (
 )
 from jaxnorm.spec.gemm import GemmCall
 from jaxnorm.spec.program import Bits, Matrix, Program
-from jaxnorm.spec.work import DotWork, HeadWork, NormWork, PartsWork, Work
+from jaxnorm.spec.work import DotWork, Fp8Work, HeadWork, NormWork, PartsWork, Work
 
 # A step of small work is as fast as the host can launch it, and the host takes longer over a custom call than
 # over one of XLA's own kernels. The time of one call on the device does not show that.
@@ -34,6 +34,10 @@ _WEIGHT_COPIES, _SMALL_PART = 2.5, 2**22
 # A large head's loss saves passes over the logits, so its own costs are counted in logits.
 _FIXED_LOGITS = 2**27  # for sorting the labels, and for the host's wait
 _LOGITS_PER_ELEMENT = 12  # of x, which is gathered and scaled
+
+# FP8 saves time in proportion to M K N, and its casts take time in proportion to M K + M N + K N. The two
+# would be equal at a ratio of about 440, but a short K also leaves the FP8 kernel's epilogue exposed.
+_FP8_RATIO = 900
 
 # With few rows the kernel streams `b` more slowly than estimated, so it must promise a clear gain.
 _FEW_ROWS, _FEW_ROWS_MARGIN = 128, 1.15
@@ -65,6 +69,8 @@ def why_slower(work: Work) -> str | None:
             return "it has so few logits that XLA is as fast"
         case HeadWork(_, width, vocabulary) if has_few_classes(width, vocabulary):
             return "its vocabulary is so small for its width that XLA is about as fast"
+        case Fp8Work(m, k, n) if m * k * n < _FP8_RATIO * (m * k + m * n + k * n):
+            return "it is so small that casting its factors would take the time that FP8 saves"
         case GemmCall() if not _gemm_pays(work):
             return (
                 "XLA should be faster: the tiles would leave much of the GPU idle, or fusing saves too little"

@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.core.body import Body, size, type_of
+from jaxnorm.fusion.fp8 import is_permitted
 from jaxnorm.jax_internals import DOTS, TRANSPOSES, annotation
 from jaxnorm.spec.gemm import Factor, Term
 from jaxnorm.spec.work import DotWork
@@ -29,6 +30,7 @@ class Factors(NamedTuple):
     a_contracted: tuple[int, ...]
     cols: tuple[int, ...]
     b_contracted: tuple[int, ...]
+    may_cast: bool  # to FP8
 
     @classmethod
     def of(cls, dot: JaxprEqn, readers: Sequence[JaxprEqn]) -> "Factors":
@@ -43,7 +45,9 @@ class Factors(NamedTuple):
         a, b = (1, 0) if is_swapped else (0, 1)
         pairs = sorted(zip(contracted[a], contracted[b], strict=True))
         a_contracted, b_contracted = zip(*pairs, strict=True)
-        return cls(is_swapped, batch[a], batch[b], free[a], a_contracted, free[b], b_contracted)
+        return cls(
+            is_swapped, batch[a], batch[b], free[a], a_contracted, free[b], b_contracted, is_permitted(dot)
+        )
 
     @property
     def transpose_b(self) -> bool:
@@ -90,7 +94,7 @@ class Factors(NamedTuple):
         if not self.cols:
             weights, roles = tuple(jnp.expand_dims(w, len(self.b_batch)) for w in weights), f"n{roles}"
         left = Factor((a,), roles="k" * len(self.a_contracted))
-        return Term(left, Factor(weights, self.transpose_b, roles=roles))
+        return Term(left, Factor(weights, self.transpose_b, roles=roles, may_cast=self.may_cast))
 
     def product(self, acc: jax.Array, result_type: Any) -> jax.Array:
         """The `dot_general`'s own result, from the kernel's accumulator."""

@@ -12,10 +12,11 @@ from jaxnorm.compiler.builder import is_pointwise
 from jaxnorm.core.body import Body, has_types, type_of, variables
 from jaxnorm.errors import Unsupported
 from jaxnorm.fusion import storage
-from jaxnorm.fusion.absorb import norms, sums
+from jaxnorm.fusion.absorb import fp8_gemms, norms, sums
 from jaxnorm.fusion.absorb.factors import Factors, fits_kernel, is_gemm, why_not_kernel
 from jaxnorm.fusion.absorb.groups import Grouping, Reach, is_long_reduction
 from jaxnorm.fusion.absorb.pins import evaluate
+from jaxnorm.fusion.fp8 import is_permitted
 from jaxnorm.fusion.planner import GroupPlanner, Remark
 from jaxnorm.jax_internals import CONSTRAINTS, REDUCTIONS, REGROUPINGS, VIEWS, name_of
 from jaxnorm.ops.gemm.op import fused_gemm
@@ -81,6 +82,12 @@ def absorb(body: Body, planner: GroupPlanner) -> Body:
             )
         else:
             take(*answer)
+    for dot in list(filter(is_permitted, left)):
+        if isinstance(lone := fp8_gemms.alone(dot, planner), str):
+            left[dot] = left[dot]._replace(reason=lone)
+        else:
+            replacements.append(lone)
+            del left[dot]
     planner.remarks += left.values()
     return body.pruned(replacements)
 

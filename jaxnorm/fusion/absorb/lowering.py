@@ -15,8 +15,9 @@ from jaxnorm.core.body import Body, replacement, traced, type_of, variables
 from jaxnorm.core.contexts import explaining
 from jaxnorm.core.notes import note
 from jaxnorm.core.planning import Target
-from jaxnorm.fusion import skipped
+from jaxnorm.fusion import fp8, skipped
 from jaxnorm.fusion.absorb import (
+    casts,
     dispatches,
     gemms,
     joins,
@@ -47,6 +48,7 @@ PASSES = (
     sums.absorb,
     gemms.absorb,
     norms.absorb,
+    casts.absorb,
     scatters.widen,
 )
 
@@ -67,6 +69,7 @@ def absorbed(closed: Any, settings: Settings, target: Target) -> tuple[Body, lis
     body = Body.of(closed).inlined(is_inlined).pruned()
     if settings.backend != "auto" or choice.automatic_backend(target.platform):
         body = with_casts(body)
+    body = fp8.settled(body, planner)
     is_repeated = any(part.is_repeated for part in merged)
     body = sealed(pins.rounded(without_transposes(body), is_repeated))
     body = dispatches.arranged(body, is_repeated)

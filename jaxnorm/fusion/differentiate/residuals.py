@@ -13,7 +13,9 @@ from jaxnorm.core.op import calls_op
 from jaxnorm.core.planning import likely_target
 from jaxnorm.fusion import storage
 from jaxnorm.fusion.absorb import joins
+from jaxnorm.fusion.differentiate.fp8_factors import check_differentiable, with_fp8_factors
 from jaxnorm.fusion.dispatch import TRANSPOSED
+from jaxnorm.fusion.fp8 import Restore
 from jaxnorm.fusion.planner import GroupPlanner
 from jaxnorm.fusion.precision import with_casts
 from jaxnorm.fusion.region import Settings
@@ -39,6 +41,7 @@ def linearized(closed: Any, tangent_types: dict[int, Any], settings: Settings) -
         results, derivative = jax.linearize(of_some(closed, primals), {i: primals[i] for i in tangents})
         return results, derivative(tangents)
 
+    check_differentiable(closed)
     try:
         joint = Body.of(jax.make_jaxpr(both)(closed.in_avals, tangent_types))
     except (ValueError, NotImplementedError):  # Forward mode may still work, or raise its own error.
@@ -52,9 +55,15 @@ def linearized(closed: Any, tangent_types: dict[int, Any], settings: Settings) -
     varying = set(tangents)
     for eqn in joint.eqns:
         varying.update(() if varying.isdisjoint(variables(eqn.invars)) else eqn.outvars)
-    joint = with_casts(joint, varying)  # A factor is kept after its cast.
-    forward_eqns = [eqn for eqn in joint.eqns if varying.isdisjoint(variables(eqn.invars))]
-    linear_eqns = [eqn for eqn in joint.eqns if not varying.isdisjoint(variables(eqn.invars))]
+    joint = with_fp8_factors(
+        with_casts(joint, varying), varying, settings
+    )  # A factor is kept after its cast.
+
+    def is_linear(eqn: JaxprEqn) -> bool:
+        return calls_op(eqn, Restore) or not varying.isdisjoint(variables(eqn.invars))
+
+    forward_eqns = [eqn for eqn in joint.eqns if not is_linear(eqn)]
+    linear_eqns = list(filter(is_linear, joint.eqns))
     has_tangent = [isinstance(atom, Var) and atom in varying for atom in result_tangents]
     result_tangents = [atom for atom, has in zip(result_tangents, has_tangent, strict=True) if has]
 

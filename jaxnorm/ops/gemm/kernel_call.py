@@ -17,6 +17,7 @@ from jaxnorm.compiler.translate import MAX_GROUP_ROWS, Translation, translate
 from jaxnorm.core.kernel_call import Buffer, KernelCall, Launch, Shard
 from jaxnorm.errors import Unsupported
 from jaxnorm.ops.gemm import scales
+from jaxnorm.ops.gemm.casting import cast_shards
 from jaxnorm.ops.gemm.grid import Axis, Grid, Run, buffer
 from jaxnorm.ops.gemm.tables import Lookup, with_lookups
 from jaxnorm.ops.gemm.terms import as_matrices
@@ -35,6 +36,7 @@ class GemmKernelCall(KernelCall):
         a, b = terms[0]
         column_axes = len(b.axes("n")) + (len(b.values) > 1)
         self._epilogue, self._on_mesh = epilogue, on_mesh
+        self._may_cast = [term.b.may_cast for term in terms]
         self._ragged: Ragged = None if groups is None else "rows" if a.k_major else "k"
         self.is_worth_gathering = groups is not None
         # The axes that lead `a`, and those that lead the product.
@@ -70,7 +72,7 @@ class GemmKernelCall(KernelCall):
             )
             for placed, index in results.items()
         ]
-        self.key = repr((program, str(self._tree)))
+        self.key = repr((program, str(self._tree), self._may_cast))
 
     def before(self, inputs: GemmInputs) -> list[jax.Array]:
         terms = (Term(a, b if self._grid.keeps_columns else as_matrices(b)) for a, b in inputs.terms)
@@ -86,6 +88,8 @@ class GemmKernelCall(KernelCall):
 
     def local(self, backend: Backend, shard: Shard) -> Launch:
         call = self._gemm_call(shard)
+        if any(self._may_cast) and call.batch > 1:
+            raise Unsupported("XLA may split its rows, and the casts to FP8 would not follow")
         stored = dataclasses.replace(call, terms=self._as_stored(shard, call.terms))
         gemm, examples = backend.gemm(stored), math.prod(shard.results[0].shape[: self._examples])
         if shard.automatic and not self._ragged:  # XLA multiplies every row by every group's matrix.
@@ -131,12 +135,14 @@ class GemmKernelCall(KernelCall):
         return jnp.clip(bounds, 0, call.terms[0].a.shape[1]).reshape(-1, call.groups, 2)
 
     def _as_stored(self, shard: Shard, terms: Sequence[Term]) -> tuple[Term, ...]:
-        """Turns each `b` that arrives transposed. The kernel reads either way, so XLA then copies nothing."""
-        if self._ragged or not any(shard.arrives_transposed):
-            return tuple(terms)
-        flags = jax.tree.unflatten(self._tree, shard.arrives_transposed).terms
-        pairs = zip(terms, flags, strict=True)
-        return tuple(Term(a, _turned(b) if all(flag.b.values) and not b.fp8 else b) for (a, b), flag in pairs)
+        """Turns each `b` that arrives transposed, and makes any casts to FP8.
+
+        The kernels read `b` either way, so XLA then copies nothing.
+        """
+        if not self._ragged and any(shard.arrives_transposed):
+            pairs = zip(terms, jax.tree.unflatten(self._tree, shard.arrives_transposed).terms, strict=True)
+            terms = [Term(a, _turned(b) if all(flag.b.values) and not b.fp8 else b) for (a, b), flag in pairs]
+        return cast_shards(terms, self._may_cast)
 
     def _check(self, term: Term, column_shardings: Sequence[Any]) -> None:
         scales.check(term)

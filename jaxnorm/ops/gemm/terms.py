@@ -96,7 +96,7 @@ def pullback(term: Term, wanted: Term, dacc: jax.Array) -> Term:
 def sizes(terms: Sequence[Term], groups: Any = None) -> str:
     """As `explain` shows them."""
     a, b = terms[0]
-    depths = (str(b.extent("k")) for _, b in terms)
+    depths = (f"{b.extent('k')}{' in FP8' if b.fp8 or b.may_cast else ''}" for _, b in terms)
     ragged = "" if groups is None else f", {groups.shape[-1]} groups of {'rows' if a.k_major else 'K'}"
     named = (pair for term in terms for pair in term._asdict().items())
     gathers = "".join(f", gathering {side}" for side, own in named if own.index is not None)

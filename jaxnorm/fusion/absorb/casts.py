@@ -1,0 +1,120 @@
+"""On one device, takes the casts to FP8 out of the GEMMs, so that each array is read once for all of them."""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import JaxprEqn, Var
+
+from jaxnorm.core.body import Body, replacement, rewritten, type_of
+from jaxnorm.core.op import calls_op
+from jaxnorm.fusion import fp8, storage
+from jaxnorm.fusion.planner import GroupPlanner
+from jaxnorm.jax_internals import CASTS, TRANSPOSES
+from jaxnorm.ops.cast import BLOCKS, GROUPS, Cast
+from jaxnorm.ops.gemm.casting import cast_factor
+from jaxnorm.ops.gemm.op import Gemm, fused_gemm
+from jaxnorm.ops.gemm.terms import as_matrices
+from jaxnorm.ops.gemm.weight_gradient import WeightGradient
+from jaxnorm.spec.fp8 import Fp8
+from jaxnorm.spec.gemm import Factor, Term
+
+
+class Form(NamedTuple):
+    spec: Fp8
+    is_transposed: bool
+
+
+def absorb(body: Body, planner: GroupPlanner) -> Body:
+    if planner.target.devices > 1:
+        return body
+    for step in (_taken_out, _shared):
+        if replacements := list(step(body, planner)):
+            body = body.pruned(replacements).inlined(lambda _: False).pruned()
+    return body
+
+
+def _taken_out(body: Body, planner: GroupPlanner) -> Iterator[JaxprEqn]:
+    answers: dict[Any, Any] = {}  # Layers repeat.
+    for eqn in body.eqns:
+        is_gemm = calls_op(eqn, Gemm) and any(b.may_cast for _, b in _inputs(eqn, eqn.invars).terms)
+        if is_gemm or calls_op(eqn, WeightGradient):
+            key = (eqn.params["op"], eqn.params["binding"].tree, *(atom.aval for atom in eqn.invars))
+            if key not in answers:
+                answers[key] = planner.trace(
+                    functools.partial(_with_casts, eqn), eqn.invars, eqn.outvars, eqn
+                )
+            if not isinstance(answers[key], str):
+                yield replacement(answers[key], eqn.invars, eqn.outvars, eqn)
+
+
+def _with_casts(call: JaxprEqn, *arrays: jax.Array) -> list[jax.Array]:
+    """The GEMM of FP8 matrices, whose product takes its old shape in the epilogue."""
+    op, inputs = call.params["op"], _inputs(call, arrays)
+    if isinstance(op, WeightGradient):
+        return [op.in_fp8(*inputs)]
+
+    def in_fp8(term: Term) -> Term:
+        b = as_matrices(term.b)
+        k = b.extent("k")
+        if b.may_cast:
+            return Term(cast_factor(term.a, k, GROUPS), cast_factor(b, k, BLOCKS))
+        return Term(Factor((term.a.values[0].reshape(-1, k),)), b)
+
+    def epilogue(acc: jax.Array) -> list[jax.Array]:
+        return op.epilogue(acc.reshape(op.epilogue.inputs[0].shape), *inputs.captured)
+
+    return fused_gemm(list(map(in_fp8, inputs.terms)), epilogue, op.backend, op.term_dtype)
+
+
+def _shared(body: Body, planner: GroupPlanner) -> Iterator[JaxprEqn]:
+    """One cast for all those of a matrix, and none if the forward pass has kept its result."""
+    wanted: dict[Any, list[JaxprEqn]] = defaultdict(list)
+    for cast in (eqn for eqn in body.eqns if calls_op(eqn, Cast)):
+        source, matrix = _source(cast.invars[0], body), type_of(cast.invars[0]).shape
+        maker = body.maker_of(source)
+        kept = maker.params["op"] if maker and calls_op(maker, fp8.Restore) else None
+        if kept and (kept.matrix, [Form(kept.spec, kept.is_transposed)]) == (matrix, _forms(cast)):
+            yield rewritten(lambda *pair: pair, maker.invars, cast.outvars, cast)
+        else:
+            wanted[_parameter(source, body), matrix, cast.params["op"].dtype].append(cast)
+    for (source, matrix, dtype), casts in wanted.items():
+        forms = tuple(form for cast in casts for form in _forms(cast))
+        results = [var for cast in casts for var in cast.outvars]
+        yield rewritten(functools.partial(_in_forms, forms, matrix, dtype), [source], results, casts[0])
+
+
+def _in_forms(forms: Sequence[Form], matrix: tuple[int, int], dtype: str, x: jax.Array) -> list[jax.Array]:
+    found = {}
+    specs = (dict.fromkeys(spec for spec, own in forms if own == side) for side in (False, True))
+    for plain, transposed in itertools.zip_longest(*specs):
+        casts = Cast(plain, transposed, dtype, "auto").bare(x.reshape(matrix))
+        found |= {Form(plain, False): casts.plain, Form(transposed, True): casts.transposed}
+    return [array for form in forms for array in found[form]]
+
+
+def _forms(cast: JaxprEqn) -> list[Form]:
+    op = cast.params["op"]
+    return [Form(spec, side) for spec, side in ((op.plain, False), (op.transposed, True)) if spec]
+
+
+def _source(atom: Any, body: Body) -> Any:
+    """The earliest variable that holds the same numbers in the same order."""
+    while (eqn := body.maker_of(atom)) and storage.is_view(eqn) and eqn not in TRANSPOSES:
+        atom = eqn.invars[0]
+    return atom
+
+
+def _parameter(var: Var, body: Body) -> Any:
+    """The float32 input that `var` is rounded from, or else `var`. The cast rounds it on the way."""
+    eqn = body.maker_of(var)
+    if eqn and eqn in CASTS and type_of(wide := _source(eqn.invars[0], body)).dtype == "float32":
+        return var if body.maker_of(wide) else wide
+    return var
+
+
+def _inputs(call: JaxprEqn, leaves: Sequence[Any]) -> Any:
+    return call.params["binding"].tree.unflatten(leaves)

@@ -1,0 +1,88 @@
+"""Makes the forward pass keep in FP8 the factors that only FP8 GEMMs of the backward pass read.
+
+Each is cast the way round that its gradient's GEMM needs. The forward GEMM needs the other way, and lowering
+makes the two casts one.
+"""
+
+import functools
+import math
+from collections.abc import Collection
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from jaxnorm.core import planning
+from jaxnorm.core.body import Body, rewritten, type_of
+from jaxnorm.core.op import calls_op
+from jaxnorm.fusion import fp8, storage
+from jaxnorm.fusion.absorb.factors import without_transposes
+from jaxnorm.fusion.planner import GroupPlanner
+from jaxnorm.fusion.region import Settings
+from jaxnorm.ops.cast import BLOCKS, GROUPS, Cast
+from jaxnorm.ops.gemm.casting import cast_op
+from jaxnorm.spec.fp8 import Fp8
+
+_SECOND_DERIVATIVE = (
+    "jaxnorm.fuse(..., fp8=True) keeps FP8 arrays for the backward pass, which cannot be differentiated "
+    "again. Leave out fp8=True for second derivatives."
+)
+
+
+def check_differentiable(closed: Any) -> None:
+    if any(calls_op(eqn, Cast | fp8.Restore) for eqn in closed.jaxpr.eqns):
+        raise NotImplementedError(_SECOND_DERIVATIVE)
+
+
+def with_fp8_factors(joint: Body, tangents: Collection[Var], settings: Settings) -> Body:
+    """`joint` holds both the forward and the linear part, whose variables are the `tangents`.
+
+    A loop keeps none: it computes a GEMM's input again, and would have to stack each weight's copy. Nor does
+    a mesh, where each device casts its own shards.
+    """
+    if settings.is_looped or not any(map(fp8.is_permitted, joint.eqns)):
+        return joint
+    planner = GroupPlanner(settings.backend, planning.likely_target())
+    mesh = planning.mesh_of([var.aval for var in joint.invars if isinstance(var.aval, jax.core.ShapedArray)])
+    if planner.target.devices > 1 or any(mesh.shape[a] > 1 for a in (*mesh.auto_axes, *mesh.explicit_axes)):
+        return joint
+    joint, eqns, restored = without_transposes(joint), list[JaxprEqn](), dict[Any, Var]()
+    for eqn in joint.eqns:
+        fixed = [side for side in (0, 1) if fp8.is_permitted(eqn) and eqn.invars[side] not in tangents]
+        if len(fixed) == 1 and not fp8.why_in_16_bits(eqn, planner):
+            (side,), operands = fixed, list(eqn.invars)
+            if (form := _form(eqn, side)) and not _is_concatenation(operands[side], joint):
+                if (key := (operands[side], form)) not in restored:
+                    restored[key] = Var(operands[side].aval)
+                    function = functools.partial(_through_fp8, *form)
+                    eqns.append(rewritten(function, [operands[side]], [restored[key]], eqn))
+                operands[side] = restored[key]
+                eqn = eqn.replace(operands)
+        eqns.append(eqn)
+    return joint.replace(eqns=eqns).inlined(lambda _: False)
+
+
+def _form(dot: JaxprEqn, side: int) -> tuple[Fp8, tuple[int, int], bool] | None:
+    """The factor's spec, its shape as a matrix, and whether the gradient's GEMM needs that transposed.
+
+    That GEMM sums over the axes that this product does not.
+    """
+    shape, axes = type_of(dot.invars[side]).shape, list(dot.params["dimension_numbers"][0][side])
+    is_transposed = 0 not in axes
+    cut = len(shape) - len(axes) if is_transposed else len(axes)
+    if axes != list(range(cut, len(shape)) if is_transposed else range(cut)):
+        return None
+    return BLOCKS if side else GROUPS, (math.prod(shape[:cut]), math.prod(shape[cut:])), is_transposed
+
+
+def _is_concatenation(atom: Any, body: Body) -> bool:
+    """GEMMs may read its pieces, and then it is never made."""
+    while (eqn := body.maker_of(atom)) and storage.is_view(eqn):
+        atom = eqn.invars[0]
+    return bool(eqn) and eqn.primitive is lax.concatenate_p
+
+
+def _through_fp8(spec: Fp8, matrix: tuple[int, int], is_transposed: bool, x: jax.Array) -> list[jax.Array]:
+    pair = cast_op(spec, not is_transposed, x.dtype).bare(x.reshape(matrix))[is_transposed]
+    return [fp8.Restore(spec, matrix, is_transposed, x.shape, x.dtype.name).bare(pair)]

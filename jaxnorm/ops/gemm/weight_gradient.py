@@ -1,0 +1,93 @@
+"""The gradient of a layer's weight in FP8. It sums over the tokens, which a mesh may shard in any way."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import lax
+
+from jaxnorm.backends.base import Backend
+from jaxnorm.core.kernel_call import Buffer, KernelCall, Launch, Shard, per_shard
+from jaxnorm.core.op import Broadcast, Op
+from jaxnorm.errors import Unsupported
+from jaxnorm.ops.cast import BLOCKS, GROUPS
+from jaxnorm.ops.gemm.casting import cast_factor
+from jaxnorm.ops.gemm.op import Gemm, fused_gemm
+from jaxnorm.sharding import mesh_axes
+from jaxnorm.spec.gemm import Factor, Term
+
+
+@dataclass(frozen=True)
+class WeightGradient(Op):
+    """From `x` (*tokens, *inputs) and `dy` (*tokens, *outputs) to the sum of shape (*inputs, *outputs).
+
+    The kernel rounds both to FP8. The reference does not, as it runs where that would gain nothing.
+    """
+
+    token_axes: int
+    dtype: str
+    backend: str
+    out_sharding: Any = None
+
+    def reference(self, inputs: Sequence[jax.Array]) -> jax.Array:
+        tokens = tuple(range(self.token_axes))
+        options: Any = {"preferred_element_type": self.dtype, "out_sharding": self.out_sharding}
+        return lax.dot_general(inputs[0], inputs[1], ((tokens, tokens), ((), ())), **options)
+
+    def in_fp8(self, x: jax.Array, dy: jax.Array) -> jax.Array:
+        """On one device."""
+        tokens, shape = math.prod(x.shape[: self.token_axes]), self.result_shape(x, dy)
+        a, b = (cast_factor(Factor((y,), False), tokens, spec) for y, spec in ((x, GROUPS), (dy, BLOCKS)))
+        return fused_gemm([Term(a, b)], lambda acc: [acc.astype(self.dtype)], self.backend)[0].reshape(shape)
+
+    def result_shape(self, x: Any, dy: Any) -> tuple[int, ...]:
+        return (*x.shape[self.token_axes :], *dy.shape[self.token_axes :])
+
+    def describe(self, types: Sequence[Any]) -> tuple[str, str]:
+        tokens, columns = types[1].shape[: self.token_axes], types[1].shape[self.token_axes :]
+        return "flex_gemm", f"N = {math.prod(columns)}, K = {math.prod(tokens)} in FP8"
+
+    def kernel_call(self, types: Sequence[Any], on_mesh: bool) -> KernelCall:
+        return _WeightGradientCall(self, *types)
+
+    def batch(self, inputs: Any, mapped: Any, broadcast: Broadcast) -> None:
+        return None
+
+
+class _WeightGradientCall(KernelCall):
+    """Each device casts and multiplies its own tokens, and the products are summed as XLA's would be."""
+
+    def __init__(self, op: WeightGradient, x: Any, dy: Any) -> None:
+        if not all(isinstance(extent, int) for extent in (*x.shape, *dy.shape)):
+            raise Unsupported("the shapes are symbolic")
+        count = op.token_axes
+        tokens = [f"tokens{i}" for i in range(count)]
+        inputs, outputs = (
+            [f"{side}{i}" for i in range(y.ndim - count)] for side, y in (("in", x), ("out", dy))
+        )
+        self._op, self.whole, self.key = op, {}, repr((count, op.dtype))
+        self.operands = [
+            Buffer(x.shape, x.dtype, (*tokens, *inputs)),
+            Buffer(dy.shape, dy.dtype, (*tokens, *outputs)),
+        ]
+        result = Buffer(
+            op.result_shape(x, dy), jax.numpy.dtype(op.dtype), (*inputs, *outputs), is_widened=False
+        )
+        self.results = [result]
+
+        of_x, of_dy = mesh_axes(x), mesh_axes(dy)
+        self.explicit = dict(zip((*tokens, *inputs, *outputs), (*of_x, *of_dy[count:]), strict=True))
+        used = sum(self.explicit.values(), ())
+        if of_x[:count] != of_dy[:count] or len(set(used)) < len(used):
+            raise Unsupported("its factors are sharded so that XLA must move one of them first")
+
+    def local(self, backend: Backend, shard: Shard) -> Launch:
+        if shard.devices > 1:
+            raise Unsupported("XLA would gather all the tokens for the kernel")
+        eqns = jax.make_jaxpr(self._op.in_fp8)(*shard.operands).eqns
+        (gemm,) = (eqn for eqn in eqns if isinstance(eqn.params.get("op"), Gemm))
+        types = gemm.params["binding"].tree.unflatten([operand.aval for operand in gemm.invars])
+        per_shard(gemm.params["op"].kernel_call(types, False), backend, {}, {}, 1, shard.automatic)
+        return lambda x, dy: [self._op.in_fp8(x, dy)]

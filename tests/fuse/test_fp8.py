@@ -1,0 +1,289 @@
+"""`fuse(..., fp8=True)`, on the emulated kernels and on the real ones."""
+
+import functools
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import PartitionSpec as P
+
+import jaxnorm
+import jaxnorm.flax.nnx
+from jaxnorm.backends.cuda import device
+from jaxnorm.fusion.trace import permissions
+from tests.fuse.blocks import assert_close, block, gradient, norm, normal, scanned
+from tests.support.meshes import Run, make_mesh, placed
+
+WIDTH, HIDDEN = 128, 256
+ROUNDING = 0.12  # E4M3 has an error of 2.7% a factor, and a gradient passes through several GEMMs.
+
+
+@pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])
+def either_kernels(request, monkeypatch):
+    monkeypatch.setattr(permissions, "_NARROWEST", WIDTH)
+    if request.param == "emulated":
+        request.getfixturevalue("emulated")
+    elif device.target().arch != "sm_90a":
+        pytest.skip("needs the GEMM kernel")
+
+
+@pytest.fixture
+def narrow(emulated, monkeypatch):
+    monkeypatch.setattr(permissions, "_NARROWEST", WIDTH)
+    return emulated
+
+
+def in_fp8(fn):
+    return jaxnorm.fuse(fn, "cuda", fp8=True)
+
+
+def drawn(*shape, scale=1.0):
+    return normal(sum(shape), *shape, scale=scale)
+
+
+def block_arguments(*layers, tokens=(2, 64)):
+    shapes = {"gate": (WIDTH, HIDDEN), "up": (WIDTH, HIDDEN), "down": (HIDDEN, WIDTH)}
+    weights = {name: normal(len(name), *layers, *own, scale=own[0] ** -0.5) for name, own in shapes.items()}
+    weights["up"] *= -1
+    return weights | {"weight": 1 + drawn(*layers, WIDTH, scale=0.1)}, drawn(*tokens, WIDTH)
+
+
+def gemms(fn, *args):
+    """For each GEMM that `explain` lists, whether it is in FP8."""
+    calls = [call for call in jaxnorm.explain(fn, *args) if call.operation in ("flex_gemm", "dot_general")]
+    return [call.backend == "cuda" and "FP8" in call.sizes for call in calls]
+
+
+def rounded(matrix, block_rows):
+    """In float64, with a power of two as the scale of each `block_rows` x 128."""
+    matrix = np.array(matrix, np.float64)
+    for row in range(0, len(matrix), block_rows):
+        for column in range(0, matrix.shape[1], 128):
+            part = matrix[row : row + block_rows, column : column + 128]
+            scale = 2 ** np.ceil(np.log2(max(np.abs(part).max(), 1e-30) / 448))
+            part[...] = (part / scale).astype(jnp.float8_e4m3fn).astype(np.float64) * scale
+    return matrix
+
+
+def linear_passes(x, weight, dy, linear=jnp.matmul):
+    y, pullback = jax.vjp(in_fp8(linear), x, weight)
+    return y, *pullback(dy)
+
+
+@pytest.mark.parametrize(("tokens", "k", "n"), [((2, 128), 256, 128), ((3, 37), 200, 136)])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_all_three_gemms_follow_the_recipe(either_kernels, tokens, k, n, is_transposed):
+    x, weight, dy = drawn(*tokens, k), drawn(k, n), drawn(*tokens, n)
+    linear = (lambda x, weight: x @ weight.T) if is_transposed else jnp.matmul
+    passes, stored = functools.partial(linear_passes, linear=linear), weight.T if is_transposed else weight
+    y, dx, dweight = jax.jit(passes)(x, stored, dy)
+    assert gemms(passes, x, stored, dy) == [True] * 3
+
+    x, dy = x.reshape(-1, k), dy.reshape(-1, n)
+    products = [(x, weight.T), (dy, weight), (x.T, dy.T)]
+    found = [y.reshape(-1, n), dx.reshape(-1, k), dweight.T if is_transposed else dweight]
+    assert_close(found, [(rounded(a, 1) @ rounded(b, 128).T).astype(x.dtype) for a, b in products], 0.003)
+
+
+def test_gradients_do_not_depend_on_the_scale_of_the_loss(either_kernels):
+    x, weight, dy = drawn(128, 256), drawn(256, 128), drawn(128, 128)
+    _, *expected = jax.jit(linear_passes)(x, weight, dy)
+    for scale in (2.0**-60, 2.0**30):
+        _, *found = jax.jit(linear_passes)(x, weight, dy * scale)
+        jax.tree.map(np.testing.assert_array_equal, [array / scale for array in found], expected)
+
+
+def test_an_outlier_channel_spoils_only_its_own_group(either_kernels):
+    x, weight, dy = drawn(128, 256), drawn(256, 128).at[:128].set(0), drawn(128, 128)
+    clean, spoiled = (jax.jit(linear_passes)(own, weight, dy) for own in (x, x.at[:, 5].mul(2.0**20)))
+    np.testing.assert_array_equal(spoiled[0], clean[0])
+    np.testing.assert_array_equal(np.delete(spoiled[2], 5, 0), np.delete(clean[2], 5, 0))
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_what_is_not_finite_shows(either_kernels, bad):
+    arrays = [drawn(128, 256), drawn(256, 128), drawn(128, 128)]
+    for i in range(3):
+        spoiled = [*arrays[:i], arrays[i].at[3, 7].set(bad), *arrays[i + 1 :]]
+        y, pullback = jax.vjp(jnp.matmul, *spoiled[:2])
+        for ours, plain in zip(jax.jit(linear_passes)(*spoiled), (y, *pullback(spoiled[2])), strict=True):
+            assert not (jnp.isfinite(ours) & ~jnp.isfinite(plain)).any()
+
+
+def checkpointed(policy):
+    return lambda fn: jax.checkpoint(fn, policy=policy)
+
+
+@pytest.mark.parametrize(
+    ("transform", "layers", "count"),
+    [
+        (lambda fn: fn, (), 7),
+        (scanned, (2,), 7),
+        (lambda fn: scanned(jax.checkpoint(fn)), (2,), 8),
+        (checkpointed(jax.checkpoint_policies.dots_saveable), (), 7),
+        (lambda fn: jax.vmap(fn, (None, 0)), (), 7),
+    ],
+    ids=["alone", "scan", "scan of checkpoint", "policy", "vmap"],
+)
+def test_a_block_keeps_its_fusions(either_kernels, transform, layers, count):
+    """Gate and up are one GEMM, and so is the sum of their inputs' gradients."""
+    model, args = transform(block), block_arguments(*layers)
+    assert gemms(gradient(in_fp8(model)), *args) == [True] * count
+    assert_close(jax.jit(gradient(in_fp8(model)))(*args), jax.jit(gradient(model))(*args), ROUNDING)
+
+
+def test_an_adapter_stays_in_16_bits_within_the_same_gemm(either_kernels):
+    def layer(x, weight, down, up):
+        return jnp.tanh(x @ weight + (x @ down) @ up)
+
+    args = drawn(256, 128), drawn(128, 128, scale=0.08), drawn(128, 16, scale=0.1), drawn(16, 128, scale=0.1)
+    assert any("K = 128 in FP8 + 16" in call.sizes for call in jaxnorm.explain(in_fp8(layer), *args))
+    assert_close(jax.jit(gradient(in_fp8(layer)))(*args), jax.jit(gradient(layer))(*args), ROUNDING)
+
+
+def test_each_array_is_cast_once_and_kept_in_fp8(narrow):
+    args = block_arguments(tokens=(3, 128))
+    calls = jaxnorm.explain(gradient(in_fp8(block)), *args)
+    casts = [call for call in calls if "quantize" in call.operation]
+    assert [call.sizes for call in casts] == ["as it is and transposed"] * len(casts)
+    assert sorted(call.shape for call in casts if 384 not in call.shape) == [(128, 256)] * 2 + [(256, 128)]
+
+    kept = jax.tree.leaves(jax.eval_shape(lambda *args: jax.vjp(in_fp8(block), *args)[1], *args))
+    large = sorted((str(array.dtype), array.size // 384) for array in kept if array.size % (384 * 128) == 0)
+    assert large == [
+        ("bfloat16", 128),
+        *[("bfloat16", 256)] * 2,
+        ("float8_e4m3fn", 128),
+        ("float8_e4m3fn", 256),
+    ]
+
+
+def test_a_float32_parameter_is_cast_in_one_pass(narrow):
+    def layer(x, weight):
+        return x @ weight.astype(x.dtype)
+
+    args = drawn(384, 256), normal(0, 256, 128, dtype=jnp.float32)
+    calls = jaxnorm.explain(gradient(in_fp8(layer)), *args)
+    assert [call.dtype for call in calls if call.shape == (256, 128)] == ["float32"]
+    narrowed = jax.jit(in_fp8(layer))(args[0], args[1].astype(jnp.bfloat16))
+    np.testing.assert_array_equal(jax.jit(in_fp8(layer))(*args), narrowed)
+
+
+LEFT_OUT = {
+    "highest": lambda x, w: jnp.dot(x, w[:, :512], precision="highest"),
+    "under 512": lambda x, w: x @ w[:, :256],
+    "as a head does": lambda x, w: x @ w,
+    "softmax or a ranking": lambda x, w: jax.nn.softmax(x @ w[:, :512]),
+    "a router": lambda x, w: jax.lax.top_k(jax.nn.sigmoid(x @ w[:, :512]), 2),
+    "as in attention": lambda x, w: jnp.dot(x, x, precision="highest") @ jnp.dot(w, w.T, precision="highest"),
+    "two bfloat16": lambda x, w: jnp.float32(x) @ jnp.float32(w[:, :512]),
+}
+
+
+@pytest.mark.parametrize("reason", LEFT_OUT)
+def test_what_stays_in_16_bits(emulated, reason):
+    args = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((512, 512), (512, 1024)))
+    calls = jaxnorm.explain(in_fp8(LEFT_OUT[reason]), *args)
+    assert not any("FP8" in call.sizes for call in calls)
+    assert any(call.operation == "fp8" and reason in call.reason for call in calls)
+
+
+def test_the_fused_loss_stays(narrow):
+    def loss(weights, x, head):
+        logits = jnp.float32(norm(block(weights, x), weights["weight"]) @ head)
+        return -jax.nn.log_softmax(logits)[..., np.arange(64), np.arange(64)].mean()
+
+    def labelled(weights, x, head):
+        logits = jnp.float32(block(weights, x) @ head)
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits), jnp.zeros((2, 64, 1), int), -1).mean()
+
+    args = *block_arguments(), drawn(WIDTH, WIDTH)
+    assert gemms(in_fp8(loss), *args) == [True, True, False]
+    assert "linear_cross_entropy" in [call.operation for call in jaxnorm.explain(in_fp8(labelled), *args)]
+
+
+@pytest.mark.parametrize(("tokens", "width", "expected"), [(8192, 4096, 3), (256, 4096, 0), (16384, 1024, 0)])
+def test_auto_takes_fp8_only_where_it_pays(emulated, tokens, width, expected):
+    args = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((tokens, width), (width, width)))
+    assert sum(gemms(gradient(jaxnorm.fuse(jnp.matmul, fp8=True)), *args)) == expected
+
+
+def test_nothing_is_rounded_without_the_permission(narrow):
+    def outer(x, weight):
+        return jaxnorm.fuse(jnp.matmul, "cuda", fp8=True)(x @ weight, weight)
+
+    args = drawn(128, 128), drawn(128, 128)
+    assert not any(gemms(gradient(jaxnorm.fuse(block, "cuda")), *block_arguments()))
+    assert sorted(gemms(gradient(jaxnorm.fuse(outer, "cuda")), *args)) == [False] * 3 + [True] * 3
+
+
+def test_it_warns_once_if_no_gemm_is_in_fp8(emulated):
+    small, large = (jax.ShapeDtypeStruct((size, size), jnp.bfloat16) for size in (1024, 4096))
+    fused = jaxnorm.fuse(jnp.matmul, fp8=True)
+    with pytest.warns(UserWarning, match="runs no GEMM in FP8.*so small"):
+        jax.eval_shape(fused, small, small)
+    with warnings.catch_warnings(action="error"):
+        jax.eval_shape(lambda a, b: fused(a, b), small, small)
+        jax.eval_shape(jaxnorm.fuse(jnp.matmul, fp8=True), large, large)
+        jax.eval_shape(jax.vmap(jaxnorm.fuse(jnp.matmul, fp8=True), (0, None)), large, large)
+
+
+def test_another_gpu_says_why(emulated, monkeypatch):
+    monkeypatch.setenv("JAXNORM_CUDA_ARCH", "sm_80")
+    large = jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)
+    with pytest.warns(UserWarning, match="for Hopper"):
+        jax.eval_shape(jaxnorm.fuse(jnp.matmul, fp8=True), large, large)
+
+
+@pytest.mark.parametrize("fuse", [jaxnorm.fuse, jaxnorm.flax.nnx.fuse])
+@pytest.mark.parametrize("value", [1, "e4m3", None, jaxnorm.Fp8()])
+def test_the_permission_is_a_bool(fuse, value):
+    with pytest.raises(TypeError, match="fp8 must be True or False"):
+        fuse(jnp.matmul, fp8=value)
+
+
+def test_nnx_takes_it_too(narrow):
+    layer = nnx.Linear(128, 128, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    fused = jaxnorm.flax.nnx.fuse(backend="cuda", fp8=True)(layer)
+    assert_close(fused(drawn(128, 128)), layer(drawn(128, 128)), ROUNDING)
+    assert [call.is_scaled for call in narrow] == [True]
+
+
+def test_forward_mode_works_and_a_second_derivative_raises(narrow):
+    args = drawn(128, 256), drawn(256, 128)
+    ours, plain = (
+        jax.jit(functools.partial(jax.jvp, fn))(args, args) for fn in (in_fp8(jnp.matmul), jnp.matmul)
+    )
+    assert_close(ours, plain, ROUNDING)
+    first = jax.grad(lambda weight: jnp.square(in_fp8(jnp.matmul)(args[0], weight)).sum())
+    with pytest.raises(NotImplementedError, match="Leave out fp8=True for second derivatives"):
+        jax.grad(lambda weight: first(weight).sum())(args[1])
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.parametrize(
+    ("tokens", "weights"), [(P("a", "b"), P()), (P(("a", "b")), P(("a", "b")))], ids=["sequence", "fsdp"]
+)
+def test_no_more_crosses_devices(narrow, any_size_pays, kind, tokens, weights):
+    mesh, (own, x) = make_mesh(kind, (2, 2)), block_arguments(tokens=(4, 48))
+    own = dict(zip(own, placed(mesh, own.values(), [weights] * 3 + [P()]), strict=True))
+    (x,) = placed(mesh, [x], [tokens])
+    shardings = jax.tree.map(lambda array: array.sharding, (x, (own, x)))
+    with jax.set_mesh(mesh):
+        plain = Run(gradient(jaxnorm.fuse(block)), own, x, out_shardings=shardings)
+        narrow.clear()
+        ours = Run(gradient(jaxnorm.fuse(block, fp8=True)), own, x, out_shardings=shardings)
+        assert gemms(gradient(jaxnorm.fuse(block, fp8=True)), own, x) == [True] * 7
+    assert narrow and all(call.is_scaled for call in narrow)
+    assert_close(ours.results, plain.results, ROUNDING)
+    assert sum(ours.traffic.values()) <= sum(plain.traffic.values())
+
+
+def test_inside_shard_map(narrow):
+    mesh, args = make_mesh("auto", (2, 1)), block_arguments()
+    mapped = jax.shard_map(block, mesh=mesh, in_specs=(P(), P("a")), out_specs=P("a"))
+    assert gemms(gradient(in_fp8(mapped)), *args) == [True] * 7
+    assert_close(jax.jit(gradient(in_fp8(mapped)))(*args), jax.jit(gradient(block))(*args), ROUNDING)
