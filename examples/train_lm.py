@@ -4,6 +4,7 @@ The model is ordinary Flax, and its loss goes through `jaxnorm.fuse`.
 
 python examples/train_lm.py
 python examples/train_lm.py --experts 8
+python examples/train_lm.py --fp8 --width 2048 --batch 32 --length 256
 python examples/train_lm.py --mesh data=2,fsdp=2,tensor=2
 python examples/train_lm.py --backend cuda reference --losses losses.json
 """
@@ -63,6 +64,8 @@ def parse(arguments):
     for name, default in {"steps": 400, "batch": 16, "length": 96, "width": 128, "layers": 2}.items():
         parser.add_argument(f"--{name}", type=positive, default=default, help=f"default {default}")
     parser.add_argument("--experts", type=positive, help="makes each MLP a mixture of so many experts")
+    parser.add_argument("--fp8", action="store_true", help="lets fuse run the large GEMMs in FP8")
+    parser.add_argument("--seed", type=int, default=0, help="of the weights and the batches; default 0")
     meanings = "\n".join(f"{name}: {meaning}" for name, meaning in NORMS.items())
     parser.add_argument("--norm", choices=NORMS, default="fuse", help=meanings)
     parser.add_argument(
@@ -79,6 +82,8 @@ def parse(arguments):
     options = parser.parse_args(arguments)
     if options.experts and options.norm == "folded":
         parser.error("--norm folded needs dense layers, so it cannot go with --experts")
+    if options.fp8 and options.norm not in ("fuse", "folded"):
+        parser.error(f"--fp8 is an option of jaxnorm.fuse, which --norm {options.norm} does not use")
 
     data, fsdp, sequence, tensor = options.mesh
     for name, divisor in {
@@ -117,7 +122,7 @@ def make_model(options, mesh, norm):
         options.width,
         options.layers,
         dtype=dtype,
-        rngs=nnx.Rngs(0),
+        rngs=nnx.Rngs(options.seed),
         constrain=constrain,
         experts=options.experts,
     )
@@ -148,7 +153,7 @@ def make_step(options, mesh, norm):
         return optax.softmax_cross_entropy_with_integer_labels(logits, following).mean()
 
     if norm in ("fuse", "folded"):
-        loss = jaxnorm.fuse(loss)
+        loss = jaxnorm.fuse(loss, fp8=options.fp8)
 
     @functools.partial(jax.jit, donate_argnums=0, out_shardings=(shardings, None))
     def step(state, batch):
@@ -162,7 +167,7 @@ def make_step(options, mesh, norm):
 
 def batches(options, text, mesh):
     """Tokens, and the token that follows each."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(options.seed)
     while True:
         starts = rng.integers(text.size - options.length, size=(options.batch, 1))
         windows = text[starts + np.arange(options.length + 1)].astype(np.int32)

@@ -86,6 +86,7 @@ def test_tensor_parallelism_splits_each_branch_by_column_and_then_by_row(example
         ("--mesh tensor=3", "--width must be a multiple of 96"),
         ("--mesh data=3", "--batch must be a multiple of 3"),
         ("--experts 4 --norm folded", "cannot go with --experts"),
+        ("--fp8 --norm flax", "--fp8 is an option of jaxnorm.fuse"),
         ("--steps 0", "must be a positive integer"),
         ("--text missing.txt", "cannot read the text"),
         ("--length 100000000", "the text must be longer"),
