@@ -50,7 +50,7 @@ class Contender:
     function: Callable[..., Any]
     setup: Callable[..., tuple[Any, ...]] | None = None
     factor: float = 1.0
-    needs: Literal["torch", "quack", "liger_kernel"] | None = None
+    needs: Literal["torch", "quack", "liger_kernel", "torchao"] | None = None
     takes: int | None = None
     part: tuple[str, str] | None = None
 

@@ -19,7 +19,7 @@ _BOUNDS = (
     "bare",
     "limit",
 )  # contenders that do only the part of the work that none can avoid
-_RIVALS = ("xla", "flax", "quack", "pytorch")
+_RIVALS = ("xla", "flax", "quack", "pytorch", "torchao")
 
 
 def environment() -> dict[str, str]:
@@ -28,7 +28,7 @@ def environment() -> dict[str, str]:
     if shutil.which("nvidia-smi"):
         query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
         found["driver"] = subprocess.run(query, capture_output=True, text=True).stdout.partition("\n")[0]
-    for name in ("jaxnorm", "jax", "flax", "cutlass", "torch", "quack"):
+    for name in ("jaxnorm", "jax", "flax", "cutlass", "torch", "quack", "torchao"):
         if version := getattr(sys.modules.get(name), "__version__", None):
             found[name] = str(version)
     return found
