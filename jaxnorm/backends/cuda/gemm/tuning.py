@@ -136,11 +136,16 @@ def _uncached_part(count: int) -> float:
 
 
 def _is_cramped(config: Config) -> bool:
-    """Beside an accumulator of 192 registers, operands wider than one float32, or tall groups, spill."""
+    """Beside an accumulator of 192 registers, operands wider than one float32, or tall groups, spill.
+
+    Warps that gather leave the consumers fewer registers, and so room for only half as much.
+    """
     dense = [
         matrix for matrix in config.program.operands if matrix.varies.rows & 1 and matrix.varies.cols & 2
     ]
-    is_hungry = sum(map(itemsize, dense)) > 4 or config.program.crossed & WARP_BITS
+    is_hungry = (
+        sum(map(itemsize, dense)) > (2 if config.gathered else 4) or config.program.crossed & WARP_BITS
+    )
     return bool(is_hungry) and config.accumulator_registers > 128
 
 
