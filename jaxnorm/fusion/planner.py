@@ -16,7 +16,7 @@ from jaxnorm.errors import BackendError, Unsupported
 from jaxnorm.fusion import constraints
 from jaxnorm.ops.cast import Cast
 from jaxnorm.ops.loss.op import Loss
-from jaxnorm.spec.work import DotWork, Fp8Work, HeadWork, NormWork, PartsWork
+from jaxnorm.spec.work import DotWork, Fp8Work, GatherWork, HeadWork, NormWork, PartsWork
 
 Function = Callable[..., Sequence[jax.Array]]
 
@@ -45,7 +45,9 @@ class GroupPlanner:
             _explained.setdefault(explaining.value, {}) if explaining.value else {}
         )
 
-    def why_slower(self, work: NormWork | DotWork | PartsWork | HeadWork | Fp8Work) -> str | None:
+    def why_slower(
+        self, work: NormWork | DotWork | GatherWork | PartsWork | HeadWork | Fp8Work
+    ) -> str | None:
         """Why `"auto"` leaves work of this size to XLA, whatever could join it."""
         name = choice.automatic_backend(self.target.platform) if self.backend == "auto" else None
         try:

@@ -19,6 +19,13 @@ class DotWork(NamedTuple):
     shares_input: bool = False  # with another product
 
 
+class GatherWork(NamedTuple):
+    """Rows that XLA would gather for ragged GEMMs, which could gather them while they load them."""
+
+    elements: int
+    columns: int  # of the other factors of all those GEMMs
+
+
 class PartsWork(NamedTuple):
     """A GEMM that could run in parts, so that its weight is cut and no array of its rows is cut or joined."""
 
@@ -43,4 +50,4 @@ class Fp8Work(NamedTuple):
     n: int  # of all those layers
 
 
-Work = GemmCall | NormWork | DotWork | PartsWork | HeadWork | Fp8Work
+Work = GemmCall | NormWork | DotWork | GatherWork | PartsWork | HeadWork | Fp8Work

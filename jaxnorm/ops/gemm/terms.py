@@ -50,7 +50,7 @@ def multiply(term: Term, dtype: DTypeLike = jnp.float32, groups: jax.Array | Non
 
 
 def _gathered(factor: Factor) -> Sequence[jax.Array]:
-    return factor.values if factor.index is None else [gathered_rows(*factor.values, factor.index)]
+    return factor.values if factor.index is None else [gathered_rows(factor.values[0], factor.index)]
 
 
 def as_matrices(factor: Factor) -> Factor:
