@@ -43,16 +43,57 @@ def test_gate_up_and_the_activation_share_a_kernel_in_both_passes(layer):
     if layer is not mixtures.interleaved:  # Its biases keep the scores from moving.
         of_results = {name for name, shape in left if shape in ((T * K, D), (T, K, D))}
         assert not of_results & {"mul", "dot_general", "convert_element_type", "jaxnorm_combine"}
+        assert ("jaxnorm_dispatch", (T * K, D // 2)) not in left and "jaxnorm_dispatch" not in of_results
     assert [name for name, shape in left if name == "transpose" and np.prod(shape) >= E * D * F] == []
 
 
-def test_auto_takes_a_small_product_with_no_epilogue(emulated):
+@pytest.fixture
+def automatic(emulated, monkeypatch):
+    backends = jaxnorm.backends.choice.KERNEL_BACKENDS
+    monkeypatch.setitem(backends, "cuda", backends["cuda"]._replace(automatic=True))
+
+
+def test_auto_takes_a_small_product_with_no_epilogue(automatic):
     product = jaxnorm.fuse(lambda a, b: lax.ragged_dot(a, b, SIZES), backend="auto")
-    args = normal(0, 24, 16), normal(1, 4, 16, 8)
-    with pytest.MonkeyPatch.context() as patch:
-        backends = jaxnorm.backends.choice.KERNEL_BACKENDS
-        patch.setitem(backends, "cuda", backends["cuda"]._replace(automatic=True))
-        assert kernels(gradient(product), *args) == ["flex_gemm"] * 3
+    assert kernels(gradient(product), normal(0, 24, 16), normal(1, 4, 16, 8)) == ["flex_gemm"] * 3
+
+
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "copies"), [(16384, 768, 0), (16384, 14336, 3), (64, 768, 3)], ids=str
+)
+def test_auto_lets_the_gemms_gather_many_tokens_for_narrow_experts(automatic, tokens, hidden, copies):
+    """Where XLA gathers, a barrier keeps it from holding the forward pass's copies for the backward pass."""
+    shapes = {"gate": (8, 2048, hidden), "up": (8, 2048, hidden), "down": (8, hidden, 2048)}
+    p = {name: jax.ShapeDtypeStruct(shape, "bfloat16") for name, shape in shapes.items()}
+    rest = map(
+        jax.ShapeDtypeStruct, [(tokens, 2048), (tokens, 8), (tokens, 8)], ["bfloat16", "int32", "bfloat16"]
+    )
+    left = left_to_xla(with_gradients(jaxnorm.fuse(mixtures.scattering, backend="auto")), p, *rest)
+    assert sum(name == "jaxnorm_dispatch" and len(shape) == 2 for name, shape in left) == copies
+    assert ("optimization_barrier" in dict(left)) == bool(copies)
+
+
+ROWS, COLUMNS = np.arange(T * K)[:, None] % 3 > 0, np.arange(D) % 3 > 0
+READERS = {
+    "a mask of rows": (lambda rows, dot: dot(jnp.where(ROWS, 0, rows)), True),
+    "a mask of columns": (lambda rows, dot: dot(jnp.where(COLUMNS, rows, 0)), False),
+    "a mask that is not zero": (lambda rows, dot: dot(jnp.where(ROWS, rows, 1)), False),
+    "a residual": (lambda rows, dot: dot(rows) + rows, False),
+    "a result": (lambda rows, dot: (dot(rows), rows), False),
+    "one term of a sum": (lambda rows, dot: dot(rows) + dot(normal(0, T * K, D)), False),
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_the_gemms_gather_only_if_nothing_else_needs_the_rows(emulated, name):
+    (reader, gathers), (p, x, chosen, _) = READERS[name], mixtures.arguments(hidden=D)
+
+    def layer(p, x, chosen):
+        order, sizes = mixtures.sort(p, chosen)
+        return reader(x[order // K], lambda rows: lax.ragged_dot(rows, p["up"], sizes))
+
+    assert_close(jax.jit(fuse(layer))(p, x, chosen), jax.jit(layer)(p, x, chosen))
+    assert emulated and any(call.gathered for call in emulated) == gathers
 
 
 def general(contracting, ragged, groups, batch=((), ())):

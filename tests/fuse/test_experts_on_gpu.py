@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxnorm
 from jaxnorm.backends.cuda import device
 from tests.fuse import mixtures
 from tests.fuse.blocks import fuse, kernels
@@ -22,6 +23,7 @@ def test_gradients_are_as_accurate_as_without_fuse(layer):
     args = mixtures.arguments(tokens=700, width=192, hidden=320, experts=4, k=4)
     fused, plain = (jax.jit(with_gradients(fn)) for fn in (fuse(layer), layer))
     assert kernels(fused, *args).count("flex_gemm") >= 6
+    assert "gathering a" in str(jaxnorm.explain(fused, *args))
     text = fused.lower(*args).as_text()
     assert "jaxnorm_cuda" in text and "chlo.ragged_dot" not in text
 

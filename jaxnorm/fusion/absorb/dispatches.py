@@ -1,4 +1,4 @@
-"""Arranges the gathers that repeat the tokens for the ragged GEMMs."""
+"""Arranges the gathers that repeat the tokens for the ragged GEMMs, where those do not gather them."""
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +6,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.core.body import Body, renamed, replacement, traced, type_of, variables
+from jaxnorm.fusion.absorb.gathers import ragged_inputs
 from jaxnorm.fusion.absorb.ragged_factors import RaggedAxes, fits_kernel
 from jaxnorm.fusion.dispatch import dispatch, dispatch_p
 from jaxnorm.fusion.sealed import seal
@@ -16,8 +17,8 @@ def arranged(body: Body, is_repeated: bool) -> Body:
     changed, tied = list[JaxprEqn](), set[JaxprEqn]()
     for eqn in body.eqns:
         readers = body.readers_of(eqn.outvars[0]) if eqn.primitive is dispatch_p else []
-        if readers and eqn.params["k"] > 1 and all(map(fits_kernel, readers)):
-            if not (is_repeated or readers[0] in tied or any(RaggedAxes.of(d).cuts_rows for d in readers)):
+        if readers and eqn.params["k"] > 1 and all(ragged_inputs(r) or fits_kernel(r) for r in readers):
+            if not (is_repeated or readers[0] in tied or any(map(_cuts_rows, readers))):
                 tied.add(
                     readers[0]
                 )  # If both of its factors are dispatches, only one can wait for the other.
@@ -27,13 +28,20 @@ def arranged(body: Body, is_repeated: bool) -> Body:
     return body.pruned(changed) if changed else body
 
 
+def _cuts_rows(product: JaxprEqn) -> bool:
+    inputs = ragged_inputs(product)
+    return inputs.terms[0].a.k_major if inputs else RaggedAxes.of(product).cuts_rows
+
+
 def _delayed(eqn: JaxprEqn, gradient: JaxprEqn) -> list[JaxprEqn]:
     """Ties a dispatch to the other factor of the weights' gradient that reads it.
 
     XLA would otherwise notice that the forward pass has made the same array, and keep that one all the time.
     """
-    others = set(variables(gradient.invars[:2])) - set(eqn.outvars)
-    if not others:
+    inputs = ragged_inputs(gradient)
+    factors = [factor.values[0] for factor in inputs.terms[0]] if inputs else gradient.invars[:2]
+    others = set(variables(factors)) - set(eqn.outvars)
+    if len(others) != 1:
         return [eqn]
     (tokens, order), (cotangent,) = eqn.invars, others
     late = [Var(tokens.aval), Var(cotangent.aval)]

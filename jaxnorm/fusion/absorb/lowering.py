@@ -19,6 +19,7 @@ from jaxnorm.fusion import fp8, skipped
 from jaxnorm.fusion.absorb import (
     casts,
     dispatches,
+    gathers,
     gemms,
     joins,
     loops,
@@ -40,9 +41,8 @@ from jaxnorm.fusion.trace.regions import RegionCutter, inside_shard_map
 from jaxnorm.jax_internals import CUSTOM_CALLS, NAMES, annotation, is_plain_call
 
 # The GEMMs go first, since a kernel that is busy multiplying has memory bandwidth to spare.
+RAGGED_PASSES = (tables.absorb, ragged.absorb, gathers.absorb)
 PASSES = (
-    tables.absorb,
-    ragged.absorb,
     joins.absorb,
     splits.absorb,
     sums.absorb,
@@ -72,13 +72,12 @@ def absorbed(closed: Any, settings: Settings, target: Target) -> tuple[Body, lis
     body = fp8.settled(body, planner)
     is_repeated = any(part.is_repeated for part in merged)
     body = sealed(pins.rounded(without_transposes(body), is_repeated))
-    body = dispatches.arranged(body, is_repeated)
     if explaining.value:
         planner.remarks += (
             *(remark for part in merged for remark in part.remarks),
             *skipped.remarks(body.eqns),
         )
-    for absorb in PASSES:
+    for absorb in (*RAGGED_PASSES, lambda body, _: dispatches.arranged(body, is_repeated), *PASSES):
         body = absorb(body, planner).inlined(lambda _: False)
     body = unmerged.kept_apart(body, target.devices)
     body = loops.with_kernels_told(body, settings.stacked)
