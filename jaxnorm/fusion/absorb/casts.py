@@ -1,4 +1,7 @@
-"""On one device, takes the casts to FP8 out of the GEMMs, so that each array is read once for all of them."""
+"""On one device, takes the casts to FP8 out of the GEMMs, so that each array is read once for all of them.
+
+The cast of what a GEMM makes then joins that GEMM's epilogue.
+"""
 
 import functools
 import itertools
@@ -9,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import JaxprEqn, Var
 
-from jaxnorm.core.body import Body, replacement, rewritten, type_of
+from jaxnorm.core.body import Body, replacement, rewritten, type_of, variables
 from jaxnorm.core.op import calls_op
 from jaxnorm.fusion import fp8, storage
 from jaxnorm.fusion.planner import GroupPlanner
@@ -31,19 +34,18 @@ class Form(NamedTuple):
 def absorb(body: Body, planner: GroupPlanner) -> Body:
     if planner.target.devices > 1:
         return body
-    for step in (_taken_out, _shared):
+    for step in (_taken_out, _shared, _in_epilogues):
         if replacements := list(step(body, planner)):
             body = body.pruned(replacements).inlined(lambda _: False).pruned()
     return body
 
 
 def _taken_out(body: Body, planner: GroupPlanner) -> Iterator[JaxprEqn]:
-    answers: dict[Any, Any] = {}  # Layers repeat.
+    answers: dict[Any, Any] = {}
     for eqn in body.eqns:
         is_gemm = calls_op(eqn, Gemm) and any(b.may_cast for _, b in _inputs(eqn, eqn.invars).terms)
         if is_gemm or calls_op(eqn, WeightGradient):
-            key = (eqn.params["op"], eqn.params["binding"].tree, *(atom.aval for atom in eqn.invars))
-            if key not in answers:
+            if (key := _key(eqn)) not in answers:
                 answers[key] = planner.trace(
                     functools.partial(_with_casts, eqn), eqn.invars, eqn.outvars, eqn
                 )
@@ -94,6 +96,51 @@ def _in_forms(forms: Sequence[Form], matrix: tuple[int, int], dtype: str, x: jax
         casts = Cast(plain, transposed, dtype, "auto").bare(x.reshape(matrix))
         found |= {Form(plain, False): casts.plain, Form(transposed, True): casts.transposed}
     return [array for form in forms for array in found[form]]
+
+
+def _in_epilogues(body: Body, planner: GroupPlanner) -> Iterator[JaxprEqn]:
+    """A 16-bit result that only its cast reads is no longer stored."""
+    casts: dict[JaxprEqn, list[JaxprEqn]] = defaultdict(list)
+    for cast in (eqn for eqn in body.eqns if calls_op(eqn, Cast)):
+        if (maker := body.maker_of(_source(cast.invars[0], body))) and calls_op(maker, Gemm):
+            casts[maker].append(cast)
+    joined = {cast for own in casts.values() for cast in own}
+    read = set(body.results)
+    for eqn in reversed(body.eqns):
+        if eqn not in joined and not (storage.is_view(eqn) and read.isdisjoint(eqn.outvars)):
+            read.update(variables(eqn.invars))
+    answers: dict[Any, Any] = {}
+    for gemm, own in casts.items():
+        stored = tuple(i for i, var in enumerate(gemm.outvars) if var in read)
+        sources = [gemm.outvars.index(_source(cast.invars[0], body)) for cast in own]
+        steps = tuple(
+            (i, type_of(c.invars[0]).shape, c.params["op"]) for i, c in zip(sources, own, strict=True)
+        )
+        results = [*(gemm.outvars[i] for i in stored), *(var for cast in own for var in cast.outvars)]
+        if (key := (_key(gemm), stored, steps)) not in answers:
+            function = functools.partial(_with_cast_results, gemm, stored, steps)
+            answers[key] = planner.trace(function, gemm.invars, results, gemm)
+        if not isinstance(answers[key], str):
+            yield replacement(answers[key], gemm.invars, results, gemm)
+
+
+def _with_cast_results(
+    gemm: JaxprEqn, stored: Sequence[int], steps: Sequence[tuple[int, Any, Cast]], *arrays: jax.Array
+) -> list[jax.Array]:
+    """`stored` and `steps` name the old epilogue's results by their positions."""
+    op, inputs = gemm.params["op"], _inputs(gemm, arrays)
+
+    def epilogue(acc: jax.Array) -> list[jax.Array]:
+        results = op.epilogue(acc, *inputs.captured)
+        casts = [cast.bare(results[i].reshape(matrix)) for i, matrix, cast in steps]
+        return [*(results[i] for i in stored), *jax.tree.leaves(casts)]
+
+    return fused_gemm(inputs.terms, epilogue, op.backend, op.term_dtype, inputs.groups)
+
+
+def _key(call: JaxprEqn) -> tuple[Any, ...]:
+    """Equal for calls that compute the same, as those of two layers do."""
+    return call.params["op"], call.params["binding"].tree, *(atom.aval for atom in call.invars)
 
 
 def _forms(cast: JaxprEqn) -> list[Form]:
