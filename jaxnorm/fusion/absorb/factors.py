@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.core.body import Body, size, type_of
 from jaxnorm.fusion.fp8 import is_permitted
+from jaxnorm.fusion.precision import factor_dtype
 from jaxnorm.jax_internals import DOTS, TRANSPOSES, annotation
 from jaxnorm.spec.gemm import Factor, Term
 from jaxnorm.spec.work import DotWork
@@ -112,6 +113,8 @@ def why_not_kernel(dot: JaxprEqn) -> str | None:
     _, (batch, _) = dot.params["dimension_numbers"]
     if tuple(batch) != tuple(range(len(batch))):
         return "its batch axes are not the first ones, as in attention"
+    if len(batch) > 1 and factor_dtype(dot):
+        return "it is a product over examples and heads, whose factors XLA casts while it transposes them"
     return why_not_operands(dot)
 
 
