@@ -22,6 +22,7 @@ from jaxnorm.compiler.partials import Partials, remaining_axes
 from jaxnorm.compiler.product import product_dtype
 from jaxnorm.errors import Unsupported
 from jaxnorm.jax_internals import bodies
+from jaxnorm.spec.cast import TILE, CastSpec
 from jaxnorm.spec.program import Bits, Matrix, Program
 
 MAX_GROUP_ROWS, MAX_GROUP_COLS = 128, 256
@@ -43,7 +44,7 @@ class Translation(NamedTuple):
     """`operands` are the epilogue's values for those of the program, in order.
 
     `results` are the values that the kernel stores, each with its index in the program's results. Values
-    that have the same bits share one.
+    that have the same bits share one. The first result of a cast stands for all of them.
     """
 
     program: Program
@@ -93,6 +94,7 @@ class _Translator:
         acc = self.builder.add("acc", "float32", varies=Bits(-1, frame.halves - 1, -1))
         self.held = {epilogue.inputs[0]: _Held(acc, layouts.concatenated([frame.axes]))}
         self.after: dict[Value, str] = {}  # with the reason why the kernel does not compute it
+        self.casts: dict[Value, tuple[Value, CastSpec]] = {}  # from the first result to what is cast
         self.captures = Captures(self.builder, frame, max_row_period)
         self.max_group_rows = min(MAX_GROUP_ROWS, max_row_period or MAX_GROUP_ROWS)
         self.partials = Partials(epilogue, frame, column_axes)
@@ -103,13 +105,31 @@ class _Translator:
             raise Unsupported(f"the epilogue has {len(self.operations)} operations, over {_MAX_OPERATIONS}")
         stored = list(self.epilogue.outputs)
         for operation in self.operations:
-            if reason := self.place(operation):
+            if isinstance(operation.params.get("op"), CastSpec) and operation.inputs[0] in self.held:
+                self.cast(operation)
+            elif reason := self.place(operation):
                 inputs = [value for value in operation.inputs if value in self.held]
                 if not all(map(self.partials.is_compact, inputs)):
                     inputs = [self.partial_result(operation, reason)]
                 self.after.update(dict.fromkeys(operation.outputs, reason))
                 stored += inputs
-        return self.finish([value for value in dict.fromkeys(stored) if value in self.held])
+        held = {value: self.held[value] for value in stored if value in self.held}
+        return self.finish(held | {value: self.held[source] for value, (source, _) in self.casts.items()})
+
+    def cast(self, operation: Operation) -> None:
+        """The kernel stores the results, and only XLA can read them."""
+        (source,), spec, frame = operation.inputs, operation.params["op"].spec, self.frame
+        (step, layout), whole = self.held[source], Bits(-1, 0, -1)
+        is_in_order = layout == layouts.concatenated(frame.layouts(whole)) and source.shape[-1] == frame.cols
+        reason = spec.why_no_rounding(source.dtype)
+        if not is_in_order or self.builder.varies(step) != whole:
+            reason = "it must have the rows and the columns of the product, or of one half of it"
+        elif frame.rows % TILE or frame.cols % TILE:
+            reason = f"M and N must be multiples of {TILE}, got {frame.rows} and {frame.cols}"
+        if reason:
+            raise Unsupported(f"the kernel cannot make the cast to FP8: {reason}")
+        self.casts[operation.outputs[0]] = source, spec
+        self.after.update(dict.fromkeys(operation.outputs, "the kernel cannot read a cast to FP8 back"))
 
     def place(self, operation: Operation) -> str | None:
         """Add the operation to the program if it belongs there. Returns why it must follow the kernel."""
@@ -126,11 +146,11 @@ class _Translator:
                 return f"{operation.describe()} is not supported: {error}"
         return None
 
-    def finish(self, stored: list[Value]) -> Translation:
+    def finish(self, stored: dict[Value, _Held]) -> Translation:
         """Drop the steps and operands that no result needs."""
         if not stored:
             raise Unsupported("no result of the epilogue depends on the product")
-        steps, live = self.builder.steps, {self.held[value].step for value in stored}
+        steps, live = self.builder.steps, {held.step for held in stored.values()}
         for number in reversed(range(len(steps))):
             live.update(steps[number].args if number in live else ())
         numbers = {old: new for new, old in enumerate(sorted(live))}
@@ -146,14 +166,13 @@ class _Translator:
             depths.append(1 + max((depths[arg] for arg in step.args), default=0))
         if max(depths) > _MAX_DEPTH:
             raise Unsupported(f"the epilogue has a chain of {max(depths)} steps, over {_MAX_DEPTH}")
-        distinct: dict[tuple[int, str], int] = {}
+        distinct: dict[tuple[int, Matrix], int] = {}
         placed = {}
-        for value in stored:
-            source, layout = self.held[value]
-            placed[Placed(value, layout)] = distinct.setdefault(
-                (numbers[source], str(value.dtype)), len(distinct)
-            )
-        results = tuple(Matrix(dtype, kept[source].varies) for source, dtype in distinct)
+        for value, (source, layout) in stored.items():
+            cast = self.casts[value][1] if value in self.casts else None
+            matrix = Matrix(cast.dtype if cast else str(value.dtype), steps[source].varies, cast=cast)
+            placed[Placed(value, layout)] = distinct.setdefault((numbers[source], matrix), len(distinct))
+        results = tuple(matrix for _, matrix in distinct)
         sources, dtype = tuple(source for source, _ in distinct), product_dtype(self.epilogue)
         must_round = any(operation.name == "reduce_precision" for operation in self.operations)
         program = Program(

@@ -30,7 +30,10 @@ Axes = Sequence[tuple[int, str | None]]  # extents with their factors, as in a `
 
 @dataclass(frozen=True)
 class Cast(CastSpec, Op):
-    """From an array of shape (*rows, columns) to its `Casts`."""
+    """From an array of shape (*rows, columns) to its `Casts`.
+
+    In the epilogue of a GEMM, that GEMM's kernel makes the casts.
+    """
 
     backend: str
 
@@ -44,19 +47,18 @@ class Cast(CastSpec, Op):
     def kernel_call(self, x: Any, on_mesh: bool) -> KernelCall:
         if not all(isinstance(extent, int) for extent in x.shape):
             raise Unsupported("the shapes are symbolic")
-        return CastCall(x, CastSpec(self.plain, self.transposed, self.dtype))
+        return CastCall(x, self.spec)
 
     def batch(self, x: jax.Array, mapped: bool, broadcast: Broadcast) -> tuple[Op, jax.Array] | None:
         return None if self.spans_rows else (self, x)
 
     def pruned(self, used: Sequence[bool], types: Any) -> Op | None:
-        if not (self.plain and self.transposed) or used[0] != used[1] or used[2] != used[3]:
-            return None
-        if used[0] == used[2]:
-            return None
-        return (
-            dataclasses.replace(self, transposed=None) if used[0] else dataclasses.replace(self, plain=None)
-        )
+        match list(used):
+            case [True, True, False, False]:
+                return dataclasses.replace(self, transposed=None)
+            case [False, False, True, True]:
+                return dataclasses.replace(self, plain=None)
+        return None
 
 
 class CastCall(KernelCall):

@@ -38,6 +38,17 @@ class CastSpec:
         """Whether any scale belongs to more than one row."""
         return (self.plain, self.transposed) != (GROUPS, None)
 
+    @property
+    def spec(self) -> "CastSpec":
+        """These fields alone, without those of an op that has them."""
+        return CastSpec(self.plain, self.transposed, self.dtype)
+
+    def why_no_rounding(self, dtype: Any) -> str | None:
+        """Kernels hold an array of this dtype in 16 bits while they cast it."""
+        if self.dtype in ("bfloat16", "float16") and str(dtype) in (self.dtype, "float32"):
+            return None
+        return f"the kernel casts a 16-bit float, or rounds float32 to one; got {dtype} as {self.dtype}"
+
     def types(self, rows: int, cols: int) -> Casts:
         """Those of a matrix's results."""
 

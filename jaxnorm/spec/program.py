@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from jaxnorm.spec.cast import TILE, CastSpec
+
 HALF_TYPES = ("bfloat16", "float16")
 
 
@@ -76,11 +78,13 @@ class Matrix(NamedTuple):
     """An array in memory, of shape (batch, rows, halves, columns), indexed by the bits in `varies` alone.
 
     An operand may be a table with any number of rows. Its `index_operand` then holds the row to read.
+    A result with a `cast` is not stored itself. Its `Casts` are, each with a leading batch of one.
     """
 
     dtype: str
     varies: Bits
     index_operand: int | None = None
+    cast: CastSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -121,14 +125,19 @@ class Program:
         )
 
     @property
+    def casts(self) -> dict[int, CastSpec]:
+        """Those of the results that have one."""
+        return {i: matrix.cast for i, matrix in enumerate(self.results) if matrix.cast}
+
+    @property
     def row_period(self) -> int:
         """The rows may be cut at any multiple of this without changing what the program computes."""
-        return max(period(step.varies.rows) for step in self.steps)
+        return max(TILE if self.casts else 1, *(period(step.varies.rows) for step in self.steps))
 
     @property
     def col_period(self) -> int:
         """The same for the columns."""
-        return max(period(step.varies.cols) for step in self.steps)
+        return max(TILE if self.casts else 1, *(period(step.varies.cols) for step in self.steps))
 
 
 def period(mask: int) -> int:

@@ -8,6 +8,7 @@ from jax import lax
 from jaxnorm.backends.cuda.gemm.pairs import PAIR_BIT, with_pairs
 from jaxnorm.backends.cuda.ptx.division import EXACT_DIVISION
 from jaxnorm.backends.reference import fp8
+from jaxnorm.backends.reference.cast import cast
 from jaxnorm.backends.reference.rounding import divide_exactly
 from jaxnorm.spec.program import compress
 
@@ -84,6 +85,8 @@ def launch(call, inputs):
         for number, matrix in zip(program.stored, program.results, strict=True)
     ]
     assert tuple(result.shape for result in results) == call.result_shapes
+    for i, spec in program.casts.items():
+        results[i] = jax.tree.map(lambda array: array[None], cast(results[i][0, :, 0], spec))
     return results
 
 

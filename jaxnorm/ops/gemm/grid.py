@@ -9,7 +9,9 @@ from jaxnorm.compiler import layout as layouts
 from jaxnorm.compiler.layout import Frame, Layout, Mode
 from jaxnorm.core.kernel_call import Buffer
 from jaxnorm.errors import Unsupported
+from jaxnorm.ops.cast import cast_buffers
 from jaxnorm.sharding import mesh_axes, shard_counts
+from jaxnorm.spec.cast import CastSpec
 from jaxnorm.spec.program import Program
 
 _HALVES_ARE_SHARDED = "the epilogue combines the two halves of N, which lie on different devices"
@@ -89,6 +91,10 @@ class Grid:
             name if own == full > 1 else None for own, (full, name) in zip(shape, self.axes, strict=True)
         )
         return Buffer(shape, dtype, tuple(names))
+
+    def casts(self, spec: CastSpec) -> list[Buffer]:
+        """Those of a result that is cast to FP8."""
+        return cast_buffers(spec, self.axes[: self.first_column], self.axes[self.first_column + 1 :])
 
     def table(self, rows: int, varies: Any, dtype: Any) -> Buffer:
         """That of an operand with rows of its own, each of which varies along these bits."""

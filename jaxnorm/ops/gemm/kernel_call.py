@@ -64,7 +64,8 @@ class GemmKernelCall(KernelCall):
             lead = [*grid.examples, *[[Axis(groups.shape[-1], "groups")]] * a.k_major]
             buffers = buffers._replace(groups=buffer([*lead, [Axis(2, "bounds")]], groups.dtype))
         self.operands, self._tree = jax.tree.flatten(buffers, lambda node: isinstance(node, Buffer))
-        self.results = list(map(self._buffer, program.results))
+        stored = [grid.casts(m.cast) if m.cast else [self._buffer(m)] for m in program.results]
+        self.results, self._result_tree = jax.tree.flatten(stored, lambda node: isinstance(node, Buffer))
         self._loads = list(map(self._load, range(len(operands))))
         self._stores = [
             Move.between(
@@ -81,9 +82,14 @@ class GemmKernelCall(KernelCall):
         return [array.reshape(buffer.shape) for array, buffer in zip(arrays, self.operands, strict=True)]
 
     def after(self, inputs: Any, results: Sequence[jax.Array]) -> list[jax.Array]:
-        known = self._known(inputs)
+        known, stored = self._known(inputs), jax.tree.unflatten(self._result_tree, results)
         for (placed, index), move in zip(self._translation.results.items(), self._stores, strict=True):
-            known[placed.value] = move(results[index])
+            if index in self._translation.program.casts and (cast := placed.value.producer):
+                known |= {
+                    v: array.reshape(v.shape) for v, array in zip(cast.outputs, stored[index], strict=True)
+                }
+            else:
+                known[placed.value] = move(*stored[index])
         return self._epilogue.evaluate(self._epilogue.outputs, known)
 
     def local(self, backend: Backend, shard: Shard) -> Launch:
@@ -110,7 +116,7 @@ class GemmKernelCall(KernelCall):
             terms = jax.tree.map(lambda array, like: for_each_block(array, like.shape), terms, call.terms)
             captured = list(map(for_each_block, captured, call.operand_shapes))
             bounds = self._ragged and self._own_bounds(bounds, call, shard)
-            results = gemm(GemmInputs(self._as_stored(shard, terms), captured, bounds))
+            results = jax.tree.leaves(gemm(GemmInputs(self._as_stored(shard, terms), captured, bounds)))
             return [result.reshape(like.shape) for result, like in zip(results, shard.results, strict=True)]
 
         return launch
@@ -228,12 +234,15 @@ class GemmKernelCall(KernelCall):
             return Term(factor_types(a, rows // blocks), factor_types(b, halves, cols))
 
         def matrix_shape(array: Any, matrix: Matrix) -> tuple[int, ...]:
+            if matrix.cast:
+                return batch, rows // blocks, 1, cols
             first = self._grid.first_column
             own_rows = math.prod(array.shape[self._examples : first]) // (
                 blocks if matrix.varies.rows < 0 else 1
             )
             return batch, own_rows, array.shape[first], math.prod(array.shape[first + 1 :])
 
+        results = (arrays[0] for arrays in jax.tree.unflatten(self._result_tree, shard.results))
         return GemmCall(
             program=program,
             terms=tuple(term_types(*term) for term in terms),
@@ -242,7 +251,7 @@ class GemmKernelCall(KernelCall):
             cols=cols,
             devices=devices,
             operand_shapes=tuple(map(matrix_shape, operands, program.operands)),
-            result_shapes=tuple(map(matrix_shape, shard.results, program.results)),
+            result_shapes=tuple(map(matrix_shape, results, program.results)),
             groups=bounds.shape[-2] if self._ragged else 0,
         )
 

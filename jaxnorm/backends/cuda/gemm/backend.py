@@ -2,6 +2,7 @@
 
 import math
 from types import ModuleType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jaxnorm.backends.cuda import device
 from jaxnorm.backends.cuda.gemm import scaled_tuning, tuning
 from jaxnorm.backends.cuda.gemm.config import Config
+from jaxnorm.spec.cast import TILE
 from jaxnorm.spec.gemm import GemmCall, GemmInputs
 from jaxnorm.spec.program import HALF_TYPES
 
@@ -33,12 +35,14 @@ def why_not(call: GemmCall) -> str | None:
         return "the kernel gathers one factor, in a GEMM of one term"
     if call.gathered == ["b"] and call.program.halves > 1:
         return "the kernel cannot gather b where the epilogue splits N in halves"
+    if call.program.casts and (call.batch > 1 or call.ragged or call.rows % TILE or call.cols % TILE):
+        return f"the kernel casts to FP8 only a single product that is not ragged, in squares of {TILE}"
     if _tuning(call).best_config(call, gpu.multiprocessors) is None:
         return "no tile holds both its groups of 128 rows and its groups of columns"
     return None
 
 
-def launch(call: GemmCall, inputs: GemmInputs) -> list[jax.Array]:
+def launch(call: GemmCall, inputs: GemmInputs) -> list[Any]:
     from jaxnorm.backends.cuda import runtime
     from jaxnorm.backends.cuda.gemm.hopper.kernel import GemmKernel
 
@@ -47,9 +51,12 @@ def launch(call: GemmCall, inputs: GemmInputs) -> list[jax.Array]:
     if call.ragged == "rows":
         inputs = inputs._replace(groups=with_tile_numbers(inputs.groups, call, config))
     matrices = zip(call.result_shapes, call.program.results, strict=True)
-    results = [jax.ShapeDtypeStruct(shape, matrix.dtype) for shape, matrix in matrices]
+    results: list[Any] = [jax.ShapeDtypeStruct(shape, matrix.dtype) for shape, matrix in matrices]
     for i in config.transposed_results:
         results[i] = jax.eval_shape(_transposed, results[i])
+    for i, cast in call.program.casts.items():
+        types = cast.types(call.rows, call.cols)
+        results[i] = jax.tree.map(lambda own: jax.ShapeDtypeStruct((1, *own.shape), own.dtype), types)
     # XLA may split the batch, and then each part needs a counter of its own.
     is_split = call.devices > 1
     counter = jax.ShapeDtypeStruct((call.batch if is_split else 1, 4), "uint32")

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from jaxnorm.spec.cast import TILE
 from jaxnorm.spec.gemm import SCALE_BLOCK, GemmCall, Ragged, Side
 from jaxnorm.spec.program import Bits, Matrix, Program, compress
 
@@ -20,6 +21,7 @@ GATHERING_WARPS = 3
 SLAB_ROWS = 64  # of one wgmma
 WARP_ROWS = 16  # of a slab, held by one warp
 BUFFER_BYTES = WARP_ROWS * 128  # for a TMA box of the widest swizzle
+CAST_BYTES = WARP_ROWS * TILE * 2  # for a warp's part of a square that is cast to FP8
 
 # Who holds an element of the accumulator. All other bits of its position choose a register.
 LANE_BITS = Bits(rows=0b000111, cols=0b110)
@@ -181,8 +183,13 @@ class Config:
 
     @property
     def fits(self) -> bool:
-        """Whether every group lies within the rows of one warpgroup and the columns of one tile."""
-        crossed = self.program.crossed
+        """Whether every group lies within the rows of one warpgroup and the columns of one tile.
+
+        The exception is a cast to FP8, for which both warpgroups work on whole squares.
+        """
+        crossed, tiling = self.program.crossed, self.tiling
+        if self.program.casts and (tiling.pingpong or tiling.tile_m != TILE or self.tile_cols % TILE):
+            return False
         return self.tile_cols % 64 == 0 and all(
             extent % (1 << bits.bit_length()) == 0 and (extent % period == 0 or period % extent == 0)
             for extent, bits, period in (
@@ -260,7 +267,8 @@ class Config:
 
     @property
     def warp_bytes(self) -> int:
-        return (self.load_buffers + self.store_buffers) * BUFFER_BYTES
+        queues = (self.load_buffers + self.store_buffers) * BUFFER_BYTES
+        return max(queues, CAST_BYTES if self.program.casts else 0)
 
     @property
     def exchange_bytes(self) -> int:
@@ -287,6 +295,7 @@ class Config:
             for i, matrix in enumerate(matrices)
             if aligned[i]
             and matrix.index_operand is None
+            and matrix.cast is None
             and self.box_bytes(matrix)
             and (tables or (matrix.varies.rows == -1 and matrix.varies.cols < 0))
         ]

@@ -10,11 +10,13 @@ from typing import NamedTuple
 from cutlass import Int32, cute
 
 from jaxnorm.backends.cuda.gemm import tma
+from jaxnorm.backends.cuda.gemm.casts import CastStores
 from jaxnorm.backends.cuda.gemm.config import REGISTER_BITS, WARP_BITS, WARP_ROWS, Config
 from jaxnorm.backends.cuda.gemm.interpreter import Interpreter
 from jaxnorm.backends.cuda.gemm.queues import LoadQueue, StoreQueue
 from jaxnorm.backends.cuda.gemm.schedule import Tile
 from jaxnorm.backends.cuda.gemm.transfer import GlobalTile, SharedBox, Thread, Words
+from jaxnorm.spec.cast import Casts
 from jaxnorm.spec.program import Bits, Matrix
 
 
@@ -22,7 +24,7 @@ class Arrays(NamedTuple):
     """The epilogue's operands and results: a tensor map where the config uses TMA, else the tensor."""
 
     operands: Sequence[cute.Tensor | tma.TensorMap]
-    results: Sequence[cute.Tensor | tma.TensorMap]
+    results: Sequence[cute.Tensor | tma.TensorMap | Casts]
 
 
 def describe_arrays(
@@ -64,11 +66,14 @@ class TileEpilogue:
         config, thread, tile = self._config, self._thread, self._tile
         interpreter = Interpreter(config, thread, slabs, self._fetch)
         queue = StoreQueue(config, self._arrays.results, thread, tile)
+        casts = CastStores(config, self._arrays.results, thread, tile)
         due = collections.defaultdict(list)
         for i, matrix in enumerate(config.program.results):
             store: Callable[[Bits, Words], None]
             if i in config.queued_results:
                 store = functools.partial(queue.put, i)
+            elif matrix.cast:
+                store = functools.partial(casts.put, i)
             else:
                 array = GlobalTile(config, matrix, self._arrays.results[i], tile, thread)
                 store = array.store_transposed if i in config.transposed_results else array.store
@@ -80,6 +85,7 @@ class TileEpilogue:
                 store(unit, interpreter.result(i, unit))
         assert not due
         self._loads.finish()
+        casts.finish()
 
     def _last_needed(self, matrix: Matrix, unit: Bits) -> Bits:
         """Where the sweep has passed all of the group behind a unit of a result."""

@@ -4,6 +4,7 @@ import functools
 
 from jaxnorm.backends.cuda.gemm.config import LANE_BITS, WARP_BITS, Config
 from jaxnorm.backends.cuda.gemm.pairs import PAIR_BIT, with_pairs
+from jaxnorm.spec.cast import TILE
 from jaxnorm.spec.program import Bits, Program, Step
 
 # Counted in the SASS for sm_90a. Any other step is one instruction.
@@ -18,6 +19,7 @@ _CONVERSIONS = {"float32": 0, "int32": 0, "uint32": 0, "bfloat16": 1, "float16":
 _OTHER_CONVERSION = 3
 _SHUFFLE = 2  # with the instruction that combines its result
 _EXCHANGE = 6  # between warps, through shared memory
+_CAST = 290  # to FP8, for one orientation of a square of 128 x 128
 
 
 def instructions(config: Config, exact_tanh: bool = False) -> int:
@@ -29,6 +31,8 @@ def instructions(config: Config, exact_tanh: bool = False) -> int:
         return len(config.units(varies)) * (2 if varies & PAIR_BIT else 1)
 
     total = sum(len(config.units(matrix.varies)) * _conversion(matrix.dtype) for matrix in program.results)
+    for cast in program.casts.values():
+        total += _CAST * (bool(cast.plain) + bool(cast.transposed)) * config.tile_cols // TILE
     for step in _computed_steps(program):
         length = _LENGTHS["tanh"] if exact_tanh and step.op == "fast_tanh" else _length(step, program)
         total += elements(step.varies) * length

@@ -117,7 +117,7 @@ def _transfer_time(config: Config) -> float:
         return sum(config.box_bytes(matrices[box.array]) for box in boxes) / 128
 
     direct = [m for i, m in enumerate(operands) if i not in config.queued_operands + config.early_operands]
-    direct += [m for i, m in enumerate(results) if i not in config.queued_results]
+    direct += [m for i, m in enumerate(results) if i not in config.queued_results and not m.cast]
     return (
         _BOX_READ * full_boxes(config.operand_boxes, operands)
         + _BOX_WRITTEN * full_boxes(config.result_boxes, results)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jaxnorm.backends.cuda import device
 from jaxnorm.spec.cast import Casts, CastSpec
 from jaxnorm.spec.fp8 import MAX_SCALE_BYTES, VALUES_DTYPE, Fp8
-from jaxnorm.spec.program import HALF_TYPES
 
 _BAND = 4  # of `CastKernel`
 
@@ -43,8 +42,8 @@ def why_no_cast(x: Any, spec: CastSpec) -> str | None:
     gpu = device.target()
     if not gpu.has_fp8:
         return f"{gpu.arch} has no FP8 conversion"
-    if spec.dtype not in HALF_TYPES or x.dtype not in (spec.dtype, jnp.float32):
-        return f"the kernel takes a 16-bit float, or rounds float32 to one; got {x.dtype} as {spec.dtype}"
+    if reason := spec.why_no_rounding(x.dtype):
+        return reason
     if x.shape[1] % 8:
         return f"the kernel needs a width that is a multiple of 8, got {x.shape[1]}"
     if max(x.shape) > 2**30:

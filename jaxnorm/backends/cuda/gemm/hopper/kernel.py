@@ -59,7 +59,8 @@ class GemmKernel:
         a, b = (factors.rows_first(factor, factor.values[0]) for factor in inputs.terms[0])
         table = config.gathered and RowTable.of(getattr(inputs.terms[0], config.gathered))
         rows = table.length if table and config.ragged == "rows" else a.shape[0]
-        problem = Problem(results[0].shape[0], rows, b.shape[0], steps=sum(term.steps for term in terms))
+        batch = jax.tree.leaves(results)[0].shape[0]
+        problem = Problem(batch, rows, b.shape[0], steps=sum(term.steps for term in terms))
         grid = plan_grid(config, problem, self.multiprocessors, counter)
         groups = GroupTable.of(inputs.groups) if config.ragged else None
         kind = f"ragged_{config.ragged}_" if config.ragged else "fp8_" * config.is_scaled
