@@ -1,4 +1,4 @@
-"""flex_gemm on FP8 factors beside cuBLAS with the same scales, an FP8 MLP, and `quantize`."""
+"""flex_gemm on FP8 factors beside cuBLAS with the same scales, an FP8 MLP, `quantize` and the casts."""
 
 import functools
 
@@ -10,6 +10,7 @@ import jaxnorm
 from benchmarks import floor, xla
 from benchmarks.case import Case, Contender, Probe, Random
 from jaxnorm import epilogues
+from jaxnorm.ops.cast import BLOCKS, GROUPS, Cast
 
 SHAPES = [(8192, 14336, 4096), (16384, 3072, 1024)]  # (M, N, K)
 WEIGHTS = jaxnorm.Fp8(block_rows=128)
@@ -17,6 +18,7 @@ EPILOGUES = {
     "no epilogue": lambda acc: acc.astype(jnp.bfloat16),
     "SwiGLU to FP8": lambda acc: epilogues.quantize(epilogues.swiglu(acc)),
 }
+CASTS = {"an activation": (GROUPS, GROUPS), "a cotangent": (GROUPS, BLOCKS), "a weight": (BLOCKS, BLOCKS)}
 
 
 def _factors(a, b):
@@ -91,6 +93,38 @@ def _quantize_case(shape, block_rows):
     return Case(f"quantize by {block_rows} x 128, {shape[0]} x {shape[1]}", (Random(shape),), contenders)
 
 
+def _cast_case(name, shape, dtype="bfloat16"):
+    """In both orientations, as `fuse` needs them with `fp8=True`."""
+    size = jnp.dtype(dtype).itemsize
+    ours = Cast(*CASTS[name], "bfloat16", "cuda").bare
+    contenders = [*floor.copy((size + 2) / (2 * size)), Contender("jaxnorm", ours)]
+    return Case(f"cast {name}, {dtype}, {shape[0]} x {shape[1]}", (Random(shape, dtype),), contenders)
+
+
+def _cotangents_case(m, n, k):
+    """The GEMM behind SwiGLU's gradients. It casts both in its epilogue, or leaves that to two passes."""
+    cast = Cast(*CASTS["a cotangent"], "bfloat16", "auto").bare
+
+    def gradients(inside, outside, a, b, gate, up):
+        def epilogue(acc):
+            pullback = jax.vjp(lambda g, u: jax.nn.silu(g) * u, jnp.float32(gate), jnp.float32(up))[1]
+            return [inside(gradient.astype(jnp.bfloat16)) for gradient in pullback(acc)]
+
+        return list(map(outside, jaxnorm.flex_gemm(a, b, epilogue, transpose_b=True, backend="cuda")))
+
+    def prepare(a, b, *saved):
+        return *_factors(a, b), *saved
+
+    ways = {"no casts": (_same, _same), "casts as passes": (_same, cast), "jaxnorm": (cast, _same)}
+    contenders = [Contender(name, functools.partial(gradients, *way), prepare) for name, way in ways.items()]
+    inputs = Random((m, k)), Random((n, k), scale=k**-0.5), Random((m, n)), Random((m, n))
+    return Case(f"SwiGLU's gradients, cast, {m} x {n} x {k}", inputs, contenders)
+
+
+def _same(x):
+    return x
+
+
 def _errors(m=512, n=1024, k=4096):
     """Of float32 results, in millionths, against the product of the same dequantised factors in float64."""
     import torch
@@ -118,5 +152,9 @@ def suite():
         _mlp_case(8192, 4096, 14336),
         _quantize_case((16384, 4096), block_rows=1),
         _quantize_case((14336, 4096), block_rows=128),
+        _cast_case("an activation", (8192, 4096)),
+        _cast_case("a cotangent", (8192, 14336)),
+        _cast_case("a weight", (4096, 14336), "float32"),
+        _cotangents_case(*SHAPES[0]),
         Probe("accuracy", _errors, alone=True),
     ]
