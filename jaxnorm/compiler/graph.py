@@ -14,6 +14,7 @@ from jax.extend import core, source_info_util
 from jaxnorm.compiler import decisions
 from jaxnorm.compiler.lookup import as_reduction
 from jaxnorm.jax_internals import BARRIERS, CALLS, CUSTOM_CALLS, IDENTITIES, name_of, plainer_body_of
+from jaxnorm.spec.cast import CastSpec
 
 
 def trace(function: Callable[..., Any], *types: Any) -> tuple[Any, Any]:
@@ -48,7 +49,7 @@ class Operation:
 
     @property
     def name(self) -> str:
-        return name_of(self.equation)
+        return "cast_to_fp8" if isinstance(self.params.get("op"), CastSpec) else name_of(self.equation)
 
     @property
     def params(self) -> dict[str, Any]:

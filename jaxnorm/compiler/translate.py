@@ -105,7 +105,7 @@ class _Translator:
             raise Unsupported(f"the epilogue has {len(self.operations)} operations, over {_MAX_OPERATIONS}")
         stored = list(self.epilogue.outputs)
         for operation in self.operations:
-            if isinstance(operation.params.get("op"), CastSpec) and operation.inputs[0] in self.held:
+            if operation.name == "cast_to_fp8" and operation.inputs[0] in self.held:
                 self.cast(operation)
             elif reason := self.place(operation):
                 inputs = [value for value in operation.inputs if value in self.held]

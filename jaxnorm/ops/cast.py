@@ -69,7 +69,7 @@ class CastCall(KernelCall):
         (*lead, width), (*row_axes, col_axes), counts = x.shape, mesh_axes(x), shard_counts(x)
         cols = _in_tiles(width, "cols", counts[-1])
         if not spec.spans_rows:
-            rows = [*((extent, f"rows{axis}") for axis, extent in enumerate(lead)), (1, None)]
+            rows: Axes = [*((extent, f"rows{axis}") for axis, extent in enumerate(lead)), (1, None)]
         elif any(row_axes[1:]):
             raise Unsupported(_CUT)
         else:
