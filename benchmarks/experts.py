@@ -147,7 +147,6 @@ def _tokamax_layer(mixture: Mixture, weights: Any, x: jax.Array) -> jax.Array:
 
 
 def _training(name: str, mixture: Mixture) -> Case:
-    """XLA is no contender: it multiplies every row by all the experts, which does not fit in memory."""
     contenders = [
         Contender("bare", _six_gemms, functools.partial(_even_groups, mixture)),
         Contender("jaxnorm", both_passes(_fused(gathering_layer, mixture))),
@@ -157,6 +156,8 @@ def _training(name: str, mixture: Mixture) -> Case:
         ),
         Contender("pytorch", _torch_both_passes, functools.partial(_torch_arguments, mixture), needs="torch"),
     ]
+    if mixture.experts <= 8:  # XLA multiplies every row by all the experts, so many do not fit in memory.
+        contenders.append(Contender("xla", both_passes(functools.partial(gathering_layer, mixture))))
     if importlib.util.find_spec("tokamax"):
         contenders.append(Contender("tokamax", both_passes(functools.partial(_tokamax_layer, mixture))))
     return Case(f"{name}, both passes", inputs(mixture), contenders, scratch=True)

@@ -1,44 +1,64 @@
-"""The README's plot: a training step of whole models on plain JAX and on jaxnorm, and the limit."""
+"""The README's plot: a dense model, a mixture of experts and FP8, each beside plain JAX and the best peer."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from benchmarks.fuse import WHOLE_MODELS
 
-BARS = {
-    "xla": ("plain JAX", "#e69f00"),
-    "jaxnorm": ("jaxnorm.fuse", "#0072b2"),
-    "limit": ("the limit: GEMMs and attention alone", "#bbbbbb"),
-}
+class Panel(NamedTuple):
+    title: str
+    suite: str
+    row: str
+    ours: str = "jaxnorm.fuse"
+
+
+class Bar(NamedTuple):
+    label: str
+    colour: str
+    milliseconds: float
+
+
+PANELS = (
+    Panel("All of Qwen3-0.6B", "models", "Qwen3-0.6B, whole, device"),
+    Panel("A layer of Mixtral's experts", "experts", "Mixtral, both passes"),
+    Panel("Two layers of Llama-8B", "fp8_training", "Llama-8B, unrolled, device", "jaxnorm.fuse, FP8"),
+)
+PEERS = {"pytorch": "torch.compile", "tokamax": "Tokamax", "torchao": "torchao, FP8"}
+
+
+def bars(results: dict[str, Any], panel: Panel) -> list[Bar]:
+    """Plain JAX, the fastest peer and jaxnorm. Only the peer may be missing from the results."""
+    times = results["suites"].get(panel.suite, {}).get(panel.row, {}).get("microseconds", {})
+    if not times.keys() >= {"xla", "jaxnorm"}:
+        return []
+    best_peer = sorted(times.keys() & PEERS.keys(), key=times.get)[:1]
+    return [
+        Bar("plain JAX", "#e69f00", times["xla"] / 1e3),
+        *(Bar(PEERS[name], "#999999", times[name] / 1e3) for name in best_peer),
+        Bar(panel.ours, "#0072b2", times["jaxnorm"] / 1e3),
+    ]
 
 
 def draw(results: dict[str, Any], path: Path) -> bool:
     """Whether the results held anything to draw."""
-    rows = results["suites"].get("models", {})
-    times = {name: rows.get(f"{name}, whole, device", {}).get("microseconds", {}) for name in WHOLE_MODELS}
-    times = {name: row for name, row in times.items() if row.keys() >= BARS.keys()}
-    if not times:
+    panels = {panel: own for panel in PANELS if (own := bars(results, panel))}
+    if not panels:
         return False
     import matplotlib
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 1.1 + 0.9 * len(times)), layout="constrained")
-    axes = figure.subplots()
-    for index, (contender, (label, colour)) in enumerate(BARS.items()):
-        positions = [model + 0.27 * (index - 1) for model in range(len(times))]
-        milliseconds = [row[contender] / 1e3 for row in times.values()]
-        bars = axes.barh(positions, milliseconds, 0.25, color=colour, label=label)
-        speedups = [f", {row['xla'] / row[contender]:.2f}x" * (contender != "xla") for row in times.values()]
-        labels = [f"{time:.0f} ms{speedup}" for time, speedup in zip(milliseconds, speedups, strict=True)]
-        axes.bar_label(bars, labels, padding=3, fontsize=9)
-    axes.set_yticks(range(len(times)), times)
-    axes.invert_yaxis()
-    axes.margins(x=0.1)
-    axes.set_xlabel(
-        f"device milliseconds for the loss's gradient, bfloat16, {results['environment']['card']}"
-    )
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(frameon=False, ncols=len(BARS), fontsize=9, loc="outside upper center")
+    figure = Figure(figsize=(8, 0.4 + 1.1 * len(panels)), layout="constrained")
+    for axes, (panel, own) in zip(
+        figure.subplots(len(panels), squeeze=False).flat, panels.items(), strict=True
+    ):
+        labels, colours, times = zip(*own, strict=True)
+        texts = [f"{times[0]:.1f} ms", *(f"{time:.1f} ms, {times[0] / time:.2f}x" for time in times[1:])]
+        axes.bar_label(axes.barh(labels, times, color=colours), texts, padding=3)
+        axes.set_title(panel.title, loc="left", fontsize=10, fontweight="bold")
+        axes.set(xlim=(0, 1.2 * max(times)), xticks=[])
+        axes.invert_yaxis()
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    card = results["environment"]["card"]
+    figure.supxlabel(f"Device time of a gradient on an {card}, in bfloat16 unless marked FP8", fontsize=9)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jaxnorm"}):  # small and repeatable
         figure.savefig(path, metadata={"Date": None})
     return True

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxnorm
-from benchmarks import experts, fuse, models, norm, programs, report, run, timing, torch_models, xla
+from benchmarks import experts, fuse, models, norm, plot, programs, report, run, timing, torch_models, xla
 from benchmarks.case import Case, Contender, Integers, Probe, Random, types_of
 from benchmarks.suites import SUITES
 from benchmarks.timing import Kernel
@@ -78,6 +78,16 @@ def test_a_case_whose_kernel_does_not_compile_times_no_peer(monkeypatch):
     monkeypatch.setitem(SUITES, "trial", lambda: [Case("tiny", (Random((2, 8)),), contenders)])
     (_, cases), _ = run.run(["trial"], "", (), False, 600)
     assert cases["tiny"].keys() == {"errors"} and "TypeError" in cases["tiny"]["errors"]["jaxnorm"]
+
+
+@pytest.mark.parametrize("panel", plot.PANELS, ids=lambda panel: panel.suite)
+def test_the_plot_shows_plain_jax_the_best_peer_and_jaxnorm(panel):
+    (case,) = (case for case in SUITES[panel.suite]() if case.name == panel.row)
+    times = {contender.name: 3000 for contender in case.contenders} | {"tokamax": 5000}
+    times["xla"], times["jaxnorm"] = times["xla"] + 1000, 2000
+    bars = plot.bars({"suites": {panel.suite: {panel.row: {"microseconds": times}}}}, panel)
+    assert [bar.milliseconds for bar in bars] == [4, 3, 2]
+    assert plot.bars({"suites": {}}, panel) == []
 
 
 @pytest.mark.parametrize("name", norm.SPELLINGS)
