@@ -67,6 +67,12 @@ def test_the_large_examples_reach_hoppers_kernels(name, emulated):
     assert not [call for calls in reports for call in calls if call.operation.startswith("jaxnorm_")]
 
 
+def test_the_example_of_fp8_training_is_large_enough_for_fp8(emulated):
+    _, (calls,) = run("docs/fp8.md", blocks=1)
+    gemms = [call for call in calls if "gemm" in call.operation or "dot" in call.operation]
+    assert gemms and all(call.backend == "cuda" and "FP8" in call.sizes for call in gemms)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", FULL_SIZE)
 def test_the_first_examples_run_on_the_kernels(name):
