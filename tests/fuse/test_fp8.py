@@ -21,9 +21,15 @@ WIDTH, HIDDEN = 128, 256
 ROUNDING = 0.12  # E4M3 has an error of 2.7% a factor, and a gradient passes through several GEMMs.
 
 
-@pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])
-def either_kernels(request, monkeypatch):
+@pytest.fixture
+def small(monkeypatch):
+    """Narrow layers count as wide ones, and the tests' eight devices as one."""
     monkeypatch.setattr(permissions, "_NARROWEST", WIDTH)
+    monkeypatch.setattr(jax, "device_count", lambda backend=None: 1)
+
+
+@pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])
+def either_kernels(request, small):
     if request.param == "emulated":
         request.getfixturevalue("emulated")
     elif device.target().arch != "sm_90a":
@@ -31,8 +37,7 @@ def either_kernels(request, monkeypatch):
 
 
 @pytest.fixture
-def narrow(emulated, monkeypatch):
-    monkeypatch.setattr(permissions, "_NARROWEST", WIDTH)
+def narrow(emulated, small):
     return emulated
 
 
@@ -287,3 +292,29 @@ def test_inside_shard_map(narrow):
     mapped = jax.shard_map(block, mesh=mesh, in_specs=(P(), P("a")), out_specs=P("a"))
     assert gemms(gradient(in_fp8(mapped)), *args) == [True] * 7
     assert_close(jax.jit(gradient(in_fp8(mapped)))(*args), jax.jit(gradient(block))(*args), ROUNDING)
+
+
+def test_an_epilogue_writes_the_activation_in_fp8_alone(narrow):
+    jax.jit(gradient(in_fp8(block))).lower(*block_arguments(tokens=(3, 128)))
+    forms = [sorted(bool(matrix.cast) for matrix in call.program.results) for call in narrow]
+    assert forms[0] == [False, False, True]  # gate, up and the activation
+    assert [True, True] in forms  # their cotangents
+
+
+def test_gradients_of_each_example(narrow):
+    def each(fn):
+        return jax.jit(jax.vmap(gradient(fn), (0, None)))(drawn(2, 128, 256), drawn(256, 128, scale=0.03))
+
+    assert_close(each(in_fp8(jnp.matmul)), each(jnp.matmul), ROUNDING)
+
+
+def test_shardings_that_only_jit_knows(narrow, any_size_pays, monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda backend=None: 8)
+    args, mesh = block_arguments(), make_mesh("auto", (2, 1))
+    shardings = jax.NamedSharding(mesh, P()), jax.NamedSharding(mesh, P("a"))
+    plain = Run(gradient(jaxnorm.fuse(block)), *args, in_shardings=shardings)
+    narrow.clear()
+    ours = Run(gradient(jaxnorm.fuse(block, fp8=True)), *args, in_shardings=shardings)
+    assert len(narrow) >= 6 and all(call.is_scaled for call in narrow)
+    assert_close(ours.results, plain.results, ROUNDING)
+    assert sum(ours.traffic.values()) <= sum(plain.traffic.values())

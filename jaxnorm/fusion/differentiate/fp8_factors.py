@@ -41,12 +41,9 @@ def with_fp8_factors(joint: Body, tangents: Collection[Var], settings: Settings)
     A loop keeps none: it computes a GEMM's input again, and would have to stack each weight's copy. Nor does
     a mesh, where each device casts its own shards.
     """
-    if settings.is_looped or not any(map(fp8.is_permitted, joint.eqns)):
+    if settings.is_looped or not any(map(fp8.is_permitted, joint.eqns)) or _may_be_sharded(joint):
         return joint
     planner = GroupPlanner(settings.backend, planning.likely_target())
-    mesh = planning.mesh_of([var.aval for var in joint.invars if isinstance(var.aval, jax.core.ShapedArray)])
-    if planner.target.devices > 1 or any(mesh.shape[a] > 1 for a in (*mesh.auto_axes, *mesh.explicit_axes)):
-        return joint
     joint, eqns, restored = without_transposes(joint), list[JaxprEqn](), dict[Any, Var]()
     for eqn in joint.eqns:
         fixed = [side for side in (0, 1) if fp8.is_permitted(eqn) and eqn.invars[side] not in tangents]
@@ -61,6 +58,16 @@ def with_fp8_factors(joint: Body, tangents: Collection[Var], settings: Settings)
                 eqn = eqn.replace(operands)
         eqns.append(eqn)
     return joint.replace(eqns=eqns).inlined(lambda _: False)
+
+
+def _may_be_sharded(body: Body) -> bool:
+    """With no mesh in sight, `jit` may still have been given shardings over the devices that there are."""
+    types = [var.aval for var in body.invars if isinstance(var.aval, jax.core.ShapedArray)]
+    mesh = planning.mesh_of(types)
+    mesh = jax.sharding.get_abstract_mesh() if mesh.empty else mesh
+    if mesh.empty:
+        return jax.device_count() > 1
+    return any(mesh.shape[axis] > 1 for axis in (*mesh.auto_axes, *mesh.explicit_axes))
 
 
 def _form(dot: JaxprEqn, side: int) -> tuple[Fp8, tuple[int, int], bool] | None:
