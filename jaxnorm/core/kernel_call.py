@@ -54,7 +54,7 @@ class Shard(NamedTuple):
     operands: Sequence[Type]
     results: Sequence[Type]
     split: Split  # collectives may name these mesh axes
-    devices: int  # above 1, XLA may still cut the shard that many ways, and does not tell us how
+    devices: int  # If this is above 1, XLA may still cut the shard that many ways, and does not tell us how.
     automatic: bool  # whether "auto" chose the back end, which then declines what XLA does faster
     # For each operand, whether XLA gathers it along its last axis. That axis is then outermost in memory.
     arrives_transposed: Sequence[bool] = ()
@@ -67,7 +67,8 @@ class KernelCall(ABC):
     results: Sequence[Buffer]
     # The factors that a kernel needs whole, each with the words that `explain` uses where it is sharded.
     whole: Mapping[str, str]
-    explicit: Split  # what the types say. Raise `Unsupported` if they shard a factor that must stay whole.
+    # The split that the types give. Raise `Unsupported` if they shard a factor that must stay whole.
+    explicit: Split
     key: str  # all that the kernel depends on beside its buffers' types, the same in every process
     is_worth_gathering = False  # whether it beats XLA even after an Auto mesh has gathered its operands
 
