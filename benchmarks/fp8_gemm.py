@@ -11,6 +11,9 @@ from benchmarks import floor, xla
 from benchmarks.case import Case, Contender, Probe, Random
 from jaxnorm import epilogues
 from jaxnorm.ops.cast import BLOCKS, GROUPS, Cast
+from jaxnorm.ops.norm.casting import CastingNorm
+from jaxnorm.ops.norm.op import Norm
+from jaxnorm.spec.norm import ForwardInputs, NormSpec
 
 SHAPES = [(8192, 14336, 4096), (16384, 3072, 1024)]  # (M, N, K)
 WEIGHTS = jaxnorm.Fp8(block_rows=128)
@@ -101,6 +104,25 @@ def _cast_case(name, shape, dtype="bfloat16"):
     return Case(f"cast {name}, {dtype}, {shape[0]} x {shape[1]}", (Random(shape, dtype),), contenders)
 
 
+def _norm_case(shape):
+    """An RMSNorm in training, whose result only FP8 GEMMs read. The copy moves x and the two casts."""
+    bfloat16 = np.dtype(jnp.bfloat16)
+    spec = NormSpec(False, (-1,), 1e-6, 0.0, 1.0, 1.0, bfloat16, None, False, False, None)
+    norm, cast = Norm(spec, "cuda", statistics=True), Cast(*CASTS["an activation"], "bfloat16", "cuda")
+
+    def apart(x, weight):
+        outputs = norm.bare(ForwardInputs(x, weight=weight))
+        return outputs.rstd, cast.bare(outputs.y)
+
+    def together(x, weight):
+        outputs, casts = CastingNorm(norm, cast, "cuda").bare(ForwardInputs(x, weight=weight))
+        return outputs.rstd, casts
+
+    contenders = [*floor.copy(1), Contender("norm, then cast", apart), Contender("jaxnorm", together)]
+    inputs = Random(shape), Random((1, shape[1]), scale=0.1, mean=1.0)
+    return Case(f"RMSNorm with its casts, {shape[0]} x {shape[1]}", inputs, contenders)
+
+
 def _cotangents_case(m, n, k):
     """The GEMM behind SwiGLU's gradients. It casts both in its epilogue, or leaves that to two passes."""
     cast = Cast(*CASTS["a cotangent"], "bfloat16", "auto").bare
@@ -155,6 +177,8 @@ def suite():
         _cast_case("an activation", (8192, 4096)),
         _cast_case("a cotangent", (8192, 14336)),
         _cast_case("a weight", (4096, 14336), "float32"),
+        _norm_case((8192, 4096)),
+        _norm_case((8192, 2048)),
         _cotangents_case(*SHAPES[0]),
         Probe("accuracy", _errors, alone=True),
     ]

@@ -19,6 +19,7 @@ if TYPE_CHECKING:  # Loading these would double the time of `import jaxnorm`.
         BackwardOutputs,
         ForwardInputs,
         ForwardOutputs,
+        Normalisation,
         NormSpec,
         Rows,
     )
@@ -92,3 +93,9 @@ class Backend(ABC):
     def cast(self, x: Type, spec: CastSpec) -> Callable[[jax.Array], Casts]:
         """The launch from a matrix to its FP8 factors."""
         raise Unsupported("this back end quantises only inside a norm")
+
+    def normalised_cast(
+        self, x: Type, spec: CastSpec, norm: NormSpec
+    ) -> Callable[[jax.Array, Normalisation[jax.Array]], Casts]:
+        """The launch from a 16-bit matrix, whose width is whole groups, to the FP8 factors of its norm."""
+        raise Unsupported("this back end has no cast that applies a norm's statistics")

@@ -67,6 +67,15 @@ class ForwardOutputs(NamedTuple, Generic[T]):
     scales: T | None = None
 
 
+class Normalisation(NamedTuple, Generic[T]):
+    """What turns a matrix into its norm: a column of each statistic, and a row of each parameter."""
+
+    mean: T | None
+    rstd: T | None
+    weight: T | None
+    bias: T | None
+
+
 class BackwardInputs(NamedTuple, Generic[T]):
     """`prenorm` is the value that was normalised: `x` itself, unless the forward pass added or scaled."""
 

@@ -68,6 +68,7 @@ def emulated(monkeypatch):
     monkeypatch.setattr(choice.load("cuda"), "unavailable", lambda: None)
     monkeypatch.setattr(backend, "launch", launch)
     monkeypatch.setattr(quantize, "launch_cast", cast)
+    monkeypatch.setattr(quantize, "launch_normalised_cast", emulated_norm.normalised_cast)
     monkeypatch.setattr("jaxnorm.backends.cuda.backend._norm_calls", lambda: emulated_norm)
     monkeypatch.setattr(choice.load("cuda"), "rows", emulated_rows.rows)
     with jax.default_device(jax.devices("cpu")[0]):

@@ -70,6 +70,11 @@ class CudaBackend(Backend):
             raise Unsupported(reason)
         return functools.partial(quantize.launch_cast, spec=spec)
 
+    def normalised_cast(self, x: Type, spec: CastSpec, norm: NormSpec) -> Callable[[jax.Array, Any], Casts]:
+        if reason := quantize.why_no_cast(x, spec):
+            raise Unsupported(reason)
+        return functools.partial(quantize.launch_normalised_cast, spec=spec, norm=norm)
+
 
 def _gpu_for_norm(spec: NormSpec, inputs: Any, results: Any) -> device.Device:
     """Raises `Unsupported` if it has no kernel for this pass."""

@@ -1,6 +1,6 @@
 """On one device, takes the casts to FP8 out of the GEMMs, so that each array is read once for all of them.
 
-The cast of what a GEMM makes then joins that GEMM's epilogue.
+The cast of what a GEMM makes then joins that GEMM's epilogue, and that of a norm's result joins the norm.
 """
 
 import functools
@@ -15,6 +15,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxnorm.core.body import Body, replacement, rewritten, type_of, variables
 from jaxnorm.core.op import calls_op
 from jaxnorm.fusion import fp8, storage
+from jaxnorm.fusion.absorb import norms
 from jaxnorm.fusion.planner import GroupPlanner
 from jaxnorm.jax_internals import CASTS, TRANSPOSES
 from jaxnorm.ops.cast import BLOCKS, GROUPS, Cast
@@ -22,6 +23,7 @@ from jaxnorm.ops.gemm.casting import cast_factor
 from jaxnorm.ops.gemm.op import Gemm, fused_gemm
 from jaxnorm.ops.gemm.terms import as_matrices
 from jaxnorm.ops.gemm.weight_gradient import WeightGradient
+from jaxnorm.ops.norm.casting import CastingNorm
 from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.gemm import Factor, Term
 
@@ -34,7 +36,7 @@ class Form(NamedTuple):
 def absorb(body: Body, planner: GroupPlanner) -> Body:
     if planner.target.devices > 1:
         return body
-    for step in (_taken_out, _shared, _in_epilogues):
+    for step in (_taken_out, _shared, _in_epilogues, _in_norms):
         if replacements := list(step(body, planner)):
             body = body.pruned(replacements).inlined(lambda _: False).pruned()
     return body
@@ -90,7 +92,7 @@ def _shared(body: Body, planner: GroupPlanner) -> Iterator[JaxprEqn]:
 
 
 def _in_forms(forms: Sequence[Form], matrix: tuple[int, int], dtype: str, x: jax.Array) -> list[jax.Array]:
-    found = {}
+    found: dict[Form, Any] = {}
     specs = (dict.fromkeys(spec for spec, own in forms if own == side) for side in (False, True))
     for plain, transposed in itertools.zip_longest(*specs):
         casts = Cast(plain, transposed, dtype, "auto").bare(x.reshape(matrix))
@@ -136,6 +138,28 @@ def _with_cast_results(
         return [*(results[i] for i in stored), *jax.tree.leaves(casts)]
 
     return fused_gemm(inputs.terms, epilogue, op.backend, op.term_dtype, inputs.groups)
+
+
+def _in_norms(body: Body, planner: GroupPlanner) -> Iterator[JaxprEqn]:
+    """A norm's result that only its cast reads is no longer stored."""
+    answers: dict[Any, Any] = {}
+    for cast in (eqn for eqn in body.eqns if calls_op(eqn, Cast)):
+        y = cast.invars[0]
+        while (view := body.private_maker_of(y)) and storage.is_view(view) and view not in TRANSPOSES:
+            y = view.invars[0]
+        norm = body.private_maker_of(y)
+        if norm and norms.is_forward_norm(norm) and norms.is_plain(norm) and y is norm.outvars[0]:
+            op = CastingNorm(norm.params["op"], cast.params["op"], norm.params["op"].backend)
+            results = [*norm.outvars[1:], *cast.outvars]
+            if (key := (_key(norm), _key(cast))) not in answers:
+                function = functools.partial(_in_place_of, norm, op)
+                answers[key] = planner.trace(function, norm.invars, results, norm)
+            if not isinstance(answers[key], str):
+                yield replacement(answers[key], norm.invars, results, norm)
+
+
+def _in_place_of(call: JaxprEqn, op: CastingNorm, *arrays: jax.Array) -> list[jax.Array]:
+    return jax.tree.leaves(op.bare(_inputs(call, arrays)))
 
 
 def _key(call: JaxprEqn) -> tuple[Any, ...]:

@@ -36,5 +36,12 @@ def weighted(values: Vector, weight: Packed | None, spec: NormSpec) -> Vector:
     return values * scaled(factor, spec.out_scale)
 
 
+def affine(h: Vector, parameters: list[Packed | None], spec: NormSpec, x_dtype: Any) -> Vector:
+    """The result from the normalised value."""
+    weight, bias = parameters
+    y = weighted(rounded(h, x_dtype) if spec.round_before_weight else h, weight, spec)
+    return y if bias is None else y + bias.unpack()
+
+
 def ceil_div(count: Any, step: Any) -> Any:
     return (count + (step - 1)) // step

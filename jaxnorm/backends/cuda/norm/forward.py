@@ -89,11 +89,10 @@ class Forward:
             squares = row_sums(0, add_all(c * c for c in map(v, partition.chunks)))[0]
         rstd = cute.math.rsqrt(squares * Float32(1 / tiling.width) + Float32(spec.eps))
 
-        quantizer = spec.quantize and Quantizer(
-            spec.quantize, partition, row, outputs.values, outputs.scales, sequence
-        )
+        fp8 = None if outputs.values is None else spec.quantize
+        quantizer = fp8 and Quantizer(fp8, partition, row, outputs.values, outputs.scales, sequence)
         for chunk in partition.chunks:
-            y = self._affine(v(chunk) * rstd, parameters(chunk), inputs.x.dtype)
+            y = arithmetic.affine(v(chunk) * rstd, parameters(chunk), spec, inputs.x.dtype)
             load_ahead(chunk + 1)  # a load cannot overtake a store, which might overlap it
             if outputs.y is not None:
                 partition.store(outputs.y, row, chunk, y)
@@ -127,13 +126,6 @@ class Forward:
         outer = row.index // (extents.shared * extents.inner) if self.rows.outer_rank else 0
         inner = row.index % extents.inner if self.rows.inner_rank else 0
         return Row(extents.parameter_row(outer, inner), row.live if self.rows.outer_rank else True)
-
-    def _affine(self, h: Vector, parameters: list[Packed | None], x_dtype: Any) -> Vector:
-        weight, bias = parameters
-        y = arithmetic.weighted(
-            arithmetic.rounded(h, x_dtype) if self.spec.round_before_weight else h, weight, self.spec
-        )
-        return y if bias is None else y + bias.unpack()
 
 
 def _centre(

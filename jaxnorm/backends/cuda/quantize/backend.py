@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxnorm.backends.cuda import device
 from jaxnorm.spec.cast import Casts, CastSpec
 from jaxnorm.spec.fp8 import MAX_SCALE_BYTES, VALUES_DTYPE, Fp8
+from jaxnorm.spec.norm import Normalisation, NormSpec
 
 _BAND = 4  # of `CastKernel`
 
@@ -52,11 +53,17 @@ def why_no_cast(x: Any, spec: CastSpec) -> str | None:
 
 
 def launch_cast(x: jax.Array, spec: CastSpec) -> Casts:
+    return launch_normalised_cast(x, None, spec, None)
+
+
+def launch_normalised_cast(
+    x: jax.Array, by: Normalisation[jax.Array] | None, spec: CastSpec, norm: NormSpec | None
+) -> Casts:
     from jaxnorm.backends.cuda import runtime
     from jaxnorm.backends.cuda.quantize.cast_kernel import CastKernel
 
     gpu, band = device.target(), _BAND if spec.transposed else 1
-    return runtime.launch(CastKernel(spec, band, gpu.uses_pdl), gpu.arch, [x], spec.types(*x.shape))
+    return runtime.launch(CastKernel(spec, norm, band, gpu.uses_pdl), gpu.arch, (x, by), spec.types(*x.shape))
 
 
 def _tile(width: int, spec: Fp8) -> tuple[int, int, int]:

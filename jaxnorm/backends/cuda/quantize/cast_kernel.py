@@ -12,8 +12,10 @@ from cutlass import Int32, Int64, cute
 from cutlass.memory import SmemAllocator
 
 from jaxnorm.backends.cuda.ptx import assembly, memory, pointwise
+from jaxnorm.backends.cuda.quantize.normalise import normalised_patch
 from jaxnorm.backends.cuda.quantize.tile import PATCH, SIDE, SLOT_BYTES, STRETCH_BYTES, THREADS, TileCaster
 from jaxnorm.spec.cast import TILE, Casts, CastSpec
+from jaxnorm.spec.norm import NormSpec
 
 _PITCH = STRETCH_BYTES | SLOT_BYTES
 
@@ -27,11 +29,12 @@ class CastKernel:
     """
 
     spec: CastSpec
+    norm: NormSpec | None  # With one, the kernel applies a `Normalisation` first.
     band: int
     pdl: bool
 
-    def __call__(self, stream: Any, operands: Sequence[cute.Tensor], results: Casts) -> None:
-        (x,), (leaves, tree) = operands, jax.tree.flatten(results)
+    def __call__(self, stream: Any, operands: tuple[cute.Tensor, Any], results: Casts) -> None:
+        x, (leaves, tree) = operands[0], jax.tree.flatten((operands[1], results))
         bands, across = cute.ceil_div(x.shape[0], self.band * TILE), cute.ceil_div(x.shape[1], TILE)
         _kernel.set_name_prefix("jaxnorm_cast", remove_cutlass_symbol=True, keep_mangled_name=False)
         _kernel(self, tree, x, tuple(leaves), across).launch(
@@ -48,12 +51,15 @@ class CastKernel:
 def _kernel(
     kernel: cutlass.Constexpr, tree: cutlass.Constexpr, x: cute.Tensor, leaves: Any, across: Int32
 ) -> None:
-    _cast_tile(kernel, x, jax.tree.unflatten(tree, leaves), across)
+    by, results = jax.tree.unflatten(tree, leaves)
+    _cast_tile(kernel, x, by, results, across)
 
 
-def _cast_tile(kernel: CastKernel, x: cute.Tensor, results: Casts, across: Int32) -> None:
-    thread = cute.arch.thread_idx()[0]
-    column, within = assembly.divide(cute.arch.block_idx()[0], kernel.band)
+def _cast_tile(kernel: CastKernel, x: cute.Tensor, by: Any, results: Casts, across: Int32) -> None:
+    thread, block = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
+    if kernel.norm:  # The norm's kernel has just read the matrix, so its last rows are still in L2.
+        block = cute.arch.grid_dim()[0] - 1 - block
+    column, within = assembly.divide(block, kernel.band)
     band, tile_n = assembly.divide(column, across)
     tile_m = band * kernel.band + within
     shared = Int32(SmemAllocator().allocate(SIDE * _PITCH, byte_alignment=SLOT_BYTES).toint())
@@ -63,7 +69,10 @@ def _cast_tile(kernel: CastKernel, x: cute.Tensor, results: Casts, across: Int32
     )
     if kernel.pdl:
         cute.arch.griddepcontrol_wait()
-    patch = _load_patch(x, row, col, kernel.spec.dtype)
+    if kernel.norm:
+        patch = normalised_patch(kernel.norm, x, by, row, col)
+    else:
+        patch = _load_patch(x, row, col, kernel.spec.dtype)
     if kernel.pdl:
         cute.arch.griddepcontrol_launch_dependents()
     TileCaster(kernel.spec, thread, shared, _PITCH, cute.arch.barrier).run(patch, results, tile_m, tile_n)
