@@ -50,4 +50,11 @@ class Fp8Work(NamedTuple):
     n: int  # of all those layers
 
 
-Work = GemmCall | NormWork | DotWork | GatherWork | PartsWork | HeadWork | Fp8Work
+class LossWork(NamedTuple):
+    """One device's share of a call of `linear_cross_entropy`."""
+
+    logits: int
+    has_gradient: bool
+
+
+Work = GemmCall | NormWork | DotWork | GatherWork | PartsWork | HeadWork | Fp8Work | LossWork

@@ -10,6 +10,7 @@ from jaxnorm import linear_cross_entropy
 # A back end that is asked for by name raises where its kernel does not run.
 BACKENDS = {"emulated": "cuda", "gpu": "cuda", "xla": "auto", "reference": "reference"}
 BACKENDS |= {f"small-{path}": backend for path, backend in BACKENDS.items()}
+BACKENDS |= {"tiny-xla": "auto", "tiny-gpu": "auto"}
 GPU_PATHS = ("gpu", "small-gpu")
 QUICK = {"xla_backend_optimization_level": 0}
 
@@ -43,7 +44,7 @@ def both_passes(problem, loss=linear_cross_entropy, **options):
 @functools.cache
 def _jitted(path, **options):
     function = functools.partial(both_passes, backend=BACKENDS[path], **options)
-    return jax.jit(function, compiler_options={"xla_gpu_autotune_level": 0} if path in GPU_PATHS else QUICK)
+    return jax.jit(function, compiler_options={"xla_gpu_autotune_level": 0} if "gpu" in path else QUICK)
 
 
 def run(path, problem, **options):

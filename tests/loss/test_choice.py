@@ -1,5 +1,7 @@
 """Each device takes the steps of a small head or of a large one, by its own share of the work."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -41,7 +43,7 @@ def sorts_and_waits(loss, *arguments):
 
 @pytest.mark.parametrize(
     ("shape", "is_large"),
-    [((16384, 1024, 256), False), ((32768, 4096, 32000), False), ((8192, 768, 32000), True)],
+    [((65536, 1024, 256), False), ((32768, 4096, 32000), False), ((8192, 768, 32000), True)],
 )
 def test_only_a_large_head_sorts_its_labels_and_waits(emulated, shape, is_large):
     assert sorts_and_waits(total, *types(*shape)) == is_large
@@ -81,3 +83,24 @@ def test_the_two_passes_may_choose_differently(emulated, monkeypatch, small_pass
 def test_a_tiny_head_gets_no_kernel(emulated):
     calls = jaxnorm.explain(both_passes, draw((1024,), width=128, vocabulary=256))
     assert [call.backend for call in calls] == ["reference"] * 2
+
+
+@pytest.mark.parametrize(("tokens", "kernels"), [(128, (0, 0)), (256, (0, 1)), (1024, (1, 1))])
+def test_few_logits_get_no_kernel_and_sooner_one_for_gradients(emulated, tokens, kernels):
+    for function, wanted in zip((total, jax.grad(total)), kernels, strict=True):
+        emulated.clear()
+        jax.jit(lambda *a, f=function: f(*a)).lower(*types(tokens, 768, 32000))
+        assert len(emulated) == wanted
+
+
+def test_xla_reads_the_logits_of_a_tiny_head_once(emulated):
+    text = jax.jit(lambda *a: total(*a)).lower(*types(64, 16, 40)).as_text()
+    assert len(re.findall(r"stablehlo.reduce.*tensor<64x40xf32>", text)) == 1
+
+
+def test_x_is_masked_only_when_needed_if_the_head_has_few_classes(emulated):
+    def branches(loss, *shape):
+        return "stablehlo.case" in jax.jit(jax.grad(loss, 1)).lower(*types(*shape)).as_text()
+
+    assert branches(total, 16384, 1024, 256)
+    assert not branches(total, 8192, 1024, 8192) and not branches(total, 1024, 1024, 256)

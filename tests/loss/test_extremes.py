@@ -20,6 +20,8 @@ pytestmark = pytest.mark.parametrize(
         ("reference", {}),
         ("small-xla", WITH_LSE),
         ("small-emulated", {}),
+        ("tiny-xla", {}),
+        pytest.param("tiny-gpu", {}, marks=pytest.mark.gpu),
         *(pytest.param("small-gpu", options, marks=pytest.mark.gpu) for options in ({}, WITH_LSE)),
         *(pytest.param("gpu", options, marks=pytest.mark.gpu) for options in ({}, WITH_LSE, RECOMPUTE)),
     ],
@@ -131,12 +133,12 @@ def nan_stays_in_its_token(run, options, poison):
         np.testing.assert_array_equal(found[name][others], clean[name][others])
 
 
-@checked()
-def nan_in_an_ignored_token_reaches_no_gradient(run, options):
+@checked(np.nan, np.inf)
+def nan_in_an_ignored_token_reaches_no_gradient(run, options, poison):
     problem = draw()
     problem.h[3] = 0
     clean = run(problem)
-    problem.x[3] = problem.h[3] = np.nan  # a z-loss passes the NaN on to its cotangent
+    problem.x[3, 0], problem.h[3] = poison, np.nan  # a z-loss passes the NaN on to its cotangent
     found = run(problem)
     assert "lse" not in found or np.isnan(found["lse"][3])
     for name in ("losses", "x", "weight", "bias"):

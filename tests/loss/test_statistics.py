@@ -35,7 +35,7 @@ def test_as_metrics_with_no_bias(run):
 
 
 @pytest.mark.parametrize("vocabulary", [301, 400])
-@only_on("emulated", "small-emulated", "small-xla")
+@only_on("emulated", "small-emulated", "small-xla", "tiny-xla")
 def test_as_metrics(run, vocabulary):
     for spread in (0, 2, 150):
         problem = draw(vocabulary=vocabulary, spread=spread)

@@ -26,7 +26,7 @@ def test_all_options_at_once_on_an_odd_vocabulary(run, any_size_pays, recompute)
 @pytest.mark.parametrize(
     "options", [{"softcap": 4.0}, {"label_smoothing": 0.2, "logit_scale": -0.5}], ids=str
 )
-@only_on("xla", "small-xla")
+@only_on("xla", "small-xla", "tiny-xla")
 def test_a_softcap_or_smoothing_alone(run, options):
     problem = draw(vocabulary=136)._replace(bias=None)
     check(run(problem, **options), problem, **options)

@@ -20,7 +20,7 @@ from jaxnorm.backends.cuda.gemm.tuning import (
 )
 from jaxnorm.spec.gemm import GemmCall
 from jaxnorm.spec.program import Bits, Matrix, Program
-from jaxnorm.spec.work import DotWork, Fp8Work, GatherWork, HeadWork, NormWork, PartsWork, Work
+from jaxnorm.spec.work import DotWork, Fp8Work, GatherWork, HeadWork, LossWork, NormWork, PartsWork, Work
 
 # A step of small work is as fast as the host can launch it, and the host takes longer over a custom call than
 # over one of XLA's own kernels. The time of one call on the device does not show that.
@@ -28,6 +28,8 @@ _SMALL_NORM = 2**20  # elements, such as 256 tokens of width 4096
 _SMALL_DOT = 2**21
 _DECODE_ROWS = 256
 _FEW_LOGITS = 2**24  # with half as many, 256 x 32,000, the loss and its gradients were 4% slower than XLA's
+_FEW_LOGITS_TO_STORE = 6e6  # A gradient reads XLA's float32 logits once more, so the kernel pays sooner.
+_LONG_PASS = 2**22  # the elements of a 16-bit copy that takes as long as a branch in a CUDA graph
 # A GEMM in parts copies its weight, and then the weight's gradient. Each part must fill the GPU.
 _WEIGHT_COPIES, _SMALL_PART = 2.5, 2**22
 # XLA's gather takes as long as multiplying its rows by about 350 columns, and a GEMM that gathers is some per
@@ -76,6 +78,8 @@ def why_slower(work: Work) -> str | None:
             return "its vocabulary is so small for its width that XLA is about as fast"
         case Fp8Work(m, k, n) if m * k * n < _FP8_RATIO * (m * k + m * n + k * n):
             return "it is so small that casting its factors would take the time that FP8 saves"
+        case LossWork(logits, stores) if logits < (_FEW_LOGITS_TO_STORE if stores else _FEW_LOGITS):
+            return "it has so few logits that XLA is faster, since its own kernels are quicker to launch"
         case GemmCall() if not _gemm_pays(work):
             return (
                 "XLA should be faster: the tiles would leave much of the GPU idle, or fusing saves too little"
@@ -96,6 +100,14 @@ def is_small_head(tokens: int, width: int, vocabulary: int, transpose_weight: bo
     if not transpose_weight:  # The labels' terms then take a pass over the weight's gradient.
         cost += width * vocabulary
     return tokens * vocabulary < cost
+
+
+def branch_beats_pass(tokens: int, width: int, vocabulary: int) -> bool:
+    """Whether a small head should test if `x` needs masking, and not just mask it.
+
+    XLA cannot join a sum with a GEMM that is in a branch, so the weight must be much smaller than `x`.
+    """
+    return isinstance(tokens, int) and tokens * width >= _LONG_PASS and tokens >= 2 * vocabulary
 
 
 def _gemm_pays(call: GemmCall) -> bool:

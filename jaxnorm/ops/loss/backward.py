@@ -34,17 +34,17 @@ def backward(head: HeadShard, saved: LossOutputs, cotangents: LossOutputs, dtype
     scale = head.spec.logit_scale if head.scale is None or dtypes.scale is not None else head.scale
     coefficients = _coefficients(head, saved, cotangents, scale)
     is_silent = coefficients.factor[..., None] == 0
-    head = dataclasses.replace(head, x=jnp.where(is_silent, 0, head.x))
+    masked = dataclasses.replace(head, x=jnp.where(is_silent, 0, head.x))
     if saved.exponentials is None:
-        gradients = _recomputed(head, saved.shift, coefficients, dtypes)
+        gradients = _recomputed(masked, saved.shift, coefficients, dtypes)
     elif head.is_small or head.x.dtype == jnp.float16:
         gradients = _after_a_pass(head, saved, coefficients, dtypes)
     else:
-        gradients = _from_stored(head, saved, coefficients, dtypes)
+        gradients = _from_stored(masked, saved, coefficients, dtypes)
     if gradients.x is None or (head.is_small and not head.may_be_sharded):
         return gradients
     # x is zero there. Naming it makes XLA shard dx like x, and not along D like an FSDP weight.
-    return gradients._replace(x=jnp.where(is_silent, head.x if head.may_be_sharded else 0, gradients.x))
+    return gradients._replace(x=jnp.where(is_silent, masked.x if head.may_be_sharded else 0, gradients.x))
 
 
 def _coefficients(head: HeadShard, saved: LossOutputs, cotangents: LossOutputs, scale: Any) -> _Coefficients:
@@ -85,8 +85,15 @@ def _after_a_pass(
     if uniform is not None:
         dz += uniform if saved.slopes is None else uniform * saved.slopes.astype(factor.dtype)
     dz = jnp.where(factor == 0, 0, dz)
+
+    def gradients_from(dz: jax.Array, dtypes: LossInputs, dx_dtype: Any = None) -> LossInputs:
+        others = _gradients(head, dz, dtypes._replace(weight=None), dx_dtype)
+        if dtypes.weight is None:
+            return others
+        return others._replace(weight=_masked_weight_gradient(head, saved, dz, factor == 0, dtypes.weight))
+
     if head.x.dtype != jnp.float16:
-        return _gradients(head, dz.astype(head.x.dtype), dtypes, dtypes.x)
+        return gradients_from(dz.astype(head.x.dtype), dtypes, dtypes.x)
     # GEMMs in float32 would take twice as long, so dz is moved to the top of float16's range and back.
     bounds = (
         jnp.abs(factor) * saved.others[..., None]
@@ -96,8 +103,25 @@ def _after_a_pass(
     _, exponent = jnp.frexp(jnp.where(jnp.isfinite(bounds), bounds, 0).max(initial=2.0**-100))
     unit = jnp.ldexp(jnp.float32(1), exponent - 15)
     unrounded = jax.tree.map(lambda _: dz.dtype, dtypes)
-    gradients = _gradients(head, (dz * (1 / unit)).astype(jnp.float16), unrounded)
+    gradients = gradients_from((dz * (1 / unit)).astype(jnp.float16), unrounded)
     return jax.tree.map(lambda gradient, dtype: (gradient * unit).astype(dtype), gradients, dtypes)
+
+
+def _masked_weight_gradient(
+    head: HeadShard, saved: LossOutputs, dz: jax.Array, is_silent: jax.Array, dtype: Any
+) -> jax.Array:
+    """A silent token's row of `dz` is zero, which would not stop a NaN or an infinity in its `x`."""
+
+    def masked() -> jax.Array:
+        return head.weight_gradient(dz, jnp.where(is_silent, 0, head.x), dtype)
+
+    if not head.branches or head.spec.softcap is not None:
+        return masked()
+    # Such an `x` leaves no logit finite, which shows in their sum unless a softcap hides it.
+    total = saved.others + jnp.exp(saved.label_logit - saved.shift)
+    is_clean = jnp.isfinite(total) & (total > 0)
+    is_needed = (is_silent & ~is_clean[..., None]).any()
+    return lax.cond(is_needed, masked, lambda: head.weight_gradient(dz, head.x, dtype))
 
 
 def _gradients(head: HeadShard, dz: jax.Array, dtypes: LossInputs, dx_dtype: Any = None) -> LossInputs:

@@ -17,7 +17,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxnorm.backends import choice
 from jaxnorm.backends.reference.loss import softcap_slope
+from jaxnorm.core import planning
 from jaxnorm.ops.loss import argmax
 from jaxnorm.ops.loss.head import GROUP, HeadShard, weighted
 from jaxnorm.spec.loss import LossOutputs
@@ -116,10 +118,10 @@ def _shifted_by_label(
 def _shifted_by_maxima(
     head: HeadShard, wanted: Collection[str], axes: tuple[Hashable, ...]
 ) -> tuple[jax.Array, _Pass]:
-    width, tokens = head.width, head.labels.shape
+    width = head.width
     if head.backend != "reference" and width % GROUP:
         head = head.padded()
-    group = width if head.backend == "reference" else GROUP
+    group = _group(head)
 
     def group_sums(matrix: jax.Array) -> jax.Array:
         return head.grouped(matrix, group).sum(-1)
@@ -132,15 +134,14 @@ def _shifted_by_maxima(
         return group_sums(part.without_padding(jnp.where(is_label, z, 0))), found._replace(shift=maxima)
 
     label_logits, found = head.map_logits(epilogue)
-    shift = _largest(found.shift.max(-1), axes)
+    own_shift, others, label_logit = _joined_groups(found.shift, found.others, label_logits)
+    shift = _largest(own_shift, axes)
+    others = others * jnp.exp(own_shift - shift) if axes else others
     scales = jnp.exp(gaps := found.shift - shift[..., None])
     moment = None
     if found.moment is not None:
         moment = (scales * found.moment + weighted(scales * found.others, gaps)).sum(-1)
-    # As one reduction these are one kernel.
-    parts, zero = [label_logits, scales * found.others], scales.dtype.type(0)
-    sums = lax.reduce(parts, [zero, zero], lambda a, b: list(map(lax.add, a, b)), [len(tokens)])
-    label_logit, others, logit_sum, moment = lax.psum((*sums, found.logit_sum, moment), axes)
+    label_logit, others, logit_sum, moment = lax.psum((label_logit, others, found.logit_sum, moment), axes)
     top = found.top and argmax.across(argmax.of_row(head, found.top), axes, head.spec.vocabulary)
     is_blank = _is_blank(head, shift + others)[..., None]
 
@@ -153,6 +154,25 @@ def _shifted_by_maxima(
     exponentials, slopes = jax.tree.map(finished, (exponentials, found.slopes))
     found = _Pass(shift, others, logit_sum, moment, exponentials, slopes, top)
     return jnp.where(head.has_label, label_logit, -jnp.inf), found
+
+
+def _group(head: HeadShard) -> int:
+    """How many columns share a shift. With one each, XLA reads its logits once, which pays only on a GPU."""
+    if head.backend != "reference":
+        return GROUP
+    on_gpu = choice.automatic_backend(planning.likely_target().platform) == "cuda"
+    return 1 if on_gpu and not head.may_be_sharded else head.width
+
+
+def _joined_groups(maxima: jax.Array, sums: jax.Array, label_logits: jax.Array) -> list[jax.Array]:
+    """Each row's maximum, its sum when shifted by that, and its label's logit, in one pass."""
+
+    def joined(a: list[jax.Array], b: list[jax.Array]) -> list[jax.Array]:
+        lower, higher = (jnp.where(a[0] < b[0], *pair) for pair in ((a[1], b[1]), (b[1], a[1])))
+        return [jnp.maximum(a[0], b[0]), higher + lower * jnp.exp(-jnp.abs(a[0] - b[0])), a[2] + b[2]]
+
+    starts = [maxima.dtype.type(start) for start in (jnp.finfo(maxima.dtype).min, 0, 0)]
+    return lax.reduce([maxima, sums, label_logits], starts, joined, [maxima.ndim - 1])
 
 
 def _is_blank(head: HeadShard, probe: jax.Array) -> jax.Array:

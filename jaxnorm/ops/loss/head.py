@@ -21,6 +21,7 @@ KERNEL_COLUMNS = 8  # the kernel takes a multiple of this many
 _ALIGNED_COLUMNS = 128  # a padded vocabulary, or a chunk, has a multiple of this many
 GROUP = 128  # the most columns over which the kernel takes a maximum
 _CHUNKS = 8
+_FEW_LOGITS = 2**24  # A small head with no more is one chunk, since launches would outweigh its work.
 _WIDEST_CHUNK = 16384  # enough columns to keep all three GEMMs at full speed
 
 
@@ -33,6 +34,7 @@ class HeadShard:
         backend: What to ask of `flex_gemm`.
         may_be_sharded: Whether XLA may split these arrays further, on a mesh whose shardings it hides.
         is_small: Whether to make a pass over the logits, in place of a sort and a wait by the host.
+        branches: Whether to test if `x` holds a NaN that must be masked, in place of masking it every time.
     """
 
     x: jax.Array
@@ -46,6 +48,7 @@ class HeadShard:
     backend: str
     may_be_sharded: bool
     is_small: bool
+    branches: bool
 
     @property
     def vocabulary_axis(self) -> int:
@@ -117,7 +120,9 @@ class HeadShard:
         group = math.gcd(self.width, 32)
         arange: Any = np.arange if self.is_small else jnp.arange  # a constant saves a launch
         starts, places = (arange(n, dtype=np.int32) for n in (self.width // group, group))
-        offsets = (self.labels - self.first_column)[..., None] - self._as_row(starts * group)
+        # XLA would turn a constant vector of even steps back into a launch, but it leaves a matrix.
+        starts = (starts * group).reshape((1,) * self.labels.ndim + (-1,))
+        offsets = (self.labels - self.first_column)[..., None] - starts
         return (offsets[..., None] == self._as_row(places[None])).reshape(*self.labels.shape, self.width)
 
     def without_padding(self, matrix: jax.Array, fill: float = 0.0) -> jax.Array:
@@ -156,6 +161,8 @@ class HeadShard:
         The first chunk is the short one, so that a loop can do the others.
         """
         size = min(math.ceil(self.width / (_CHUNKS * _ALIGNED_COLUMNS)) * _ALIGNED_COLUMNS, _WIDEST_CHUNK)
+        if self.is_small and self.labels.size * self.width <= _FEW_LOGITS:
+            size = self.width
         count = (self.width - 1) // size
         short = self.width - count * size
 

@@ -23,7 +23,7 @@ from jaxnorm.ops.loss.head import KERNEL_COLUMNS, HeadShard
 from jaxnorm.sharding import mesh_axes
 from jaxnorm.spec.gemm import Factor, GemmInputs, Term
 from jaxnorm.spec.loss import LossInputs, LossOutputs, LossSpec, accumulator_dtype, only, stored_dtype
-from jaxnorm.spec.work import DotWork
+from jaxnorm.spec.work import DotWork, LossWork
 
 _VOCABULARY, _HIDDEN = "vocabulary", "hidden"
 
@@ -33,6 +33,7 @@ class _LossCall(KernelCall):
 
     _operand_tree: Any
     _result_tree: Any
+    _has_gradient = True
 
     def __init__(self, types: LossInputs, spec: LossSpec) -> None:
         x, weight, bias, labels, scale = types
@@ -83,6 +84,8 @@ class _LossCall(KernelCall):
         if shard.automatic:
             tokens, width, vocabulary = self._sizes(shard)
             backend.check_faster(DotWork((tokens + vocabulary) * width + tokens * vocabulary, tokens))
+            if self._is_small(shard):
+                backend.check_faster(LossWork(tokens * vocabulary, self._has_gradient))
         return self._launch(shard, "cuda")
 
     def shard_reference(self, shard: Shard) -> Launch:
@@ -91,16 +94,16 @@ class _LossCall(KernelCall):
     def _launch(self, shard: Shard, gemm_backend: str) -> Launch:
         axes = shard.split.get(_VOCABULARY, ())
         is_padded = self._outputs.exponentials.shape[-1] != self._spec.vocabulary
-        is_small = not self._spec.recompute and costs.is_small_head(
-            *self._sizes(shard), self._spec.transpose_weight
-        )
+        is_small, may_be_sharded = self._is_small(shard), shard.devices > 1
+        # Under `vmap`, both sides of a branch would run.
+        branches = not (may_be_sharded or self._examples) and costs.branch_beats_pass(*self._sizes(shard))
 
         def of_example(inputs: LossInputs, *rest: LossOutputs) -> Any:
             width = inputs.weight.shape[self._spec.vocabulary_axis]
             first_column = lax.axis_index(axes) * width if axes else 0
             end = self._spec.vocabulary if is_padded else None
             head = HeadShard(
-                *inputs, first_column, end, self._spec, gemm_backend, shard.devices > 1, is_small
+                *inputs, first_column, end, self._spec, gemm_backend, may_be_sharded, is_small, branches
             )
             with jax.default_matmul_precision(self._spec.precision):
                 return self._run(head, shard.split, *rest)
@@ -109,6 +112,10 @@ class _LossCall(KernelCall):
         for _ in range(self._examples):
             run = jax.vmap(run)
         return lambda *flat: jax.tree.leaves(run(*self._operand_tree.unflatten(flat)))
+
+    def _is_small(self, shard: Shard) -> bool:
+        spec = self._spec
+        return not spec.recompute and costs.is_small_head(*self._sizes(shard), spec.transpose_weight)
 
     def _sizes(self, shard: Shard) -> tuple[int, int, int]:
         """One device's tokens, D and V. The tokens of all the examples of a `vmap` count."""
@@ -132,7 +139,7 @@ class _LossCall(KernelCall):
 class LossForwardCall(_LossCall):
     def __init__(self, types: LossInputs, spec: LossSpec, outputs: tuple[str, ...]) -> None:
         super().__init__(types, spec)
-        self._wanted = outputs
+        self._wanted, self._has_gradient = outputs, "shift" in outputs
         self._set_buffers((self._inputs,), only(self._outputs, outputs), outputs)
 
     def _run(self, head: HeadShard, split: Split, *rest: LossOutputs) -> LossOutputs:
