@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import types
 
 import jax
 import jax.numpy as jnp
@@ -100,6 +101,103 @@ def test_rules_that_a_loop_defines_see_their_own_step(emulated, scales):
 
     np.testing.assert_array_equal(jax.jit(jax.grad(fuse(layer)))(GAIN), 3)
     assert "pass that value as an argument" in str(jaxnorm.explain(fuse(layer), GAIN))
+
+
+def scaling(read):
+    function = jax.custom_jvp(lambda y: y)
+    function.defjvps(lambda dy, *_: dy * read())
+    return function
+
+
+def set_afterwards(y, around=lambda function: function):
+    scale = 3.0
+    y = around(scaling(lambda: scale))(y)
+    scale = 5.0
+    return y
+
+
+def set_in_a_loop(y):
+    scale, function = 0.0, scaling(lambda: scale)
+    for step in (1.0, 3.0):
+        scale = step
+        y = function(y)
+    return y
+
+
+def set_by_a_helper(y):
+    def change():
+        nonlocal scale
+        scale = 5.0
+
+    scale = 3.0
+    y = scaling(lambda: scale)(y)
+    change()
+    return y
+
+
+def set_as_an_item(y):
+    options = {"scale": 3.0}
+    y = scaling(lambda: options["scale"])(y)
+    options["scale"] += 2
+    return y
+
+
+def set_as_an_attribute(y):
+    options = types.SimpleNamespace(scale=3.0)
+    y = scaling(lambda: options.scale)(y)
+    options.scale = 5.0
+    return y
+
+
+def set_in_a_vjp(y):
+    scale, function = 3.0, jax.custom_vjp(lambda y: y)
+    function.defvjp(lambda y: (y, jnp.bfloat16(scale)), lambda kept, g: (g * kept,))
+    y = function(y)
+    scale = 5.0
+    return y
+
+
+def set_after_a_jit(y):
+    return set_afterwards(y, jax.jit)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        *(set_afterwards, set_in_a_loop, set_by_a_helper, set_as_an_item),
+        *(set_as_an_attribute, set_in_a_vjp, set_after_a_jit),
+    ],
+)
+def test_a_rule_sees_a_number_as_it_was_during_its_call(emulated, layer):
+    for function in (layer, fuse(layer)):
+        np.testing.assert_array_equal(jax.jit(jax.grad(lambda y, f=function: f(y).sum()))(GAIN), 3)
+
+
+def test_a_number_that_is_set_before_the_call_or_outside_stops_no_fusion(emulated):
+    def layer(x):
+        scale = 1.0
+        scale *= 3
+        return scaling(lambda: scale * outer)(jnp.tanh(x @ W))
+
+    for step in (1.0, 2.0):
+        outer = step
+        assert "flex_gemm" in kernels(gradient(fuse(layer)), X)
+
+
+def test_rules_that_tell_each_other_by_nonlocal_stop_no_fusion(emulated):
+    """Flax's `custom_vjp` does so."""
+
+    def layer(x):
+        def forward(y):
+            nonlocal dtype
+            dtype = y.dtype
+            return y, None
+
+        dtype, function = None, jax.custom_vjp(lambda y: y)
+        function.defvjp(forward, lambda _, g: (g.astype(dtype),))
+        return function(jnp.tanh(x @ W))
+
+    assert "flex_gemm" in kernels(gradient(fuse(layer)), X)
 
 
 def test_arguments_are_copied_as_under_jit_and_keep_their_order(emulated):

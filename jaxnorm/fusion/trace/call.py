@@ -57,7 +57,7 @@ def trace_call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Traced:
         if not _hands_back(closed, replaced):
             raise ValueError(_CHANGES_STATE)
         closed = closed.replace(jaxpr=closed.jaxpr.replace(outvars=closed.jaxpr.outvars[len(replaced) :]))
-    return Traced(with_explicit_closures(closed, *traces), as_result)
+    return Traced(with_explicit_closures(closed, traces[0], of_arrays.__code__), as_result)
 
 
 def _copied(tree: Any) -> Any:

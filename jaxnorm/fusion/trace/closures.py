@@ -6,6 +6,7 @@ rule holds becomes an operand of its call, and stands in for the old tracer when
 
 import dataclasses
 import gc
+import itertools
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from jax.interpreters import ad
 
 from jaxnorm import jax_internals
 from jaxnorm.core.body import Atom, Body, replacement, traced, variables
+from jaxnorm.fusion.trace.reassigned import Frame, may_change
 from jaxnorm.jax_internals import CUSTOM_CALLS, CUSTOM_VJPS
 
 # The search for tracers ends at these, through which it would reach the whole process.
@@ -33,24 +35,25 @@ class StaleClosure(Exception):
         )
 
 
-def with_explicit_closures(closed: Any, trace: Any) -> Any:
-    """The closed jaxpr that `trace` has made, with no rule that depends on that trace."""
-    seen, first_holders, atoms = set[int](), dict[Any, JaxprEqn](), list[tuple[Any, Atom]]()
-    for call in _custom_calls(closed.jaxpr.eqns):
-        for held in _reachable(call, seen):
-            if (atom := jax_internals.atom_of(held, trace)) is not None:
-                atoms.append((held, atom))
-            elif type(held) is types.FunctionType and held.__closure__:
-                key = held.__code__, *map(id, held.__closure__)
-                if first_holders.setdefault(key, call) is not call and _reads_loop_variable(held, call):
+def with_explicit_closures(closed: Any, trace: Any, entry: types.CodeType) -> Any:
+    """The closed jaxpr that `trace` has made of the function `entry`, with no rule that depends on it."""
+    seen, bodies, atoms = set[int](), set[Any](), list[tuple[Any, Atom]]()
+    for eqn in closed.jaxpr.eqns:  # in order, so that each rule is judged by its first call
+        for call in _custom_calls(eqn, bodies):
+            frames = _frames(eqn, entry)
+            for held in _reachable(call, seen):
+                if (atom := jax_internals.atom_of(held, trace)) is not None:
+                    atoms.append((held, atom))
+                elif type(held) is types.FunctionType and may_change(held, frames):
                     raise StaleClosure
     for tracer, _ in atoms:
         jax_internals.disown(tracer)
     return _converted(closed, atoms, closed.jaxpr.eqns) if atoms else closed
 
 
-def _custom_calls(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
-    seen, stack = set[Any](), list(eqns)
+def _custom_calls(outer: JaxprEqn, seen: set[Any]) -> Iterator[JaxprEqn]:
+    """Those in an equation, and in its bodies that have not been `seen`."""
+    stack = [outer]
     while stack:
         if (eqn := stack.pop()) in CUSTOM_CALLS:
             yield eqn
@@ -72,22 +75,17 @@ def _reachable(call: JaxprEqn, seen: set[int]) -> Iterator[Any]:
                 stack += filter(gc.is_tracked, gc.get_referents(held))
 
 
-def _reads_loop_variable(function: Any, call: JaxprEqn) -> bool:
-    """For a function that was defined twice with the same variables: whether one of them may have changed.
-
-    If such a variable belongs to the function around it, then both definitions were in one loop.
-    """
-    callers: Any = call.source_info.traceback.raw_frames()[0] if call.source_info.traceback else ()
-    names = {name for code in callers if function.__code__ in code.co_consts for name in code.co_cellvars}
-    cells = zip(function.__code__.co_freevars, function.__closure__, strict=True)
-    return any(name in names and not all(map(callable, gc.get_referents(cell))) for name, cell in cells)
+def _frames(eqn: JaxprEqn, entry: types.CodeType) -> list[Frame]:
+    """The Python calls that made an equation, from the innermost out to `entry`."""
+    codes, offsets = eqn.source_info.traceback.raw_frames() if eqn.source_info.traceback else ((), ())
+    return list(itertools.takewhile(lambda frame: frame[0] is not entry, zip(codes, offsets, strict=True)))
 
 
 def _converted(closed: Any, atoms: Sequence[tuple[Any, Atom]], candidates: Iterable[JaxprEqn]) -> Any:
     """`atoms` pairs each old tracer with what holds its value in this jaxpr."""
     body, replacements = Body.of(closed), {}
     for eqn in candidates:
-        reached = {call: set(map(id, _reachable(call, set()))) for call in _custom_calls([eqn])}
+        reached = {call: set(map(id, _reachable(call, set()))) for call in _custom_calls(eqn, set())}
         holders = [call for call, ids in reached.items() if any(id(tracer) in ids for tracer, _ in atoms)]
         if not holders:
             continue
