@@ -3,6 +3,7 @@
 import json
 from dataclasses import InitVar, asdict, dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,9 @@ from jaxnorm.backends.reference import fp8
 from jaxnorm.backends.reference.tangents import beside_carrier, straight_through, without_derivative
 from jaxnorm.sharding import partitions, with_partitions
 from jaxnorm.spec.fp8 import VALUES_DTYPE, Fp8
+
+# The first `Quantized` that holds each traced array of values, by that array's id.
+_HOLDERS: WeakValueDictionary[int, "Quantized"] = WeakValueDictionary()
 
 
 @jax.tree_util.register_dataclass
@@ -37,6 +41,10 @@ class Quantized:
 
     def __post_init__(self, original: tuple[Any, Any]) -> None:
         scales, plain = original
+        if plain is None and isinstance(self.values, jax.core.Tracer):
+            first = _HOLDERS.setdefault(id(self.values), self)
+            if first is not self and first.spec == self.spec:  # The constructor does what `replace` would.
+                scales, plain = first.scales, first.unquantized
         is_replaced = plain is not None and self.unquantized is plain and self.scales is not scales
         if is_replaced and isinstance(self.scales, jax.core.Tracer):
             object.__setattr__(self, "scales", beside_carrier(self.scales, None))

@@ -118,10 +118,13 @@ every_reader = pytest.mark.parametrize(
 
 @every_reader
 @pytest.mark.parametrize("argnums", [1, (0, 1)])
-def test_the_gradient_of_replaced_scales_is_refused_and_not_zero(total, argnums):
+@pytest.mark.parametrize(
+    "swap", [replace, lambda q, scales: jaxnorm.Quantized(q.values, scales, q.unquantized, q.spec)]
+)
+def test_the_gradient_of_replaced_scales_is_refused_and_not_zero(total, argnums, swap):
     def loss(x, factor):
         q = jaxnorm.quantize(x, KEPT)
-        return total(replace(q, scales=q.scales * factor))
+        return total(swap(q, scales=q.scales * factor))
 
     with pytest.raises(ValueError, match="by hand"):
         jax.grad(jax.jit(loss), argnums)(X, 2.0)
@@ -138,6 +141,8 @@ def test_the_gradient_of_scales_beside_a_fixed_unquantized_is_refused(total):
     "rebuilt",
     [
         lambda q: jax.tree.map(jnp.flipud, q),
+        lambda q: jaxnorm.Quantized(q.values, q.scales, q.unquantized, q.spec),
+        lambda q: jaxnorm.Quantized(q.values[::-1], q.scales[::-1], q.unquantized[::-1], q.spec),
         lambda q: replace(q, values=q.values[::-1], scales=q.scales[::-1], unquantized=q.unquantized[::-1]),
         lambda q: replace(q, scales=jax.lax.stop_gradient(q.scales)),
     ],
