@@ -34,6 +34,13 @@ def explicit_sharding(wanted: tuple[Any, ...], *arrays: jax.Array) -> NamedShard
     return next((NamedSharding(mesh, PartitionSpec(*wanted)) for mesh in meshes if mesh.explicit_axes), None)
 
 
+def has_stray_array(arrays: Any) -> bool:
+    """Whether a host array must join the others' Explicit mesh, which without `set_mesh` takes a `jit`."""
+    meshes = [jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arrays)]
+    is_mixed = any(mesh.explicit_axes for mesh in meshes) and any(mesh.empty for mesh in meshes)
+    return is_mixed and jax.sharding.get_abstract_mesh().empty
+
+
 def with_partitions(array: jax.Array, wanted: tuple[Any, ...], mesh: Any = None) -> jax.Array:
     """Reshards over the Explicit axes of `mesh`, by default the array's own, where the type differs."""
     sharding = jax.typeof(array).sharding

@@ -114,7 +114,7 @@ def _with_flax(
     dtype: Any,
 ) -> Result:
     def widened(array: jax.Array) -> jax.Array:
-        return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+        return array.astype(checks.promoted(array.dtype, jnp.float32))
 
     if residual is not None:
         x = widened(x) + widened(residual)

@@ -87,7 +87,7 @@ class LinearNormLinear(nnx.Module):
         linear = _linear(self.linear, x.dtype)
         dtype, residual = linear.kernel.dtype, checks.float_array("residual", residual)
         chain = partial(fold.linear_norm_linear, x.astype(dtype), linear, fold=self.fold)
-        return _run(self, chain, residual.astype(jnp.promote_types(residual.dtype, dtype)), linear)
+        return _run(self, chain, residual.astype(checks.promoted(residual.dtype, dtype)), linear)
 
 
 class NormLinear(nnx.Module):

@@ -27,6 +27,12 @@ def float_array(name: str, value: Any) -> jax.Array:
     return array
 
 
+def promoted(a: Any, b: Any) -> np.dtype:
+    """As `jnp.promote_types`, but also where `jax_numpy_dtype_promotion` is strict."""
+    with jax.numpy_dtype_promotion("standard"):
+        return np.dtype(jnp.promote_types(a, b))
+
+
 def factors(a: Any, b: Any) -> tuple[jax.Array, jax.Array]:
     a, b = float_array("a", a), float_array("b", b)
     if a.dtype != b.dtype:

@@ -283,3 +283,11 @@ def test_nnx_parameters_are_sharded_by_their_metadata(kind):
     assert state["scale"][...].sharding.spec == P("b")
     assert_close(*(jax.tree.leaves(run.results) for run in runs))
     assert runs[1].work == (16, 2 * 32)
+
+
+def test_a_masked_layer_adds_its_residual_under_strict_promotion():
+    layer = jaxnorm.flax.nnx.RMSNorm(8, dtype=jnp.float32, rngs=nnx.Rngs(0))
+    x, mask = jnp.arange(16, dtype=BF16).reshape(2, 8), jnp.arange(8) < 5
+    with jax.numpy_dtype_promotion("strict"):
+        strict = layer(x, mask=mask, residual=x)
+    jax.tree.map(np.testing.assert_array_equal, strict, layer(x, mask=mask, residual=x))

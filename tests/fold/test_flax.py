@@ -131,3 +131,11 @@ def test_an_eager_call_sees_a_parameter_that_has_changed():
     for slope in (0.5, 3.0):
         block.activation.negative_slope[...] = jnp.float32(slope)
         model.assert_close(chain(X)[0], block.activation(block.linears[0](block.second(X))))
+
+
+def test_strict_promotion():
+    chain = layers.LinearNormLinear(*(layer(dtype=jnp.bfloat16) for layer in (linear, norm, linear)))
+    with jax.numpy_dtype_promotion("strict"):
+        strict = chain(X, X)
+    assert strict[1].dtype == jnp.float32
+    jax.tree.map(np.testing.assert_array_equal, strict, chain(X, X))

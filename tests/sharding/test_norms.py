@@ -243,3 +243,19 @@ def test_slots_stay_a_small_share_of_the_rows_on_large_meshes():
     assert math.prod(layout.parameter_axes) == 512 * 8192 // 16
     with pytest.raises(Unsupported, match="too many copies"):
         arrange((512, 1024, N), 1, [(1, 1, N)], devices=512)
+
+
+@pytest.mark.parametrize("host", [0, 1])
+@pytest.mark.parametrize(
+    "norm",
+    [
+        jaxnorm.fused_add_rms_norm,
+        jaxnorm.fused_add_layer_norm,
+        lambda x, gate, **options: jaxnorm.gated_rms_norm(x, gate, activation=jnp.sin, **options),
+    ],
+)
+def test_a_numpy_array_joins_an_explicit_mesh_with_no_set_mesh_and_no_jit(norm, host):
+    arrays = np.random.default_rng(0).normal(size=(2, 8, 16)).astype(np.float32)
+    sharding = NamedSharding(make_mesh("explicit"), P("a"))
+    mixed = [array if i == host else jax.device_put(array, sharding) for i, array in enumerate(arrays)]
+    assert_close(jax.device_get(norm(*mixed, backend="reference")), norm(*arrays, backend="reference"))

@@ -15,7 +15,7 @@ from jaxnorm.ops import checks
 from jaxnorm.ops.forms.row_op import map_rows
 from jaxnorm.ops.norm.arguments import aligned
 from jaxnorm.ops.quantized import Quantized
-from jaxnorm.sharding import varying_alike
+from jaxnorm.sharding import has_stray_array, varying_alike
 from jaxnorm.spec.fp8 import Fp8
 
 _ACTIVATIONS = ("x", "gate", "residual")
@@ -53,7 +53,9 @@ def call(
 ) -> list[Any]:
     """The results of `formula(norm, **arrays, **settings)`. `arrays` begins with `x`."""
     checked = _checked_arrays(arrays)
-    usual = functools.reduce(_promoted, (checked[name].dtype for name in _ACTIVATIONS if name in checked))
+    usual = functools.reduce(
+        checks.promoted, (checked[name].dtype for name in _ACTIVATIONS if name in checked)
+    )
     out_dtype = usual if options.out_dtype is None else checks.float_dtype("out_dtype", options.out_dtype)
     eps, weight_offset = checks.eps(options.eps), checks.constant("weight_offset", options.weight_offset)
     if compute_dtype_of(out_dtype, *(array.dtype for array in checked.values())) == np.float32:
@@ -65,7 +67,10 @@ def call(
     # A user's function is traced on every call, since the values that it closes over may have changed.
     is_fixed = all(not callable(value) or _is_from_jax_nn(value) for value in settings.values())
     apply = _apply_compiled if is_fixed and backend != "reference" else _apply
-    results = apply(form, tuple(checked), list(checked.values()))
+    function = functools.partial(apply, form, tuple(checked))
+    if apply is _apply and has_stray_array(checked):
+        function = jax.jit(function, inline=True)
+    results = function(list(checked.values()))
     if fp8 is None:
         return results
     *plain, values, scales = results
@@ -110,11 +115,6 @@ def _checked_arrays(arrays: Mapping[str, Any]) -> dict[str, jax.Array]:
     if "cos" in checked:
         checks.rotary_tables(checked["cos"], checked["sin"], x.shape[:-1], x.shape[-1])
     return checked
-
-
-def _promoted(a: np.dtype, b: np.dtype) -> np.dtype:
-    """As `jnp.promote_types`, but also where `jax_numpy_dtype_promotion` is strict."""
-    return a if a == b else compute_dtype_of(a, b)
 
 
 def _is_from_jax_nn(function: Any) -> bool:

@@ -13,7 +13,7 @@ from jaxnorm.core.notes import mark_reference
 from jaxnorm.ops import checks
 from jaxnorm.ops.norm.op import Norm
 from jaxnorm.ops.quantized import Quantized
-from jaxnorm.sharding import Tree, partitions, varying_alike, with_partitions
+from jaxnorm.sharding import Tree, has_stray_array, partitions, varying_alike, with_partitions
 from jaxnorm.spec.norm import ForwardInputs, ForwardOutputs, NormSpec
 
 
@@ -45,7 +45,7 @@ def call(
     inputs = _checked_inputs(x, x2, add, weight, bias)
     op = Norm(_checked_spec(center, inputs, options, add), requested_backend(backend))
     # A cached trace would hide from `explain` the caller's line, and that two calls are two.
-    is_direct = op.backend == "reference" or explaining.value
+    is_direct = (op.backend == "reference" and not has_stray_array(inputs)) or explaining.value
     outputs, spec = (_apply if is_direct else _apply_compiled)(op, inputs), op.spec
     if spec.quantize is None:
         return outputs.y, outputs.new_residual
