@@ -18,6 +18,7 @@ class LossSpec:
         logit_scale: 1 if it is traced, and so is among the inputs.
         skips_unlabelled: Whether all results of a token with no label are 0, and not only its loss.
         precision: The call's `jax.default_matmul_precision`, which may have ended when its GEMMs are traced.
+        product_scale: It multiplies `x @ weight` before the bias is added. Only `fuse` has one.
     """
 
     vocabulary: int
@@ -28,6 +29,7 @@ class LossSpec:
     recompute: bool
     checkpoint_name: str | None
     precision: str | None
+    product_scale: float = 1.0
 
     @property
     def vocabulary_axis(self) -> int:

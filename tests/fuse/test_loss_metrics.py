@@ -197,3 +197,16 @@ def test_a_row_of_nan_has_the_argmax_of_plain_jax():
     args = x.at[1, 2].set(jnp.nan), *others
     assert kernels(fuse(accuracy), *args) == LOSS[:1]
     assert jax.jit(fuse(accuracy))(*args)[1][1, 2] == jax.jit(accuracy)(*args)[1][1, 2] == 0
+
+
+@pytest.mark.usefixtures("emulated")
+@pytest.mark.parametrize("ranked", [lambda z: z, jax.nn.softmax, jax.nn.log_softmax])
+def test_a_row_with_some_nan_has_the_argmax_of_plain_jax(ranked):
+    def loss(x, table, labels, temperature):
+        z = head(x, table)
+        return plain(z, labels).mean(), ranked(z).argmax(-1)
+
+    x, table, *others = arguments()
+    args = x, table.at[jnp.array([300, 140, 141])].set(jnp.nan), *others
+    assert kernels(fuse(loss), *args) == LOSS[:1]
+    np.testing.assert_array_equal(jax.jit(fuse(loss))(*args)[1], jax.jit(loss)(*args)[1])

@@ -218,6 +218,27 @@ def test_a_finite_mask_after_a_scale_stays_finite(scale, backend):
     assert_close(actual, expected)
 
 
+@pytest.mark.parametrize("loss", [spellings.LOSSES["optax, integers"], spellings.smoothed])
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_a_label_that_is_masked_after_a_scale_has_the_loss_of_plain_jax(loss, backend):
+    def function(x, table, bias, labels):
+        return loss(x @ table.T / 8 + bias, labels)
+
+    x, table, bias, _ = arguments()
+    inputs = x, table, bias.at[0].set(jnp.finfo(jnp.float32).min), jnp.arange(9).reshape(3, 3) % 4
+    recognised = Recognised(function, *inputs)
+    assert recognised.names == ["linear_cross_entropy"]
+    with jaxnorm.use_backend(backend):
+        np.testing.assert_allclose(jax.jit(recognised)(*inputs), jax.jit(function)(*inputs), rtol=1e-5)
+
+
+def test_a_bias_between_a_constant_scale_and_a_learned_one():
+    def function(x, table, bias, labels, temperature):
+        return spellings.smoothed((x @ table.T * 0.3 + bias) / temperature, labels % 9)
+
+    assert_is_one_loss(function, *arguments(), jnp.float32(0.7))
+
+
 def test_smoothing_over_several_finite_masks_stays_finite():
     x, table, bias, labels = arguments()
     masked = bias.at[-3:].set(jnp.finfo(jnp.float32).min)

@@ -95,7 +95,7 @@ def test_few_logits_get_no_kernel_and_sooner_one_for_gradients(emulated, tokens,
 
 def test_xla_reads_the_logits_of_a_tiny_head_once(emulated):
     text = jax.jit(lambda *a: total(*a)).lower(*types(64, 16, 40)).as_text()
-    assert len(re.findall(r"stablehlo.reduce.*tensor<64x40xf32>", text)) == 1
+    assert len(re.findall(r"stablehlo.reduce.*dimensions = \[1\].*tensor<64x40xf32>", text)) == 1
 
 
 def test_x_is_masked_only_when_needed_if_the_head_has_few_classes(emulated):

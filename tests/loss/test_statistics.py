@@ -9,6 +9,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from jaxnorm import linear_cross_entropy
+from jaxnorm.ops.loss import argmax
 from tests.loss.harness import BACKENDS, QUICK, both_passes, only_on
 from tests.loss.oracle import check, draw, expected
 from tests.loss.test_sharding import LAYOUTS, VOCABULARY, on_mesh, problem_with_a_huge_loss, specs
@@ -160,3 +161,38 @@ def test_each_device_stores_a_multiple_of_eight_rows(emulated, tokens, kind, row
         found = run.results
     check(jax.device_get(found), problem)
     assert emulated[-1].rows == rows
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("path", ["xla", "small-emulated", "reference"], indirect=True)
+def test_the_first_nan_is_the_argmax(path, recompute):
+    problem = draw()
+    problem.bias[[40, 140, 141, 300]] = np.inf, np.nan, np.nan, np.nan
+    options = {"bias": problem.bias, "recompute": recompute, "backend": BACKENDS[path], "return_argmax": True}
+    _, predicted = jax.jit(lambda x: linear_cross_entropy(x, problem.weight, problem.labels, **options))(
+        problem.x
+    )
+    np.testing.assert_array_equal(predicted, 140)
+
+
+@pytest.mark.parametrize(("logits", "first"), [([np.inf, 1, np.nan, np.nan], 2), ([0, np.inf, np.inf, 1], 1)])
+def test_the_first_nan_is_the_argmax_across_devices(logits, first):
+    def across(logit, column):
+        return argmax.across(argmax.Top(logit, column), ("classes",), 4)
+
+    top = jax.vmap(across, axis_name="classes")(np.float32(logits), np.arange(4, dtype=np.int32))
+    np.testing.assert_array_equal(top, [[logits[first]] * 4, [first] * 4])
+
+
+@only_on("xla", "small-xla", "tiny-xla", "emulated", "small-emulated", "reference")
+def test_a_tiny_temperature(path):
+    """With LLVM's default passes, which join a product with a sum."""
+    problem = draw()._replace(bias=None)
+
+    @jax.jit
+    def losses(scale):
+        return linear_cross_entropy(*problem[:2], problem.labels, logit_scale=scale, backend=BACKENDS[path])
+
+    compiled = losses.lower(np.float32(1)).compile({"xla_backend_optimization_level": 3})
+    for scale in np.float32([1e9, 1e12, 1e30]):
+        check({"losses": np.asarray(compiled(scale))}, problem._replace(scale=scale))

@@ -15,7 +15,20 @@ from jaxnorm.spec.loss import NO_LABEL, LossInputs, LossOutputs, LossSpec, accum
 _CHUNKS = 16
 
 
-def biased(products: jax.Array, bias: jax.Array | None) -> jax.Array:
+def scaled(z: jax.Array, scale: Any) -> jax.Array:
+    """Their product, rounded before anything reads it.
+
+    A compiler would join it with the subtraction of its own maximum. That leaves its rounding error in
+    place of zero, and at a tiny temperature the error is enough to overflow `exp`.
+    """
+    if isinstance(scale, float) and abs(math.frexp(scale)[0]) == 0.5:  # A power of two rounds nothing.
+        return z if scale == 1 else z * scale
+    z = z * scale
+    return jnp.where(jnp.isnan(z), -z, z)
+
+
+def biased(products: jax.Array, bias: jax.Array | None, spec: LossSpec) -> jax.Array:
+    products = scaled(products, spec.product_scale)
     return products if bias is None else products + bias.astype(products.dtype)
 
 
@@ -23,12 +36,19 @@ def logits(z: jax.Array, spec: LossSpec) -> jax.Array:
     """From the biased products, times any traced scale."""
     if spec.softcap is not None:
         return spec.softcap * jnp.tanh(z * (spec.logit_scale / spec.softcap))
-    return z if spec.logit_scale == 1 else z * spec.logit_scale
+    return scaled(z, spec.logit_scale)
 
 
 def softcap_slope(z: jax.Array, spec: LossSpec) -> jax.Array:
     """The derivative of the softcap, from the logit `z` that it gave."""
     return jnp.ones_like(z) if spec.softcap is None else 1 - jnp.square(z * (1 / spec.softcap))
+
+
+def first_largest(z: jax.Array, columns: jax.Array, maxima: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each row's first NaN, or else its first maximum, with the column. `max` may drop a NaN on a CPU."""
+    is_nan, count = jnp.isnan(z), z.shape[-1]
+    ranks = jnp.where(is_nan, columns - count, jnp.where(z == maxima[..., None], columns, count - 1))
+    return maxima + jnp.where(is_nan, z, 0).sum(-1), ranks.min(-1) % count
 
 
 def forward(inputs: LossInputs, spec: LossSpec) -> LossOutputs:
@@ -39,17 +59,18 @@ def forward(inputs: LossInputs, spec: LossSpec) -> LossOutputs:
     x = jnp.where(is_skipped[..., None], 0, x)
     if bias is not None:
         bias = jnp.expand_dims(bias, range(bias.ndim - 1, x.ndim - 1))
-    z = biased(product(x, weight.astype(x.dtype), spec.transpose_weight, accumulator_dtype(x.dtype)), bias)
+    z = product(x, weight.astype(x.dtype), spec.transpose_weight, accumulator_dtype(x.dtype))
+    z = biased(z, bias, spec)
     if scale is not None:  # A masked entry would give the scale a gradient of 0 times infinity.
         scale, is_masked = scale[..., None], jnp.isinf(z)
-        z = jnp.where(is_masked, z * lax.stop_gradient(scale), jnp.where(is_masked, 0, z) * scale)
+        z = jnp.where(is_masked, z * lax.stop_gradient(scale), scaled(jnp.where(is_masked, 0, z), scale))
     z = logits(z, spec)
 
     sharding = explicit_sharding(partitions(z), z)
     columns = lax.broadcasted_iota(jnp.int32, z.shape, labels.ndim, out_sharding=sharding)
     is_real, is_label = columns < spec.vocabulary, columns == labels[..., None]
     top = lax.stop_gradient(jnp.where(is_real, z, -jnp.inf).max(-1))
-    predicted = jnp.where(is_real & (z == top[..., None]), columns, spec.vocabulary - 1).min(-1)
+    top_logit, predicted = first_largest(jnp.where(is_real, z, -jnp.inf), columns, top)
     shift = jnp.where(top == -jnp.inf, 0, top)  # a bias may mask all of one device's columns
     exponentials = jnp.exp(jnp.where(is_real & ~is_label, z - shift[..., None], -jnp.inf))
     label_logit = jnp.where(has_label, jnp.where(is_label, z, 0).sum(-1), -jnp.inf)
@@ -73,7 +94,7 @@ def forward(inputs: LossInputs, spec: LossSpec) -> LossOutputs:
         jnp.where(is_skipped, 0, jnp.where(is_real, z, 0).sum(-1) / spec.vocabulary),
         jnp.where(is_skipped, 0, entropy),
         predicted,
-        *lax.stop_gradient((top, shift, label_logit, others, *matrices)),
+        *lax.stop_gradient((top_logit, shift, label_logit, others, *matrices)),
     )
 
 

@@ -15,6 +15,7 @@ from jaxnorm.core import planning
 from jaxnorm.core.notes import mark_reference
 from jaxnorm.ops import checks
 from jaxnorm.ops.loss import arguments, manual
+from jaxnorm.ops.loss.arguments import SplitScale
 from jaxnorm.ops.loss.head import KERNEL_COLUMNS, padded
 from jaxnorm.ops.loss.op import NAME, Loss, sizes
 from jaxnorm.sharding import partitions, shard_counts, varying_alike, with_partitions
@@ -128,7 +129,8 @@ def linear_cross_entropy(
     smoothing = arguments.label_smoothing(label_smoothing)
     transpose_weight = checks.switch("transpose_weight", transpose_weight)
     inputs = arguments.arrays(x, weight, bias, labels, transpose_weight)
-    constant_scale, inputs = arguments.logit_scale(logit_scale, inputs)
+    scales = logit_scale if isinstance(logit_scale, SplitScale) else SplitScale(1.0, logit_scale)
+    constant_scale, inputs = arguments.logit_scale(scales.after_bias, inputs)
     axes = arguments.axes(axis_name)
     spec = LossSpec(
         vocabulary=inputs.weight.shape[0 if transpose_weight else 1],
@@ -139,6 +141,7 @@ def linear_cross_entropy(
         recompute=checks.switch("recompute", recompute),
         checkpoint_name=arguments.checkpoint_name(checkpoint_name),
         precision=jax.default_matmul_precision.value,
+        product_scale=scales.before_bias,
     )
     # With no `set_mesh`, only a jitted call can place a NumPy array on the other arguments' mesh.
     mesh = planning.mesh_of([jax.typeof(array) for array in jax.tree.leaves(inputs)])
@@ -184,8 +187,12 @@ def _results(
     losses = nan_where(~(has_label | is_ignored), jnp.where(has_label, losses, 0))
     if not extras:
         return losses
-    results = (getattr(outputs, name) for name in extras)
-    return losses, *(r if r is outputs.predicted else nan_where(is_spoiled, r) for r in results)
+
+    def extra(name: str) -> jax.Array:
+        result = getattr(outputs, name)
+        return jnp.where(is_spoiled, 0, result) if name == "predicted" else nan_where(is_spoiled, result)
+
+    return losses, *map(extra, extras)
 
 
 _jitted_results = jax.jit(_results, static_argnums=range(1, 7), inline=True)

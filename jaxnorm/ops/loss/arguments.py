@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,13 @@ def _labels(value: Any, x_shape: tuple[Any, ...]) -> jax.Array:
             f"got {labels.shape}."
         )
     return labels
+
+
+class SplitScale(NamedTuple):
+    """As a `logit_scale`, it lets `fuse` ask for `(x @ weight * before_bias + bias) * after_bias`."""
+
+    before_bias: float
+    after_bias: Any
 
 
 def logit_scale(value: Any, inputs: LossInputs) -> tuple[float, LossInputs]:

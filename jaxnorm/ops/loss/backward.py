@@ -30,6 +30,17 @@ class _Coefficients(NamedTuple):
 
 def backward(head: HeadShard, saved: LossOutputs, cotangents: LossOutputs, dtypes: LossInputs) -> LossInputs:
     """The gradients for which `dtypes` has one. Those of `x` and of the bias may not be rounded to it yet."""
+    if (first := head.spec.product_scale) == 1:
+        return _backward(head, saved, cotangents, dtypes)
+    # The factor goes into dz for the two GEMMs, and is taken out again for what comes after the products.
+    cotangents = jax.tree.map(lambda cotangent: cotangent * first, cotangents)
+    wide = None if dtypes.bias is None else accumulator_dtype(head.x.dtype)
+    gradients = _backward(head, saved, cotangents, dtypes._replace(bias=wide))
+    dbias, dscale = jax.tree.map(lambda gradient: gradient / first, (gradients.bias, gradients.scale))
+    return gradients._replace(bias=dbias, scale=dscale)
+
+
+def _backward(head: HeadShard, saved: LossOutputs, cotangents: LossOutputs, dtypes: LossInputs) -> LossInputs:
     # The scale's own gradient needs dz without it, so then the epilogue applies it.
     scale = head.spec.logit_scale if head.scale is None or dtypes.scale is not None else head.scale
     coefficients = _coefficients(head, saved, cotangents, scale)

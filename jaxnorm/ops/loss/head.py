@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorm.backends.reference.loss import biased, logits
+from jaxnorm.backends.reference.loss import biased, logits, scaled
 from jaxnorm.ops.gemm.api import flex_gemm
 from jaxnorm.spec.loss import NO_LABEL, LossSpec, accumulator_dtype, stored_dtype
 
@@ -98,17 +98,17 @@ class HeadShard:
         bias = None if self.bias is None else self._as_row(self.bias)
         if self.x.dtype == jnp.float64:  # flex_gemm's product is float32
             z = _contract(self.x, [self.x.ndim - 1], self.weight, [1 - self.vocabulary_axis], self.x.dtype)
-            return function(self, biased(z, bias))
+            return function(self, biased(z, bias, self.spec))
         return flex_gemm(
             self.x,
             self.weight,
-            lambda products: function(self, biased(products, bias)),
+            lambda products: function(self, biased(products, bias, self.spec)),
             transpose_b=self.spec.transpose_weight,
             backend=self.backend,
         )
 
     def logits(self, products: jax.Array) -> jax.Array:
-        return logits(products if self.scale is None else products * self.scale[..., None], self.spec)
+        return logits(products if self.scale is None else scaled(products, self.scale[..., None]), self.spec)
 
     def grouped(self, matrix: jax.Array, group: int) -> jax.Array:
         return matrix.reshape(*self.labels.shape, self.width // group, group)
@@ -141,7 +141,7 @@ class HeadShard:
         columns = labels - self.first_column
         own = self._weights_of(columns).astype(accumulator_dtype(self.x.dtype))
         bias = None if self.bias is None else jnp.take(self.bias, columns, mode="clip")
-        z = self.logits(biased((self.x.astype(own.dtype) * own).sum(-1), bias)[..., None])[..., 0]
+        z = self.logits(biased((self.x.astype(own.dtype) * own).sum(-1), bias, self.spec)[..., None])[..., 0]
         return jnp.where((columns >= 0) & (columns < self.width), z, 0)
 
     def x_gradient(self, dz: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:

@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Var
 
-from jaxnorm.backends.reference.tangents import straight_through
 from jaxnorm.core.body import Body
 from jaxnorm.fusion.precision import factor_dtype
 from jaxnorm.fusion.trace.recognise.axes import Operand, before_moves, is_placed, named
@@ -23,9 +21,9 @@ from jaxnorm.fusion.trace.recognise.search import (
     is_cast,
 )
 from jaxnorm.jax_internals import NAMES, checkpoint_name_of, name_of
+from jaxnorm.ops.loss.arguments import SplitScale
 
 _MAX_STEPS = 32
-_LARGEST_LOGIT = float(jnp.finfo(jnp.float32).max) * (1 - 2.0**-20)  # with room for a few roundings
 
 
 @dataclass(frozen=True)
@@ -82,31 +80,20 @@ class Head:
             x, weight = step.on_factors(x, weight, is_transposed)
         for step in self.row_steps:
             weight = step.constrained_weight(weight, is_transposed, x.dtype)
-        scale: Any = self.scale
+        # The bias keeps its own size, since a mask of `finfo.min` would overflow.
+        scale: Any = tidy(self.scale * self.bias_factor)
         for atom, power in self.scalars:
             scalar = jnp.asarray(values[atom], jnp.float32).reshape(())
             scale = scale * scalar if power == 1 else scale / scalar
         bias = None if self.bias is None else values[self.bias].reshape(-1)
-        if bias is not None and self.bias_factor != 1:
-            bias = self._before_scale(bias.astype(jnp.float32))
         return dict(
             x=x,
             weight=weight,
             transpose_weight=is_transposed,
             bias=bias,
-            logit_scale=scale,
+            logit_scale=SplitScale(tidy(1 / self.bias_factor), scale),
             softcap=self.softcap,
         )
-
-    def _before_scale(self, bias: jax.Array) -> jax.Array:
-        """The op adds its bias before it scales, so a bias that was added afterwards is divided by the scale.
-
-        A mask of `finfo.min` would overflow on the way there or back, so it is held at a finite value.
-        """
-        limit = _LARGEST_LOGIT / max(1.0, self.bias_factor, self.bias_factor * self.scale)
-        is_held = jnp.isfinite(bias) & (jnp.abs(bias) > limit)
-        held = straight_through(jnp.where(is_held, jnp.sign(bias) * limit, bias), bias)
-        return held * self.bias_factor
 
 
 def find_head(body: Body, logits: Atom, classes: int) -> Head | str:
@@ -123,7 +110,7 @@ def find_head(body: Body, logits: Atom, classes: int) -> Head | str:
                 return factors
             logit_scale = tidy(scale * (softcap or 1.0))
             bias_factor = 1.0 if bias is None else tidy(bias_scale / scale)
-            if not fit_float32(logit_scale, bias_factor, softcap or 0.0):
+            if not fit_float32(logit_scale, bias_factor, logit_scale * bias_factor, softcap or 0.0):
                 return "its constant factors multiply to a number outside float32's normal range"
             return Head(
                 eqn,

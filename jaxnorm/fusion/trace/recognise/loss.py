@@ -20,7 +20,7 @@ from jaxnorm.fusion.trace.recognise.search import (
     hoisted,
     unused_without,
 )
-from jaxnorm.fusion.trace.recognise.softmax import SoftmaxWalk, is_masking, library_call
+from jaxnorm.fusion.trace.recognise.softmax import ARGMAXES, SoftmaxWalk, is_masking, library_call
 from jaxnorm.jax_internals import CUSTOM_CALLS, CUSTOM_JVPS, body_of, library_name
 
 _NAME = "linear_cross_entropy"
@@ -160,7 +160,7 @@ def _why_not(readings: list[Reading]) -> str | None:
         if other.walk.labels:
             return "it has labels for two different selections of its logits"
         if not head.ranks_like(other.head) or (
-            other.symbols != {"argmax"} and head.scale != other.head.scale
+            not other.symbols.issubset(ARGMAXES) and head.scale != other.head.scale
         ):
             return "its logits are also read with another scale, bias or softcap"
     if len({name for reading in readings for name in reading.head.names}) > 1:

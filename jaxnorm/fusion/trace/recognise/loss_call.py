@@ -17,7 +17,7 @@ from jaxnorm.fusion.trace.recognise.head import Head
 from jaxnorm.fusion.trace.recognise.polynomial import Polynomial
 from jaxnorm.fusion.trace.recognise.rows import RowStep, after_steps, before_steps
 from jaxnorm.fusion.trace.recognise.search import Atom
-from jaxnorm.fusion.trace.recognise.softmax import Result, SoftmaxWalk
+from jaxnorm.fusion.trace.recognise.softmax import ARGMAXES, Result, SoftmaxWalk
 from jaxnorm.ops.loss.api import linear_cross_entropy, nan_where
 from jaxnorm.sharding import partitions, with_partitions
 
@@ -91,11 +91,14 @@ class LossCall:
             labels = before_steps(own_steps, labels, head["x"])
 
         symbols = set().union(*(reading.symbols for reading in self.readings))
+        symbols |= {"lse", "argmax"} if "argmax of softmax" in symbols else set()
         extras = [name for name in ("lse", "entropy", "argmax") if name in symbols]
         options: Any = {f"return_{name}": True for name in extras}
         options["checkpoint_name"] = next((name for r in self.readings for name in r.head.names), None)
         found = linear_cross_entropy(labels=labels, ignore_index=-1 if own_steps else None, **head, **options)
         rows = dict(zip(["loss", *extras], jax.tree.leaves(found), strict=True))
+        if "argmax of softmax" in symbols:
+            rows["argmax of softmax"] = jnp.where(jnp.isnan(rows["lse"]), 0, rows["argmax"])
         if "mean" in symbols:
             rows["mean"] = _mean_logit(**head)
 
@@ -121,8 +124,8 @@ def _evaluate(polynomial: Polynomial, rows: Rows) -> jax.Array:
             return lax.stop_gradient(read(name.removeprefix("stopped ")))
         return rows["nan" if name.startswith("nan") else name]
 
-    if polynomial.lone_symbol == "argmax":
-        return rows["argmax"]
+    if (name := polynomial.lone_symbol) and name in ARGMAXES:
+        return rows[name]
     total = jnp.zeros_like(rows["loss"])
     for names, coefficient in polynomial.terms.items():
         total += math.prod(map(read, names), start=coefficient)
@@ -136,6 +139,7 @@ def _mean_logit(
     column = weight.mean(0 if transpose_weight else 1, dtype=jnp.float32)
     column = with_partitions(column, partitions(x)[-1:], jax.typeof(x).sharding.mesh)
     mean = (x.astype(jnp.float32) * lax.expand_dims(column, range(x.ndim - 1))).sum(-1)
+    mean *= logit_scale.before_bias
     if bias is not None:
         mean += (bias.astype(jnp.float32) / bias.size).sum()  # The sum of two masks would overflow.
-    return mean * logit_scale
+    return mean * logit_scale.after_bias

@@ -3,7 +3,7 @@
 Sums and gathers along the classes leave polynomials in these symbols, each of which is one number a row:
 
     loss, lse        results of `linear_cross_entropy`, for labels clipped into range
-    entropy, argmax  two more of them
+    entropy, argmax  two more of them. The symbol "argmax of softmax" is 0 in a row that a NaN has filled.
     mean             the mean logit, which label smoothing needs
     valid            1 if the label is in range, else 0. Spellings differ only where it is 0.
     nan N            what a gather returns for a label that is out of range
@@ -40,7 +40,7 @@ from jaxnorm.fusion.trace.recognise.walk import Value, Walk
 from jaxnorm.jax_internals import CUSTOM_JVPS, body_of, is_plain_call, library_name, name_of
 
 X, HOT, LOSS, LSE, MEAN, VALID = map(symbol, ("x", "hot", "loss", "lse", "mean", "valid"))
-ENTROPY, ARGMAX = symbol("entropy"), symbol("argmax")
+ENTROPY, ARGMAXES = symbol("entropy"), ("argmax", "argmax of softmax")
 LABEL_LOGIT = LSE - LOSS
 
 _SHIFT_STEPS = ("max", "is_finite", "select_n", "stop_gradient")
@@ -205,7 +205,8 @@ class SoftmaxWalk(Walk):
             return None
         if not all("shift" in name or name == "lse" for name in rest.symbols):
             return None
-        return Value(ARGMAX if is_argmax else self._new_symbol("shift", eqn), axes)
+        argmax = symbol("argmax of softmax" if rest.symbols else "argmax")
+        return Value(argmax if is_argmax else self._new_symbol("shift", eqn), axes)
 
     def _library_call(self, eqn: Equation, value: Value, call: "LibraryCall") -> Value | None:
         rest = value.polynomial - X
