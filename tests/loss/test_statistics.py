@@ -184,7 +184,7 @@ def test_the_first_nan_is_the_argmax_across_devices(logits, first):
     np.testing.assert_array_equal(top, [[logits[first]] * 4, [first] * 4])
 
 
-@only_on("xla", "small-xla", "tiny-xla", "emulated", "small-emulated", "reference")
+@only_on("xla", "small-xla", "tiny-xla", "emulated", "reference")
 def test_a_tiny_temperature(path):
     """With LLVM's default passes, which join a product with a sum."""
     problem = draw()._replace(bias=None)

@@ -15,7 +15,7 @@ from jaxnorm.spec.loss import NO_LABEL, LossInputs, LossOutputs, LossSpec, accum
 _CHUNKS = 16
 
 
-def scaled(z: jax.Array, scale: Any) -> jax.Array:
+def scaled(z: jax.Array, scale: Any, in_kernel: bool = False) -> jax.Array:
     """Their product, rounded before anything reads it.
 
     A compiler would join it with the subtraction of its own maximum. That leaves its rounding error in
@@ -24,19 +24,20 @@ def scaled(z: jax.Array, scale: Any) -> jax.Array:
     if isinstance(scale, float) and abs(math.frexp(scale)[0]) == 0.5:  # A power of two rounds nothing.
         return z if scale == 1 else z * scale
     z = z * scale
-    return jnp.where(jnp.isnan(z), -z, z)
+    # The first costs the kernel nothing, but XLA would remove it.
+    return lax.reduce_precision(z, 8, 23) if in_kernel else jnp.where(jnp.isnan(z), -z, z)
 
 
-def biased(products: jax.Array, bias: jax.Array | None, spec: LossSpec) -> jax.Array:
-    products = scaled(products, spec.product_scale)
+def biased(products: jax.Array, bias: jax.Array | None, spec: LossSpec, in_kernel: bool = False) -> jax.Array:
+    products = scaled(products, spec.product_scale, in_kernel)
     return products if bias is None else products + bias.astype(products.dtype)
 
 
-def logits(z: jax.Array, spec: LossSpec) -> jax.Array:
+def logits(z: jax.Array, spec: LossSpec, in_kernel: bool = False) -> jax.Array:
     """From the biased products, times any traced scale."""
     if spec.softcap is not None:
         return spec.softcap * jnp.tanh(z * (spec.logit_scale / spec.softcap))
-    return scaled(z, spec.logit_scale)
+    return scaled(z, spec.logit_scale, in_kernel)
 
 
 def softcap_slope(z: jax.Array, spec: LossSpec) -> jax.Array:

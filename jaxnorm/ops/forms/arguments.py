@@ -67,7 +67,7 @@ def call(
     # A user's function is traced on every call, since the values that it closes over may have changed.
     is_fixed = all(not callable(value) or _is_from_jax_nn(value) for value in settings.values())
     apply = _apply_compiled if is_fixed and backend != "reference" else _apply
-    function = functools.partial(apply, form, tuple(checked))
+    function: Any = functools.partial(apply, form, tuple(checked))
     if apply is _apply and has_stray_array(checked):
         function = jax.jit(function, inline=True)
     results = function(list(checked.values()))

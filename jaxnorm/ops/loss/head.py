@@ -102,13 +102,16 @@ class HeadShard:
         return flex_gemm(
             self.x,
             self.weight,
-            lambda products: function(self, biased(products, bias, self.spec)),
+            lambda products: function(self, biased(products, bias, self.spec, self.backend != "reference")),
             transpose_b=self.spec.transpose_weight,
             backend=self.backend,
         )
 
     def logits(self, products: jax.Array) -> jax.Array:
-        return logits(products if self.scale is None else scaled(products, self.scale[..., None]), self.spec)
+        in_kernel = self.backend != "reference"
+        if self.scale is not None:
+            products = scaled(products, self.scale[..., None], in_kernel)
+        return logits(products, self.spec, in_kernel)
 
     def grouped(self, matrix: jax.Array, group: int) -> jax.Array:
         return matrix.reshape(*self.labels.shape, self.width // group, group)
@@ -141,7 +144,8 @@ class HeadShard:
         columns = labels - self.first_column
         own = self._weights_of(columns).astype(accumulator_dtype(self.x.dtype))
         bias = None if self.bias is None else jnp.take(self.bias, columns, mode="clip")
-        z = self.logits(biased((self.x.astype(own.dtype) * own).sum(-1), bias, self.spec)[..., None])[..., 0]
+        products = biased((self.x.astype(own.dtype) * own).sum(-1), bias, self.spec)
+        z = dataclasses.replace(self, backend="reference").logits(products[..., None])[..., 0]
         return jnp.where((columns >= 0) & (columns < self.width), z, 0)
 
     def x_gradient(self, dz: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
