@@ -65,4 +65,5 @@ def varying_alike(arrays: Tree) -> Tree:
 
 
 def _type_of(array: Any) -> Any:
-    return array if isinstance(array, jax.core.ShapedArray) else jax.typeof(array)  # typeof refuses a type
+    # `jax.typeof` refuses an argument that is a type already.
+    return array if isinstance(array, jax.core.ShapedArray) else jax.typeof(array)

@@ -18,7 +18,7 @@ class Top(NamedTuple):
 
 
 def of_groups(head: HeadShard, z: jax.Array) -> Top:
-    """The epilogue's part: one for each group of columns. The kernel reduces only floats."""
+    """The epilogue's part: the largest of each group of columns. The kernel reduces only floats."""
     group = _group(head)
     groups = head.grouped(head.without_padding(z, -jnp.inf), group)
     places = jnp.arange(group, dtype=jnp.int32 if head.backend == "reference" else z.dtype)

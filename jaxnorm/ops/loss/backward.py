@@ -255,5 +255,5 @@ def _ratio(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
 
 
 def _rounded(array: jax.Array, dtype: Any) -> jax.Array:
-    """Unlike a cast there and back, XLA never skips this."""
+    """A rounding that XLA keeps. It may skip a cast there and back."""
     return lax.reduce_precision(array, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)

@@ -220,7 +220,7 @@ def extended(array: jax.Array, extra: int, axis: int, fill: int = 0) -> jax.Arra
 
 
 def weighted(weights: jax.Array, values: jax.Array) -> jax.Array:
-    """Their product, in which a masked entry's weight of 0 times its infinity is 0."""
+    """The product of the two, where a masked entry's weight of 0 times its infinity counts as 0."""
     return weights * jnp.maximum(values, jnp.finfo(values.dtype).min)
 
 

@@ -35,7 +35,7 @@ _MASKED = (
 
 
 def find_losses(body: Body) -> Iterator[Match | NearMiss]:
-    """One result for each matrix product whose logits' normaliser has its logarithm taken."""
+    """One result for each matrix product that is followed by the logarithm of a softmax's sum."""
     logs: dict[tuple[Var, int], Equation] = {}
     for eqn in body.eqns:
         if reason := _why_hidden(body, eqn):
@@ -56,7 +56,7 @@ def find_losses(body: Body) -> Iterator[Match | NearMiss]:
 
 
 def _why_hidden(body: Body, eqn: Equation) -> str | None:
-    """If a custom rule seems to hide a head's loss here: why it stays. Only `explain` uses this."""
+    """The reason for `explain`, if a custom rule seems to hide a head's loss here."""
     if eqn not in CUSTOM_CALLS or library_call(eqn) or not _reads_logits(body, eqn):
         return None
     jaxpr = body_of(eqn).jaxpr
