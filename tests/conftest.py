@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import gc
 import os
 import shutil
 import tempfile
@@ -16,6 +17,7 @@ if not os.environ.get("JAXNORM_CACHE_DIR"):
     os.environ["JAXNORM_CACHE_DIR"] = tempfile.mkdtemp(prefix="jaxnorm-tests-")
     atexit.register(shutil.rmtree, os.environ["JAXNORM_CACHE_DIR"], ignore_errors=True)
 jax.config.update("jax_num_cpu_devices", 8)
+gc.set_threshold(100_000)  # Tracing makes many objects, and collecting them often is slow.
 
 pytest.register_assert_rewrite("tests.conformance")
 pytest_plugins = ["tests.support.fixtures"]
