@@ -29,14 +29,14 @@ def gradient_errors(model, tokens):
     forward, weights = pretrained.in_jax(model)
     narrow = jax.tree.map(jnp.bfloat16, weights)
 
-    def loss(weights):
+    def loss(weights, tokens):
         logits = jnp.float32(forward(weights, tokens[:-1], _add_norm)[0])
         return -jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[1:, None], -1).mean()
 
     with jax.default_matmul_precision("highest"):
-        exact = jax.jit(jax.grad(loss))(jax.tree.map(jnp.float32, narrow))
+        exact = jax.jit(jax.grad(loss))(jax.tree.map(jnp.float32, narrow), tokens)
     # "auto" would leave so small a model in 16 bits.
-    found = [jax.jit(jax.grad(own))(narrow) for own in (loss, jaxnorm.fuse(loss, "cuda", fp8=True))]
+    found = [jax.jit(jax.grad(own))(narrow, tokens) for own in (loss, jaxnorm.fuse(loss, "cuda", fp8=True))]
     squares = collections.defaultdict(lambda: np.zeros(3))
     for name, wanted in exact.items():
         arrays = [*(jnp.float32(gradients[name]) - wanted for gradients in found), wanted]
