@@ -14,12 +14,13 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.core import planning
-from jaxnorm.core.body import Body, rewritten, type_of
+from jaxnorm.core.body import Body, is_sum, rewritten, type_of
 from jaxnorm.core.op import calls_op
 from jaxnorm.fusion import fp8, storage
 from jaxnorm.fusion.absorb.factors import without_transposes
 from jaxnorm.fusion.planner import GroupPlanner
 from jaxnorm.fusion.region import Settings
+from jaxnorm.jax_internals import SLICES
 from jaxnorm.ops.cast import BLOCKS, GROUPS, Cast
 from jaxnorm.ops.gemm.casting import cast_op
 from jaxnorm.spec.fp8 import Fp8
@@ -49,7 +50,7 @@ def with_fp8_factors(joint: Body, tangents: Collection[Var], settings: Settings)
         fixed = [side for side in (0, 1) if fp8.is_permitted(eqn) and eqn.invars[side] not in tangents]
         if len(fixed) == 1 and not fp8.why_in_16_bits(eqn, planner):
             (side,), operands = fixed, list(eqn.invars)
-            if (form := _form(eqn, side)) and not _is_concatenation(operands[side], joint):
+            if (form := _form(eqn, side)) and not _may_be_cut(eqn, side, joint):
                 if (key := (operands[side], form)) not in restored:
                     restored[key] = Var(operands[side].aval)
                     function = functools.partial(_through_fp8, *form)
@@ -83,8 +84,20 @@ def _form(dot: JaxprEqn, side: int) -> tuple[Fp8, tuple[int, int], bool] | None:
     return BLOCKS if side else GROUPS, (math.prod(shape[:cut]), math.prod(shape[cut:])), is_transposed
 
 
+def _may_be_cut(dot: JaxprEqn, side: int, body: Body) -> bool:
+    """Whether GEMMs may read the factor in parts, which they cannot do with its FP8 copy.
+
+    They read the pieces of a concatenation. They cut the weight to match those, or the product's own parts.
+    """
+    if any(_is_concatenation(atom, body) for atom in dot.invars[: side + 1]):
+        return True
+    readers = body.readers_of(dot.outvars[0]) if side else []
+    while len(readers) == 1 and (storage.is_view(readers[0]) or is_sum(readers[0])):
+        readers = body.readers_of(readers[0].outvars[0])
+    return any(reader in SLICES for reader in readers)
+
+
 def _is_concatenation(atom: Any, body: Body) -> bool:
-    """GEMMs may read its pieces, and then it is never made."""
     while (eqn := body.maker_of(atom)) and storage.is_view(eqn):
         atom = eqn.invars[0]
     return bool(eqn) and eqn.primitive is lax.concatenate_p

@@ -17,8 +17,12 @@ from jaxnorm.spec.gemm import Factor, Term
 
 
 def cast_op(spec: Fp8, k_major: bool, dtype: jax.typing.DTypeLike) -> Cast:
-    """The cast of a matrix that has K last, or else first. Its result has K last."""
-    return Cast(spec if k_major else None, None if k_major else spec, jax.numpy.dtype(dtype).name, "auto")
+    """The cast of a matrix that has K last, or else first. Its result has K last.
+
+    The cotangent of a float32 product passes through bfloat16, since the cast's kernel works in 16 bits.
+    """
+    narrow = "float16" if dtype == jax.numpy.float16 else "bfloat16"
+    return Cast(spec if k_major else None, None if k_major else spec, narrow, "auto")
 
 
 def cast_factor(factor: Factor, k: int, spec: Fp8) -> Factor:
