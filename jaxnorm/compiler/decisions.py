@@ -66,7 +66,7 @@ def pinned(steps: Sequence[Node], also: Iterable[Any] = ()) -> set[Any]:
 
     `also` names values on which something outside `steps` decides.
     """
-    found = {*also, *read_by(steps, decides), *_summed_exponents(steps)}
+    found = {*also, *read_by(steps, decides), *summed_exponents(steps)}
     if not found:
         return found
     firsts = first_spellings(steps)
@@ -135,7 +135,7 @@ def is_reproducible(eqn: JaxprEqn) -> bool:
     return is_exact(eqn) or eqn in CASTS or is_narrow_product or eqn in SUMS or eqn.primitive is lax.sub_p
 
 
-def _summed_exponents(steps: Sequence[Node]) -> set[Any]:
+def summed_exponents(steps: Sequence[Node]) -> set[Any]:
     """The `z` of each `sum(exp(z))`, perhaps masked. Rounding a large `z` moves its term by percents."""
     sums = read_by(steps, lambda eqn: eqn.primitive is lax.reduce_sum_p)
     terms = leading_to(steps, sums, lambda eqn: is_exact(eqn) or eqn in CASTS or eqn.primitive is lax.mul_p)

@@ -42,8 +42,7 @@ def with_casts(body: Body, tangents: Collection[Var] = ()) -> Body:
             if maker and (maker in RESHAPES or maker in TRANSPOSES) and isinstance(maker.invars[0], Var):
                 eqns.append(maker.replace([cast(maker.invars[0], dtype, like)], [result]))
             else:
-                params = {"new_dtype": dtype, "weak_type": False, "sharding": None}
-                eqns.append(like.replace([atom], [result], lax.convert_element_type_p, params, set()))
+                eqns.append(cast_equation(atom, result, like))
             narrow[atom, dtype] = result
         return narrow[atom, dtype]
 
@@ -57,6 +56,11 @@ def with_casts(body: Body, tangents: Collection[Var] = ()) -> Body:
         else:
             eqns.append(eqn)
     return body.replace(eqns=eqns).pruned() if narrow else body.replace(eqns=eqns)
+
+
+def cast_equation(source: Var, result: Var, like: JaxprEqn) -> JaxprEqn:
+    params = {"new_dtype": type_of(result).dtype, "weak_type": False, "sharding": None}
+    return like.replace([source], [result], lax.convert_element_type_p, params, set())
 
 
 def _is_attention(dot: JaxprEqn) -> bool:

@@ -196,6 +196,77 @@ def test_what_stays_in_16_bits(emulated, reason):
     assert any(call.operation == "fp8" and reason in call.reason for call in calls)
 
 
+@jax.custom_jvp
+def own_softmax(z):
+    return jnp.exp(z) / jnp.where(z > -9, jnp.exp(z), 0).sum(-1, keepdims=True)
+
+
+own_softmax.defjvp(lambda primals, tangents: jax.jvp(own_softmax.fun, primals, tangents))
+
+HIDDEN_ROLES = {
+    "a softmax in a rule": lambda x, w: own_softmax(x @ w),
+    "a loss in a checkpoint": lambda x, w: jax.checkpoint(jax.nn.logsumexp)(x @ w),
+    "a rule before a ranking": lambda x, w: jax.lax.top_k(jax.nn.relu(x @ w), 2),
+    "attention's values": lambda x, w: jax.nn.softmax(x) @ w,
+    "a head's gradient": jax.grad(lambda x, w: jax.nn.logsumexp(x @ w, -1).sum()),
+    "a head in an inner fuse": lambda x, w: jax.nn.softmax(in_fp8(jnp.matmul)(x, w)),
+    "a head on the left": lambda x, w: jax.vmap(lambda row: jnp.tile(w, (2, 1)) @ row)(x),
+    "an adapter on the left": lambda x, w: jax.vmap(lambda row: w[:8] @ row)(x),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN_ROLES)
+def test_heads_attention_and_routers_are_found_in_any_spelling(narrow, name):
+    square = jax.ShapeDtypeStruct((WIDTH, WIDTH), jnp.bfloat16)
+    assert set(gemms(in_fp8(HIDDEN_ROLES[name]), square, square)) == {False}
+
+
+def test_a_softmax_in_a_checkpoint_keeps_no_earlier_layer_out(narrow):
+    def model(x, weight):
+        return jax.checkpoint(lambda h: h + jax.nn.softmax(h @ weight[:, :8]) @ weight[:8])(x @ weight)
+
+    assert gemms(in_fp8(model), drawn(128, 128), drawn(128, 128)).count(True) == 1
+
+
+def wide_product(x, weight):
+    return jnp.dot(x, weight, preferred_element_type=jnp.float32)
+
+
+def preset_product(x, weight):
+    return jnp.dot(jnp.float32(x), jnp.float32(weight), precision="BF16_BF16_F32")
+
+
+@pytest.mark.parametrize("linear", [wide_product, preset_product])
+def test_a_float32_product_has_kernels_for_all_its_casts(narrow, linear):
+    args = drawn(128, 256), drawn(256, 128, scale=0.03)
+    assert gemms(gradient(in_fp8(linear)), *args) == [True] * 3
+    assert {call.backend for call in jaxnorm.explain(gradient(in_fp8(linear)), *args)} == {"cuda"}
+    assert_close(jax.jit(gradient(in_fp8(linear)))(*args), jax.jit(gradient(wide_product))(*args), ROUNDING)
+
+
+def test_a_preset_stays_as_it_is_where_fp8_does_not_pay(emulated):
+    square = jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
+    plain = jax.jit(gradient(jaxnorm.fuse(preset_product))).lower(square, square).as_text()
+    with pytest.warns(UserWarning, match="so small"):
+        ours = jax.jit(gradient(jaxnorm.fuse(preset_product, fp8=True))).lower(square, square).as_text()
+    assert ours == plain
+
+
+def packed_mlp(x, gate_up, down):
+    gate, up = jnp.split(x @ gate_up, 2, -1)
+    return (jax.nn.silu(gate) * up) @ down
+
+
+def side_by_side(x, up, down):
+    return jnp.concatenate([x, jax.nn.gelu(x @ up[:, :128])], -1) @ jnp.tile(down, (2, 1))
+
+
+@pytest.mark.parametrize("layer", [packed_mlp, side_by_side])
+def test_a_weight_that_is_read_in_parts_is_not_dequantized(narrow, layer):
+    calls = jaxnorm.explain(gradient(in_fp8(layer)), drawn(128, 128), drawn(128, 256), drawn(128, 128))
+    assert {call.backend for call in calls} == {"cuda"}
+
+
 def test_the_fused_loss_stays(narrow):
     def loss(weights, x, head):
         logits = jnp.float32(norm(block(weights, x), weights["weight"]) @ head)
