@@ -1,8 +1,5 @@
 """`compute-sanitizer` finds no stray access and no race, on shapes that take each path."""
 
-import os
-import shutil
-import subprocess
 import sys
 
 import pytest
@@ -10,6 +7,7 @@ import pytest
 import jaxnorm
 from tests.conformance.form_harness import FormCase, check_form
 from tests.conformance.harness import F16, F32, Case, check
+from tests.support.sanitizer import each_tool, sanitized_output
 
 pytestmark = pytest.mark.gpu
 
@@ -36,20 +34,10 @@ CASES = {
 }
 
 
-@pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer")
 @pytest.mark.parametrize("kind", CASES)
-@pytest.mark.parametrize(
-    ("tool", "verdict"), [("memcheck", "ERROR SUMMARY: 0 errors"), ("racecheck", "0 hazards displayed")]
-)
-def test_the_sanitizer_is_content(tool, verdict, kind):
-    options = ["--tool", tool, "--kernel-name", "kns=jaxnorm", "--report-api-errors", "no"]
-    # One allocation a buffer, or an overrun would land unnoticed in XLA's pool.
-    environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
-    command = ["compute-sanitizer", *options, sys.executable, "-m", "tests.cuda.test_sanitizer", kind]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert f"checked {len(CASES[kind])} cases" in result.stdout
-    assert verdict in result.stdout
+@each_tool
+def test_the_sanitizer_is_content(tool, kind):
+    assert f"checked {len(CASES[kind])} cases" in sanitized_output(tool, "tests.cuda.test_sanitizer", kind)
 
 
 if __name__ == "__main__":

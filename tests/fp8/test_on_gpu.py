@@ -1,10 +1,6 @@
 """The FP8 kernels themselves. They are asked for by name, so none of this can pass on the reference."""
 
 import dataclasses
-import os
-import shutil
-import subprocess
-import sys
 from functools import partial
 
 import jax
@@ -18,6 +14,7 @@ from jaxnorm.backends.cuda import device
 from jaxnorm.backends.cuda.gemm import scaled_tuning
 from tests.fp8.factors import BLOCKS, SPECS, assert_quantizes, draw, name, rows_of_many_sizes
 from tests.support.meshes import assert_close
+from tests.support.sanitizer import each_tool, sanitized_output
 
 pytestmark = pytest.mark.gpu
 
@@ -122,19 +119,9 @@ def test_quantize(spec, dtype):
         np.testing.assert_array_equal(*(np.asarray(array).astype(np.float64) for array in pair))
 
 
-@pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer")
-@pytest.mark.parametrize(
-    ("tool", "verdict"), [("memcheck", "ERROR SUMMARY: 0 errors"), ("racecheck", "0 hazards displayed")]
-)
-def test_the_sanitizer_is_content(needs_hopper, tool, verdict):
-    options = ["--tool", tool, "--kernel-name", "kns=jaxnorm", "--report-api-errors", "no"]
-    # One allocation a buffer, or an overrun would land unnoticed in XLA's pool.
-    environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
-    command = ["compute-sanitizer", *options, sys.executable, "-m", "tests.fp8.test_on_gpu"]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "checked every case" in result.stdout
-    assert verdict in result.stdout
+@each_tool
+def test_the_sanitizer_is_content(needs_hopper, tool):
+    assert "checked every case" in sanitized_output(tool, "tests.fp8.test_on_gpu")
 
 
 if __name__ == "__main__":

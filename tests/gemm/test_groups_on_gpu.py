@@ -1,9 +1,6 @@
 """The ragged kernels. `backend="cuda"` raises rather than fall back, so it is they that run."""
 
 import dataclasses
-import os
-import shutil
-import subprocess
 import sys
 
 import jax
@@ -16,6 +13,7 @@ from tests.gemm import test_gathering as gathering
 from tests.gemm import test_groups as groups
 from tests.gemm.cases import BF16, F16
 from tests.gemm.test_schedule import check_in_a_cuda_graph
+from tests.support.sanitizer import each_tool, sanitized_output
 
 pytestmark = pytest.mark.gpu
 
@@ -108,20 +106,10 @@ def test_a_cuda_graph_follows_the_sizes(tmp_path):
 SANITIZED = {"in turns": (groups, 6), "together": (groups, 2), "gathering": (gathering, 0)}
 
 
-@pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer")
 @pytest.mark.parametrize("case", SANITIZED)
-@pytest.mark.parametrize(
-    ("tool", "verdict"), [("memcheck", "ERROR SUMMARY: 0 errors"), ("racecheck", "0 hazards displayed")]
-)
-def test_the_sanitizer_is_content(tool, verdict, case):
-    options = ["--tool", tool, "--kernel-name", "kns=jaxnorm", "--report-api-errors", "no"]
-    # One allocation a buffer, or an overrun would land unnoticed in XLA's pool.
-    environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
-    command = ["compute-sanitizer", *options, sys.executable, "-m", __name__, case]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "checked every routing" in result.stdout
-    assert verdict in result.stdout
+@each_tool
+def test_the_sanitizer_is_content(tool, case):
+    assert "checked every routing" in sanitized_output(tool, __name__, case)
 
 
 if __name__ == "__main__":
