@@ -90,7 +90,8 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None, **k
 
 
 def _entry(call: PlannedCall, choice: Choice) -> Call:
-    (operation, sizes), first = call.op.describe(call.types), jax.tree.leaves(call.types)[0]
+    describe = call.op.describe_reference if choice.name == "reference" else call.op.describe
+    (operation, sizes), first = describe(call.types), jax.tree.leaves(call.types)[0]
     entry = Call(operation, first.shape, first.dtype, *choice)
     entry.sizes, entry.source = sizes, _users_line(call.sources)
     return entry

@@ -50,6 +50,10 @@ class Op(Plannable):
     def describe(self, types: Any) -> tuple[str, str]:
         """The op's name in `explain`, and any sizes that its first operand does not show."""
 
+    def describe_reference(self, types: Any) -> tuple[str, str]:
+        """The same for a call that the reference serves."""
+        return self.describe(types)
+
     @abstractmethod
     def batch(self, inputs: Any, mapped: Any, broadcast: Broadcast) -> "tuple[Op, Any] | None":
         """The op and the inputs that compute a whole `vmap` at once, with the mapped axis first.

@@ -82,6 +82,11 @@ class Gemm(Op):
         steps = ", ".join(name for name in names if name not in _UNREMARKABLE)
         return "flex_gemm", sizes(types.terms, types.groups) + (steps and f", with {steps}")
 
+    def describe_reference(self, types: GemmInputs) -> tuple[str, str]:
+        """Only the kernel casts 16-bit factors to FP8."""
+        terms = [Term(a, dataclasses.replace(b, may_cast=False)) for a, b in types.terms]
+        return self.describe(types._replace(terms=terms))
+
     def kernel_call(self, types: GemmInputs, on_mesh: bool) -> GemmKernelCall:
         return GemmKernelCall(types, self.epilogue, self.fast_math, on_mesh)
 

@@ -46,8 +46,12 @@ class WeightGradient(Op):
         return (*x.shape[self.token_axes :], *dy.shape[self.token_axes :])
 
     def describe(self, types: Sequence[Any]) -> tuple[str, str]:
+        name, sizes = self.describe_reference(types)
+        return name, f"{sizes} in FP8"
+
+    def describe_reference(self, types: Sequence[Any]) -> tuple[str, str]:
         tokens, columns = types[1].shape[: self.token_axes], types[1].shape[self.token_axes :]
-        return "flex_gemm", f"N = {math.prod(columns)}, K = {math.prod(tokens)} in FP8"
+        return "flex_gemm", f"N = {math.prod(columns)}, K = {math.prod(tokens)}"
 
     def kernel_call(self, types: Sequence[Any], on_mesh: bool) -> KernelCall:
         return _WeightGradientCall(self, *types)
