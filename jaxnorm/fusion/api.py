@@ -93,9 +93,11 @@ def fuse(fn: Any = None, backend: str | None = None, *, fp8: bool = False) -> An
         try:
             closed, as_result = trace_call(fn, args, kwargs)
         except StaleClosure as error:
+            if permissions:
+                permissions.warn_if_unused(str(error))
             return _with_note(fn(*args, **kwargs), str(error))
         jaxpr = _rewritten(closed.jaxpr, name, jitted, permissions)
-        if permissions and not explaining.value:
+        if permissions:
             permissions.warn_if_unused()
         return as_result(jax.core.eval_jaxpr(jaxpr, closed.consts))
 

@@ -74,7 +74,8 @@ class Factors(NamedTuple):
         return DotWork(elements, self.row_count(dot), shares_input)
 
     def why_not(self) -> str | None:
-        if self.rows and max(self.a_contracted) < min(self.rows):
+        # A weight's gradient in FP8 has its own scales, even if attention has moved the cotangent's axes.
+        if self.rows and (min if self.may_cast else max)(self.a_contracted) < min(self.rows):
             return (
                 "it sums over the rows, as a weight's gradient does, and the kernel sums over the last axis"
             )

@@ -14,16 +14,17 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.core import planning
-from jaxnorm.core.body import Body, is_sum, rewritten, type_of
+from jaxnorm.core.body import Body, is_sum, rewritten, size, type_of
 from jaxnorm.core.op import calls_op
 from jaxnorm.fusion import fp8, storage
-from jaxnorm.fusion.absorb.factors import without_transposes
+from jaxnorm.fusion.absorb.factors import Factors, without_transposes
 from jaxnorm.fusion.planner import GroupPlanner
 from jaxnorm.fusion.region import Settings
-from jaxnorm.jax_internals import SLICES
+from jaxnorm.jax_internals import RESHAPES, SLICES
 from jaxnorm.ops.cast import BLOCKS, GROUPS, Cast
 from jaxnorm.ops.gemm.casting import cast_op
 from jaxnorm.spec.fp8 import Fp8
+from jaxnorm.spec.work import PartsWork
 
 _SECOND_DERIVATIVE = (
     "jaxnorm.fuse(..., fp8=True) keeps FP8 arrays for the backward pass, which cannot be differentiated "
@@ -50,7 +51,7 @@ def with_fp8_factors(joint: Body, tangents: Collection[Var], settings: Settings)
         fixed = [side for side in (0, 1) if fp8.is_permitted(eqn) and eqn.invars[side] not in tangents]
         if len(fixed) == 1 and not fp8.why_in_16_bits(eqn, planner):
             (side,), operands = fixed, list(eqn.invars)
-            if (form := _form(eqn, side)) and not _may_be_cut(eqn, side, joint):
+            if (form := _form(eqn, side)) and not _may_be_cut(eqn, side, joint, planner):
                 if (key := (operands[side], form)) not in restored:
                     restored[key] = Var(operands[side].aval)
                     function = functools.partial(_through_fp8, *form)
@@ -84,17 +85,27 @@ def _form(dot: JaxprEqn, side: int) -> tuple[Fp8, tuple[int, int], bool] | None:
     return BLOCKS if side else GROUPS, (math.prod(shape[:cut]), math.prod(shape[cut:])), is_transposed
 
 
-def _may_be_cut(dot: JaxprEqn, side: int, body: Body) -> bool:
+def _may_be_cut(dot: JaxprEqn, side: int, body: Body, planner: GroupPlanner) -> bool:
     """Whether GEMMs may read the factor in parts, which they cannot do with its FP8 copy.
 
-    They read the pieces of a concatenation. They cut the weight to match those, or the product's own parts.
+    They read the pieces of a concatenation. If it pays, they cut the weight to match those pieces, or the
+    parts of the product.
     """
-    if any(_is_concatenation(atom, body) for atom in dot.invars[: side + 1]):
+    x, weight = dot.invars
+    if _is_concatenation(dot.invars[side], body):
         return True
-    readers = body.readers_of(dot.outvars[0]) if side else []
-    while len(readers) == 1 and (storage.is_view(readers[0]) or is_sum(readers[0])):
-        readers = body.readers_of(readers[0].outvars[0])
-    return any(reader in SLICES for reader in readers)
+    whole = x if _is_concatenation(x, body) else dot.outvars[0]
+    if not side or not (whole is x or _is_in_parts(whole, len(Factors.of(dot, ()).rows), body)):
+        return False
+    return not planner.why_slower(PartsWork(size(whole), size(weight), size(whole) // 2))
+
+
+def _is_in_parts(product: Any, axis: int, body: Body) -> bool:
+    """Whether it is cut along this axis, as packed gate and up are. A rotation cuts a later one."""
+    while len(readers := body.readers_of(product)) == 1 and (readers[0] in RESHAPES or is_sum(readers[0])):
+        product = readers[0].outvars[0]
+    lead = type_of(product).shape[: axis + 1]
+    return any(cut in SLICES and type_of(cut.outvars[0]).shape[: axis + 1] != lead for cut in readers)
 
 
 def _is_concatenation(atom: Any, body: Body) -> bool:

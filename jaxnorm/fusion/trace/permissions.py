@@ -11,6 +11,7 @@ from jaxnorm.backends import choice
 from jaxnorm.compiler import decisions
 from jaxnorm.core.body import Atom, Body, size, type_of, variables
 from jaxnorm.core.calls import equations
+from jaxnorm.core.contexts import explaining
 from jaxnorm.core.op import calls_op
 from jaxnorm.core.planning import likely_target
 from jaxnorm.fusion import fp8, storage
@@ -19,7 +20,7 @@ from jaxnorm.fusion.absorb.factors import Factors, is_plain_gemm, why_not_operan
 from jaxnorm.fusion.planner import GroupPlanner
 from jaxnorm.fusion.precision import cast_equation, factor_dtype, with_casts
 from jaxnorm.fusion.sealed import sealed, unsealed
-from jaxnorm.jax_internals import CALLS, RAGGED_DOTS, RANKINGS, bodies, is_inside_vmap
+from jaxnorm.jax_internals import CALLS, RAGGED_DOTS, RANKINGS, REDUCTIONS, bodies, is_inside_vmap
 from jaxnorm.ops.gemm.op import Gemm
 from jaxnorm.ops.loss.op import Loss
 
@@ -34,10 +35,12 @@ class Permissions:
         self._may_warn = True
         self._refusal = (0, "")  # the work of the largest product that stays in 16 bits, and the reason
 
-    def warn_if_unused(self) -> None:
-        """Only once, and not if an earlier call has used FP8."""
+    def warn_if_unused(self, why_unfused: str = "") -> None:
+        """Only once, and not if an earlier call has used FP8. `explain` has its own lines for this."""
+        if explaining.value:
+            return
         if self._may_warn and (choice.automatic_backend(likely_target().platform) == "cuda"):
-            reason = self._refusal[1]
+            reason = why_unfused or self._refusal[1]
             why = f"The largest stays in 16 bits, since {reason}." if reason else "It found none to round."
             warnings.warn(f"jaxnorm.fuse(..., fp8=True) runs no GEMM in FP8. {why}", stacklevel=3)
         self._may_warn = False
@@ -103,9 +106,9 @@ class _Roles:
         for eqn in reversed(flat.eqns):
             if _multiplies(eqn) or not self._multiplied.isdisjoint(eqn.outvars):
                 self._multiplied.update(variables(eqn.invars))
-            if eqn in RANKINGS or (
-                storage.is_fused_by_xla(eqn) and not self._chosen_by.isdisjoint(eqn.outvars)
-            ):
+            # A statistic, such as a folded norm's, does not make the stream that it measures into scores.
+            is_on_the_way = storage.is_fused_by_xla(eqn) and eqn not in REDUCTIONS
+            if eqn in RANKINGS or (is_on_the_way and not self._chosen_by.isdisjoint(eqn.outvars)):
                 self._chosen_by.update(variables(eqn.invars))
 
     def widths(self, dot: JaxprEqn) -> tuple[int, int, int]:
