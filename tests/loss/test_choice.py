@@ -102,5 +102,5 @@ def test_x_is_masked_only_when_needed_if_the_head_has_few_classes(emulated):
     def branches(loss, *shape):
         return "stablehlo.case" in jax.jit(jax.grad(loss, 1)).lower(*types(*shape)).as_text()
 
-    assert branches(total, 16384, 1024, 256)
-    assert not branches(total, 8192, 1024, 8192) and not branches(total, 1024, 1024, 256)
+    assert branches(total, 65536, 1024, 256)
+    assert not branches(total, 8192, 1024, 8192) and not branches(total, 16384, 1024, 256)
