@@ -29,7 +29,7 @@ _SMALL_DOT = 2**21
 _DECODE_ROWS = 256
 _FEW_LOGITS = 2**24  # with half as many, 256 x 32,000, the loss and its gradients were 4% slower than XLA's
 _FEW_LOGITS_TO_STORE = 6e6  # A gradient reads XLA's float32 logits once more, so the kernel pays sooner.
-# The elements of a 16-bit copy that takes longer than a branch. With a quarter as many, the branch was slower.
+# The elements of a 16-bit copy that takes longer than a branch. At a quarter of that, the branch lost.
 _LONG_PASS = 2**26
 # A GEMM in parts copies its weight, and then the weight's gradient. Each part must fill the GPU.
 _WEIGHT_COPIES, _SMALL_PART = 2.5, 2**22
