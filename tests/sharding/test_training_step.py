@@ -64,6 +64,7 @@ def test_the_gathers_overlap_and_are_pipelined_as_in_plain_jax(steps, model, kin
     assert ours["donated"] == plain["donated"] > 0
     assert ours["transposed"] <= plain["transposed"] or kind == "Explicit"
     if (kind, form) == ("Explicit", "checkpointed scan") and ours["overlapped"] < plain["overlapped"]:
+        # The barrier after the body's last kernel delays it a little, so the scheduler prefers a gather.
         pytest.xfail("XLA orders the forward loop's two gathers so that only one of them spans a GEMM")
     # Gate and up as one GEMM need both weights at once, which moves the gather of `out` before q, k and v.
     assert ours["overlapped"] >= plain["overlapped"] - (WIDTH * WIDTH if model is llama else 0)
