@@ -19,7 +19,7 @@ from jaxnorm.backends.ascend.kernels.tile import (
 from jaxnorm.spec.fp8 import FP8_MAX
 
 _MANTISSA_BITS = 23
-_INFINITY_BITS = 255 << _MANTISSA_BITS
+_ONE_BITS, _INFINITY_BITS = 127 << _MANTISSA_BITS, 255 << _MANTISSA_BITS
 
 
 @T.macro
@@ -55,7 +55,7 @@ def store_scales(tile: UbTile) -> None:
         for chunk in chunks_of(_groups(tile)):
             amax = _as_float(simd.vmaxs(tile.load("amax", row, chunk), T.uint32(_floor_bits(tile))))
             if _fp8(tile).scale_format == "float32":
-                tile.store("scales", row, chunk, simd.vdiv(amax, constant(FP8_MAX)))
+                tile.store("scales", row, chunk, _float32_scale(amax))
                 tile.store("inverse_scales", row, chunk, simd.vdiv(constant(FP8_MAX), amax))
             else:
                 _store_power_of_two_scales(tile, row, chunk, amax)
@@ -89,6 +89,13 @@ def _inverse_scales(tile: UbTile, row: Index, chunk: Index) -> Vector:
     low = simd.pset(32, "PAT_VL32")
     first = tile.broadcast("inverse_scales", row, 2 * chunk)
     return simd.vsel(first, tile.broadcast("inverse_scales", row, 2 * chunk + 1), low)
+
+
+def _float32_scale(amax: Vector) -> Vector:
+    """The division corrects its quotient by a remainder, which would underflow for a tiny `amax`."""
+    is_small = simd.vcmps(_as_bits(amax), T.uint32(_ONE_BITS), op="lt")
+    up, down = (simd.vsel(constant(2.0**power), constant(1), is_small) for power in (64, -64))
+    return simd.vmul(simd.vdiv(simd.vmul(amax, up), constant(FP8_MAX)), down)
 
 
 def _magnitude(tile: UbTile, row: Index, chunk: Index) -> Vector:
