@@ -10,9 +10,10 @@ import jaxnorm
 from benchmarks import floor, xla
 from benchmarks.case import Case, Contender, Probe, Random
 from jaxnorm import epilogues
-from jaxnorm.ops.cast import BLOCKS, GROUPS, Cast
+from jaxnorm.ops.cast import Cast
 from jaxnorm.ops.norm.casting import CastingNorm
 from jaxnorm.ops.norm.op import Norm
+from jaxnorm.spec.cast import BLOCKS, GROUPS
 from jaxnorm.spec.norm import ForwardInputs, NormSpec
 
 SHAPES = [(8192, 14336, 4096), (16384, 3072, 1024)]  # (M, N, K)

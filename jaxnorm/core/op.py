@@ -101,6 +101,11 @@ def calls_op(eqn: JaxprEqn, kind: Any) -> bool:
     return eqn.primitive is op_p and isinstance(eqn.params["op"], kind)
 
 
+def inputs_of(call: JaxprEqn, leaves: Sequence[Any]) -> Any:
+    """The pytree that a call's op takes, from a leaf for each of the equation's operands."""
+    return call.params["binding"].tree.unflatten(leaves)
+
+
 def _reference(op: Op, binding: Binding, *flat: Any) -> Any:
     with binding.context():
         return op.reference(binding.tree.unflatten(flat))

@@ -18,10 +18,8 @@ from jaxnorm.core.kernel_call import Buffer, KernelCall, Launch, Shard
 from jaxnorm.core.op import Broadcast, Op
 from jaxnorm.errors import Unsupported
 from jaxnorm.sharding import mesh_axes, shard_counts
-from jaxnorm.spec.cast import BLOCKS, GROUPS, TILE, Casts, CastSpec
+from jaxnorm.spec.cast import GROUPS, TILE, Casts, CastSpec
 from jaxnorm.spec.fp8 import VALUES_DTYPE, Fp8
-
-__all__ = ["BLOCKS", "GROUPS", "Cast", "Casts", "cast_buffers"]
 
 _CUT = "elements that share a scale lie on different devices"
 

@@ -8,7 +8,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxnorm
-from jaxnorm.ops.cast import BLOCKS, GROUPS, Cast
+from jaxnorm.ops.cast import Cast
+from jaxnorm.spec.cast import BLOCKS, GROUPS
 from tests.fp8.factors import assert_casts, entries_of_many_sizes
 from tests.support.meshes import Run, make_mesh, placed
 

@@ -9,8 +9,9 @@ from jax.sharding import PartitionSpec as P
 import jaxnorm
 from jaxnorm.backends.cuda import device
 from jaxnorm.backends.cuda.gemm import scaled_tuning
-from jaxnorm.ops.cast import BLOCKS, GROUPS, Cast
+from jaxnorm.ops.cast import Cast
 from jaxnorm.ops.gemm.op import fused_gemm
+from jaxnorm.spec.cast import BLOCKS, GROUPS
 from jaxnorm.spec.gemm import Factor, Term
 from tests.fp8.factors import assert_casts, draw, entries_of_many_sizes
 from tests.support.meshes import Run, make_mesh, placed

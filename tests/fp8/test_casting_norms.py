@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import jaxnorm
-from jaxnorm.ops.cast import BLOCKS, GROUPS, Cast
+from jaxnorm.ops.cast import Cast
 from jaxnorm.ops.norm.casting import CastingNorm
 from jaxnorm.ops.norm.op import Norm
+from jaxnorm.spec.cast import BLOCKS, GROUPS
 from jaxnorm.spec.norm import ForwardInputs, NormSpec
 from tests.fp8.factors import assert_casts, entries_of_many_sizes
 from tests.fuse.blocks import gradient, norm, normal

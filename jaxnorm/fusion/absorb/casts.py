@@ -13,17 +13,18 @@ import jax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.core.body import Body, replacement, rewritten, type_of, variables
-from jaxnorm.core.op import calls_op
+from jaxnorm.core.op import calls_op, inputs_of
 from jaxnorm.fusion import fp8, storage
 from jaxnorm.fusion.absorb import norms
 from jaxnorm.fusion.planner import GroupPlanner
 from jaxnorm.jax_internals import CASTS, TRANSPOSES
-from jaxnorm.ops.cast import BLOCKS, GROUPS, Cast
+from jaxnorm.ops.cast import Cast
 from jaxnorm.ops.gemm.casting import cast_factor
 from jaxnorm.ops.gemm.op import Gemm, fused_gemm
 from jaxnorm.ops.gemm.terms import as_matrices
 from jaxnorm.ops.gemm.weight_gradient import WeightGradient
 from jaxnorm.ops.norm.casting import CastingNorm
+from jaxnorm.spec.cast import BLOCKS, GROUPS
 from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.gemm import Factor, Term
 
@@ -45,7 +46,7 @@ def absorb(body: Body, planner: GroupPlanner) -> Body:
 def _taken_out(body: Body, planner: GroupPlanner) -> Iterator[JaxprEqn]:
     answers: dict[Any, Any] = {}
     for eqn in body.eqns:
-        is_gemm = calls_op(eqn, Gemm) and any(b.may_cast for _, b in _inputs(eqn, eqn.invars).terms)
+        is_gemm = calls_op(eqn, Gemm) and any(b.may_cast for _, b in inputs_of(eqn, eqn.invars).terms)
         if is_gemm or calls_op(eqn, WeightGradient):
             if (key := _key(eqn)) not in answers:
                 answers[key] = planner.trace(
@@ -57,7 +58,7 @@ def _taken_out(body: Body, planner: GroupPlanner) -> Iterator[JaxprEqn]:
 
 def _with_casts(call: JaxprEqn, *arrays: jax.Array) -> list[jax.Array]:
     """The GEMM of FP8 matrices, whose product takes its old shape in the epilogue."""
-    op, inputs = call.params["op"], _inputs(call, arrays)
+    op, inputs = call.params["op"], inputs_of(call, arrays)
     if isinstance(op, WeightGradient):
         return [op.in_fp8(*inputs)]
 
@@ -130,7 +131,7 @@ def _with_cast_results(
     gemm: JaxprEqn, stored: Sequence[int], steps: Sequence[tuple[int, Any, Cast]], *arrays: jax.Array
 ) -> list[jax.Array]:
     """`stored` and `steps` name the old epilogue's results by their positions."""
-    op, inputs = gemm.params["op"], _inputs(gemm, arrays)
+    op, inputs = gemm.params["op"], inputs_of(gemm, arrays)
 
     def epilogue(acc: jax.Array) -> list[jax.Array]:
         results = op.epilogue(acc, *inputs.captured)
@@ -159,7 +160,7 @@ def _in_norms(body: Body, planner: GroupPlanner) -> Iterator[JaxprEqn]:
 
 
 def _in_place_of(call: JaxprEqn, op: CastingNorm, *arrays: jax.Array) -> list[jax.Array]:
-    return jax.tree.leaves(op.bare(_inputs(call, arrays)))
+    return jax.tree.leaves(op.bare(inputs_of(call, arrays)))
 
 
 def _key(call: JaxprEqn) -> tuple[Any, ...]:
@@ -185,7 +186,3 @@ def _parameter(var: Var, body: Body) -> Any:
     if eqn and eqn in CASTS and type_of(wide := _source(eqn.invars[0], body)).dtype == "float32":
         return var if body.maker_of(wide) else wide
     return var
-
-
-def _inputs(call: JaxprEqn, leaves: Sequence[Any]) -> Any:
-    return call.params["binding"].tree.unflatten(leaves)

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxnorm.compiler.builder import is_pointwise
 from jaxnorm.core.body import Body, is_sum, replacement, traced, type_of
-from jaxnorm.core.op import calls_op
+from jaxnorm.core.op import calls_op, inputs_of
 from jaxnorm.fusion import storage
 from jaxnorm.fusion.absorb.groups import Grouping, Reach
 from jaxnorm.fusion.absorb.pins import evaluate
@@ -49,7 +49,7 @@ def bind_reference(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
     """Applies an equation, with a norm written out in plain JAX."""
     if not is_norm(eqn):
         return bind(eqn, operands)
-    return jax.tree.leaves(eqn.params["op"].reference(_inputs(eqn, operands)))
+    return jax.tree.leaves(eqn.params["op"].reference(inputs_of(eqn, operands)))
 
 
 def absorb(body: Body, planner: GroupPlanner) -> Body:
@@ -134,7 +134,7 @@ def _as_row_program(group: Body, norm: JaxprEqn, backend: str) -> Function | Non
 
 def _with_residual(group: Body, norm: JaxprEqn) -> Function | None:
     """`norm(x + residual)`, as the fused add that the norm's own kernel has."""
-    add, op, inputs = group.eqns[0], norm.params["op"], _inputs(norm, norm.invars)
+    add, op, inputs = group.eqns[0], norm.params["op"], inputs_of(norm, norm.invars)
     if group.eqns != [add, norm] or not is_sum(add) or add.outvars != [inputs.x]:
         return None
     if inputs.x2 is not None or inputs.residual is not None or op.spec.x_scale != 1:
@@ -153,7 +153,7 @@ def _with_residual(group: Body, norm: JaxprEqn) -> Function | None:
 
 def _with_cotangent(group: Body, norm: JaxprEqn) -> Function | None:
     """`dx + cotangent`, where the cotangent is that of the residual stream."""
-    add, op, inputs, dx = group.eqns[-1], norm.params["op"], _inputs(norm, norm.invars), norm.outvars[0]
+    add, op, inputs, dx = group.eqns[-1], norm.params["op"], inputs_of(norm, norm.invars), norm.outvars[0]
     if group.eqns != [norm, add] or not is_sum(add) or add.invars.count(dx) != 1 or dx in group.outvars:
         return None
     dtypes = op.wanted.dtypes
@@ -181,7 +181,3 @@ def _is_recomputable(eqn: JaxprEqn) -> bool:
 
 def _name(norm: JaxprEqn) -> str:
     return norm.params["op"].spec.name + ("" if is_forward_norm(norm) else "_backward")
-
-
-def _inputs(norm: JaxprEqn, leaves: Sequence[Any]) -> Any:
-    return norm.params["binding"].tree.unflatten(leaves)

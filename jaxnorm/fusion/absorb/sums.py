@@ -11,7 +11,7 @@ import jax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.core.body import Body, is_sum, type_of, variables
-from jaxnorm.core.op import calls_op
+from jaxnorm.core.op import calls_op, inputs_of
 from jaxnorm.errors import Unsupported
 from jaxnorm.fusion import storage
 from jaxnorm.fusion.absorb import norms
@@ -64,7 +64,7 @@ def with_epilogue(summed: JaxprEqn, group: Body, *arrays: jax.Array) -> list[jax
     def epilogue(acc: jax.Array) -> list[jax.Array]:
         return evaluate(rest, values | {summed.outvars[0]: op.epilogue(acc)[0]}, norms.bind_reference)
 
-    inputs = summed.params["binding"].tree.unflatten([values[var] for var in summed.invars])
+    inputs = inputs_of(summed, [values[var] for var in summed.invars])
     return fused_gemm(inputs.terms, epilogue, op.backend, op.term_dtype)
 
 

@@ -21,8 +21,9 @@ from jaxnorm.fusion.absorb.factors import Factors, without_transposes
 from jaxnorm.fusion.planner import GroupPlanner
 from jaxnorm.fusion.region import Settings
 from jaxnorm.jax_internals import RESHAPES, SLICES
-from jaxnorm.ops.cast import BLOCKS, GROUPS, Cast
+from jaxnorm.ops.cast import Cast
 from jaxnorm.ops.gemm.casting import cast_op
+from jaxnorm.spec.cast import BLOCKS, GROUPS
 from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.work import PartsWork
 

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 import jax
 
 from jaxnorm.backends.base import Type
-from jaxnorm.ops.cast import BLOCKS, GROUPS, Cast
+from jaxnorm.ops.cast import Cast
+from jaxnorm.spec.cast import BLOCKS, GROUPS
 from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.gemm import Factor, Term
 

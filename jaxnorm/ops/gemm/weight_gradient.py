@@ -10,12 +10,12 @@ from jax import lax
 
 from jaxnorm.backends.base import Backend
 from jaxnorm.core.kernel_call import Buffer, KernelCall, Launch, Shard, per_shard
-from jaxnorm.core.op import Broadcast, Op
+from jaxnorm.core.op import Broadcast, Op, calls_op, inputs_of
 from jaxnorm.errors import Unsupported
-from jaxnorm.ops.cast import BLOCKS, GROUPS
 from jaxnorm.ops.gemm.casting import cast_factor
 from jaxnorm.ops.gemm.op import Gemm, fused_gemm
 from jaxnorm.sharding import mesh_axes
+from jaxnorm.spec.cast import BLOCKS, GROUPS
 from jaxnorm.spec.gemm import Factor, Term
 
 
@@ -91,7 +91,7 @@ class _WeightGradientCall(KernelCall):
         if shard.devices > 1:
             raise Unsupported("XLA would gather all the tokens for the kernel")
         eqns = jax.make_jaxpr(self._op.in_fp8)(*shard.operands).eqns
-        (gemm,) = (eqn for eqn in eqns if isinstance(eqn.params.get("op"), Gemm))
-        types = gemm.params["binding"].tree.unflatten([operand.aval for operand in gemm.invars])
+        (gemm,) = (eqn for eqn in eqns if calls_op(eqn, Gemm))
+        types = inputs_of(gemm, [operand.aval for operand in gemm.invars])
         per_shard(gemm.params["op"].kernel_call(types, False), backend, {}, {}, 1, shard.automatic)
         return lambda x, dy: [self._op.in_fp8(x, dy)]
