@@ -22,6 +22,9 @@ class DotWork(NamedTuple):
 class GatherWork(NamedTuple):
     """Rows that XLA would gather for ragged GEMMs, which could gather them while they load them."""
 
+    elements: int
+    columns: int  # of the other factors of all those GEMMs
+
 
 class PartsWork(NamedTuple):
     """A GEMM that could run in parts, so that its weight is cut and no array of its rows is cut or joined."""

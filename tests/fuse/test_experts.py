@@ -58,16 +58,17 @@ def test_auto_takes_a_small_product_with_no_epilogue(automatic):
     assert kernels(gradient(product), normal(0, 24, 16), normal(1, 4, 16, 8)) == ["flex_gemm"] * 3
 
 
-@pytest.mark.parametrize(("backend", "copies"), [("cuda", 0), ("auto", 3)])
-def test_the_gemms_gather_the_tokens_only_when_the_back_end_is_named(automatic, backend, copies):
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "copies"), [(16384, 768, 0), (16384, 14336, 3), (64, 768, 3)], ids=str
+)
+def test_auto_lets_the_gemms_gather_many_tokens_for_narrow_experts(automatic, tokens, hidden, copies):
     """Where XLA gathers, a barrier keeps it from holding the forward pass's copies for the backward pass."""
-    tokens, hidden = 16384, 768
     shapes = {"gate": (8, 2048, hidden), "up": (8, 2048, hidden), "down": (8, hidden, 2048)}
     p = {name: jax.ShapeDtypeStruct(shape, "bfloat16") for name, shape in shapes.items()}
     rest = map(
         jax.ShapeDtypeStruct, [(tokens, 2048), (tokens, 8), (tokens, 8)], ["bfloat16", "int32", "bfloat16"]
     )
-    left = left_to_xla(with_gradients(jaxnorm.fuse(mixtures.scattering, backend)), p, *rest)
+    left = left_to_xla(with_gradients(jaxnorm.fuse(mixtures.scattering, backend="auto")), p, *rest)
     assert sum(name == "jaxnorm_dispatch" and len(shape) == 2 for name, shape in left) == copies
     assert ("optimization_barrier" in dict(left)) == bool(copies)
 

@@ -21,7 +21,9 @@ def test_gradients_are_as_accurate_as_without_fuse(layer):
     if device.target().arch != "sm_90a":
         pytest.skip("needs the GEMM kernel")
     args = mixtures.arguments(tokens=700, width=192, hidden=320, experts=4, k=4)
-    fused, plain = (jax.jit(with_gradients(fn)) for fn in (fuse(layer), layer))
+    fused = jax.jit(with_gradients(fuse(layer)))
+    # XLA takes minutes to tune its Triton GEMMs for the expanded products.
+    plain = jax.jit(with_gradients(layer), compiler_options={"xla_gpu_enable_triton_gemm": False})
     assert kernels(fused, *args).count("flex_gemm") >= 6
     assert "gathering a" in str(jaxnorm.explain(fused, *args))
     text = fused.lower(*args).as_text()

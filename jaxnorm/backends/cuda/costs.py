@@ -33,6 +33,9 @@ _FEW_LOGITS_TO_STORE = 6e6  # A gradient reads XLA's float32 logits once more, s
 _LONG_PASS = 2**26
 # A GEMM in parts copies its weight, and then the weight's gradient. Each part must fill the GPU.
 _WEIGHT_COPIES, _SMALL_PART = 2.5, 2**22
+# XLA's gather takes as long as multiplying its rows by about 380 columns, and a GEMM that gathers is up to
+# 14% slower. Fewer elements than these stay in L2, where XLA's copy costs little.
+_GATHER_COLUMNS, _SMALL_GATHER = 2560, 2**23
 
 # A large head's loss saves passes over the logits, so its own costs are counted in logits.
 _FIXED_LOGITS = 2**27  # for sorting the labels, and for the host's wait
@@ -66,8 +69,8 @@ def why_slower(work: Work) -> str | None:
             return "with so few rows XLA is faster, by merging the GEMMs that share an input"
         case DotWork(elements) if elements <= _SMALL_DOT:
             return "it is so small that XLA is faster, since its own kernels are quicker to launch"
-        case GatherWork():  # A kernel is taken only where a measurement shows that it is no slower.
-            return "GEMMs that gather their rows are not known to be faster than XLA's copy"
+        case GatherWork(elements, columns) if elements <= _SMALL_GATHER or columns > _GATHER_COLUMNS:
+            return "gathering would slow the GEMMs by more than it takes XLA to copy the rows"
         case PartsWork(saved, weight, smallest) if saved < _WEIGHT_COPIES * weight or smallest < _SMALL_PART:
             return "it has too few rows to gain from running in parts"
         case HeadWork(tokens, _, vocabulary) if tokens * vocabulary < _FEW_LOGITS:

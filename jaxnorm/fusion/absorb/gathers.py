@@ -29,13 +29,11 @@ class _Rows(NamedTuple):
 
 def absorb(body: Body, planner: GroupPlanner) -> Body:
     """If one reader needs the copies in memory, the others may as well load them from there."""
-    if planner.why_slower(GatherWork()):
-        return body
     replacements: dict[JaxprEqn, Any] = {}
     for eqn in (eqn for eqn in body.eqns if eqn.primitive is dispatch_p):
         steps = [eqn, *_mask_of(eqn.outvars[0], body)]
         readers = body.readers_of(rows := steps[-1].outvars[0])
-        if replacements.keys().isdisjoint(readers) and _can_gather(rows, body):
+        if replacements.keys().isdisjoint(readers) and _pays(rows, body, planner):
             groups = {gemm: _group([*steps, gemm]) for gemm in readers}
             found = {e: planner.group(g, e, functools.partial(_gathering, g)) for e, g in groups.items()}
             if not any(isinstance(answer, str) for answer in found.values()):
@@ -63,16 +61,19 @@ def _mask_of(rows: Var, body: Body) -> list[JaxprEqn]:
     return readers if size(spread.invars[0], axes) == 1 and all(is_zero) else []
 
 
-def _can_gather(rows: Var, body: Body) -> bool:
-    """Whether every reader is a ragged GEMM that has the rows as just one factor."""
-
-    def is_one_factor(gemm: JaxprEqn) -> bool:
+def _pays(rows: Var, body: Body, planner: GroupPlanner) -> bool:
+    columns = 0
+    if rows in body.results or type_of(rows).ndim != 2:
+        return False
+    for gemm in body.readers_of(rows):
         inputs = ragged_inputs(gemm)
-        factors = [factor.values for term in inputs.terms for factor in term] if inputs else []
-        return factors.count((rows,)) == 1 and gemm.invars.count(rows) == 1
-
-    is_inner_matrix = rows not in body.results and type_of(rows).ndim == 2
-    return is_inner_matrix and all(map(is_one_factor, body.readers_of(rows)))
+        sides = [pair for term in inputs.terms for pair in (term, term[::-1])] if inputs else []
+        others = [other for own, other in sides if own.values == (rows,)]
+        if len(others) != 1 or gemm.invars.count(rows) != 1:
+            return False
+        other = jax.tree.map(type_of, others[0])
+        columns += len(other.values) * other.extent("n")
+    return planner.why_slower(GatherWork(size(rows), columns)) is None
 
 
 def _group(eqns: list[JaxprEqn]) -> Body:

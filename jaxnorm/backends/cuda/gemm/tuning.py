@@ -34,13 +34,14 @@ RAGGED_STEP_TIMES = {
 GATHERING_STEP_TIMES = {
     "a": {
         Tiling(128, 192, pingpong=True, cluster_m=2): (0.449, 0.500),
-        Tiling(128, 256, pingpong=False, cluster_m=2): (0.612, 0.653),
-        Tiling(128, 128, pingpong=True, cluster_m=2): (0.296, 0.365),
+        Tiling(128, 256, pingpong=False, cluster_m=2): (0.612, 0.670),
+        Tiling(128, 128, pingpong=True, cluster_m=2): (0.296, 0.375),
         Tiling(64, 128, pingpong=True): (0.145, 0.321),
     },
     "b": {
         Tiling(192, 128, pingpong=True, cluster_n=2): (0.454, 0.507),
-        Tiling(128, 128, pingpong=True, cluster_n=2): (0.296, 0.365),
+        Tiling(128, 256, pingpong=False, cluster_n=2): (0.612, 0.680),
+        Tiling(128, 128, pingpong=True, cluster_n=2): (0.296, 0.375),
     },
 }
 _LAUNCH = 2.0
@@ -136,16 +137,11 @@ def _uncached_part(count: int) -> float:
 
 
 def _is_cramped(config: Config) -> bool:
-    """Beside an accumulator of 192 registers, operands wider than one float32, or tall groups, spill.
-
-    Warps that gather leave the consumers fewer registers, and so room for only half as much.
-    """
+    """Beside an accumulator of 192 registers, operands wider than one float32, or tall groups, spill."""
     dense = [
         matrix for matrix in config.program.operands if matrix.varies.rows & 1 and matrix.varies.cols & 2
     ]
-    is_hungry = (
-        sum(map(itemsize, dense)) > (2 if config.gathered else 4) or config.program.crossed & WARP_BITS
-    )
+    is_hungry = sum(map(itemsize, dense)) > 4 or config.program.crossed & WARP_BITS
     return bool(is_hungry) and config.accumulator_registers > 128
 
 
