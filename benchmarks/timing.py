@@ -17,7 +17,7 @@ import jax.numpy as jnp
 
 REPEATS = 12
 _ROUNDS = 11
-_LONG_SECONDS, _LONG_REPEATS = 0.1, 5  # a call this long varies little, so it gets fewer repeats and rounds
+_LONG_SECONDS, _LONG_REPEATS = 0.01, 5  # a call this long varies little, so it gets fewer repeats and rounds
 _ROUND_SECONDS = 0.04
 _UNRESTED_SECONDS = 0.0005  # shorter calls are mostly gaps already
 
