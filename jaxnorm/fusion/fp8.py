@@ -61,12 +61,16 @@ def why_in_16_bits(dot: JaxprEqn, planner: GroupPlanner) -> str | None:
     """
     if (widths := dot.params["precision"].widths) is None:
         return None
-    (contracted, _), (batch, _) = dot.params["dimension_numbers"]
-    if batch:
+    if dot.params["dimension_numbers"][1][0]:
         return "a vmap has made it a batch of products"
-    k, n, all_n = widths
-    tokens = size(dot.outvars[0]) * size(dot.invars[0], contracted) // (k * n)
-    return planner.why_slower(Fp8Work(tokens // planner.target.devices, k, all_n))
+    k, _, all_n = widths
+    return planner.why_slower(Fp8Work(tokens(dot) // planner.target.devices, k, all_n))
+
+
+def tokens(dot: JaxprEqn) -> int:
+    """Those of the layer that a permitted product belongs to, until it is `settled`."""
+    (k, n, _), ((contracted, _), _) = dot.params["precision"].widths, dot.params["dimension_numbers"]
+    return size(dot.outvars[0]) * size(dot.invars[0], contracted) // (k * n)
 
 
 def remark(dot: JaxprEqn, reason: str) -> Remark:

@@ -151,20 +151,42 @@ def test_an_adapter_stays_in_16_bits_within_the_same_gemm(either_kernels):
 
 
 def test_each_array_is_cast_once_and_kept_in_fp8(narrow):
-    args = block_arguments(tokens=(3, 128))
+    args = block_arguments(tokens=(9, 128))
     calls = jaxnorm.explain(gradient(in_fp8(block)), *args)
     casts = [call for call in calls if "quantize" in call.operation]
     assert [call.sizes for call in casts] == ["as it is and transposed"] * len(casts)
-    assert sorted(call.shape for call in casts if 384 not in call.shape) == [(128, 256)] * 2 + [(256, 128)]
+    assert sorted(call.shape for call in casts if 1152 not in call.shape) == [(128, 256)] * 2 + [(256, 128)]
 
     kept = jax.tree.leaves(jax.eval_shape(lambda *args: jax.vjp(in_fp8(block), *args)[1], *args))
-    large = sorted((str(array.dtype), array.size // 384) for array in kept if array.size % (384 * 128) == 0)
+    large = sorted((str(array.dtype), array.size // 1152) for array in kept if array.size % (1152 * 128) == 0)
     assert large == [
         ("bfloat16", 128),
         *[("bfloat16", 256)] * 2,
         ("float8_e4m3fn", 128),
         ("float8_e4m3fn", 256),
     ]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dtype", "copies"), [(8192, jnp.bfloat16, 1), (32768, jnp.bfloat16, 3), (8192, jnp.float32, 3)]
+)
+def test_the_backward_pass_keeps_less_than_without_fp8(narrow, tokens, dtype, copies):
+    """Copies of gate and up would take what FP8 saves on few tokens, so those weights are cast again."""
+
+    def mlp(x, *weights):
+        gate, up, down = (weight.astype(x.dtype) for weight in weights)
+        y = norm(x, 1)
+        return (jax.nn.silu(y @ gate) * (y @ up)) @ down
+
+    def kept(fused):
+        jaxpr = jax.make_jaxpr(lambda *args: jax.vjp(fused, *args)[1])(x, *weights).jaxpr
+        return [var.aval for var in set(jaxpr.outvars) - set(jaxpr.invars)]
+
+    x = jax.ShapeDtypeStruct((tokens, 4096), jnp.bfloat16)
+    weights = [jax.ShapeDtypeStruct(shape, dtype) for shape in [(4096, 7168)] * 2 + [(7168, 4096)]]
+    ours, plain = kept(in_fp8(mlp)), kept(jaxnorm.fuse(mlp, "cuda"))
+    assert sum(array.size == 4096 * 7168 for array in ours) == copies
+    assert sum(a.size * a.dtype.itemsize for a in ours) < sum(a.size * a.dtype.itemsize for a in plain)
 
 
 def test_a_float32_parameter_is_cast_in_one_pass(narrow):
@@ -295,8 +317,12 @@ def rotated(x, weight):
     [(rotated, 16384, [(4096, 4096)]), (packed_mlp, 8192, [(4096, 12288), (6144, 4096)])],
 )
 def test_a_weight_that_stays_whole_is_cast_once(narrow, layer, tokens, weights):
-    args = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((tokens, 4096), *weights))
-    calls = jaxnorm.explain(gradient(jaxnorm.fuse(layer, fp8=True)), *args)
+    def mixed(x, *weights):
+        return layer(x, *(weight.astype(x.dtype) for weight in weights))
+
+    x = jax.ShapeDtypeStruct((tokens, 4096), jnp.bfloat16)
+    wide = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in weights)
+    calls = jaxnorm.explain(gradient(jaxnorm.fuse(mixed, fp8=True)), x, *wide)
     assert [call.sizes for call in calls if call.shape == weights[0]] == ["as it is and transposed"]
     assert "dequantize" not in [call.operation for call in calls]
 

@@ -52,7 +52,8 @@ def with_fp8_factors(joint: Body, tangents: Collection[Var], settings: Settings)
         fixed = [side for side in (0, 1) if fp8.is_permitted(eqn) and eqn.invars[side] not in tangents]
         if len(fixed) == 1 and not fp8.why_in_16_bits(eqn, planner):
             (side,), operands = fixed, list(eqn.invars)
-            if (form := _form(eqn, side)) and not _may_be_cut(eqn, side, joint, planner):
+            is_kept = not (_may_be_cut(eqn, side, joint, planner) or (side and _is_too_large(eqn, joint)))
+            if is_kept and (form := _form(eqn, side)):
                 if (key := (operands[side], form)) not in restored:
                     restored[key] = Var(operands[side].aval)
                     function = functools.partial(_through_fp8, *form)
@@ -84,6 +85,18 @@ def _form(dot: JaxprEqn, side: int) -> tuple[Fp8, tuple[int, int], bool] | None:
     if axes != list(range(cut, len(shape)) if is_transposed else range(cut)):
         return None
     return BLOCKS if side else GROUPS, (math.prod(shape[:cut]), math.prod(shape[cut:])), is_transposed
+
+
+def _is_too_large(dot: JaxprEqn, body: Body) -> bool:
+    """Whether the backward pass should cast the weight again, since a copy would undo what FP8 saves.
+
+    FP8 saves a byte for each element of a layer's input, and the copies of its weights may take half of that.
+    A weight that was computed, as from a float32 one, would be kept in any case.
+    """
+    weight, widths = dot.invars[1], dot.params["precision"].widths
+    while (eqn := body.maker_of(weight)) and storage.is_view(eqn):
+        weight = eqn.invars[0]
+    return not eqn and bool(widths) and 2 * widths[2] > fp8.tokens(dot)
 
 
 def _may_be_cut(dot: JaxprEqn, side: int, body: Body, planner: GroupPlanner) -> bool:
