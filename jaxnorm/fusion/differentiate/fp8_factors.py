@@ -31,6 +31,8 @@ _SECOND_DERIVATIVE = (
     "jaxnorm.fuse(..., fp8=True) keeps FP8 arrays for the backward pass, which cannot be differentiated "
     "again. Leave out fp8=True for second derivatives."
 )
+# FP8 saves a byte for each element of a layer's input. The copies of its weights may take half of that.
+_TOKENS_PER_OUTPUT = 2
 
 
 def check_differentiable(closed: Any) -> None:
@@ -90,13 +92,12 @@ def _form(dot: JaxprEqn, side: int) -> tuple[Fp8, tuple[int, int], bool] | None:
 def _is_too_large(dot: JaxprEqn, body: Body) -> bool:
     """Whether the backward pass should cast the weight again, since a copy would undo what FP8 saves.
 
-    FP8 saves a byte for each element of a layer's input, and the copies of its weights may take half of that.
     A weight that was computed, as from a float32 one, would be kept in any case.
     """
     weight, widths = dot.invars[1], dot.params["precision"].widths
     while (eqn := body.maker_of(weight)) and storage.is_view(eqn):
         weight = eqn.invars[0]
-    return not eqn and bool(widths) and 2 * widths[2] > fp8.tokens(dot)
+    return not eqn and bool(widths) and _TOKENS_PER_OUTPUT * widths[2] > fp8.tokens(dot)
 
 
 def _may_be_cut(dot: JaxprEqn, side: int, body: Body, planner: GroupPlanner) -> bool:
