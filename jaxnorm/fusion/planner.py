@@ -16,7 +16,7 @@ from jaxnorm.errors import BackendError, Unsupported
 from jaxnorm.fusion import constraints
 from jaxnorm.ops.cast import Cast
 from jaxnorm.ops.loss.op import Loss
-from jaxnorm.spec.work import DotWork, Fp8Work, GatherWork, HeadWork, NormWork, PartsWork
+from jaxnorm.spec.work import DotWork, Fp8Work, GateWork, GatherWork, HeadWork, NormWork, PartsWork
 
 Function = Callable[..., Sequence[jax.Array]]
 
@@ -46,7 +46,7 @@ class GroupPlanner:
         )
 
     def why_slower(
-        self, work: NormWork | DotWork | GatherWork | PartsWork | HeadWork | Fp8Work
+        self, work: NormWork | DotWork | GatherWork | PartsWork | GateWork | HeadWork | Fp8Work
     ) -> str | None:
         """Why `"auto"` leaves work of this size to XLA, whatever could join it."""
         name = choice.automatic_backend(self.target.platform) if self.backend == "auto" else None

@@ -34,6 +34,14 @@ class PartsWork(NamedTuple):
     smallest: int  # those of the smallest part
 
 
+class GateWork(NamedTuple):
+    """A GEMM that is repeated only for a gate's gradient, which each example's weight gradient also gives."""
+
+    tokens: int  # that share a gate
+    width: int  # of the gate
+    smallest: int  # the elements of the smallest part of those weight gradients
+
+
 class HeadWork(NamedTuple):
     """A head and its loss, as the user has written them. An outer `vmap` may yet add tokens."""
 
@@ -57,4 +65,4 @@ class LossWork(NamedTuple):
     has_gradient: bool
 
 
-Work = GemmCall | NormWork | DotWork | GatherWork | PartsWork | HeadWork | Fp8Work | LossWork
+Work = GemmCall | NormWork | DotWork | GatherWork | PartsWork | GateWork | HeadWork | Fp8Work | LossWork

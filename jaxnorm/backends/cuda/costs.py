@@ -20,7 +20,17 @@ from jaxnorm.backends.cuda.gemm.tuning import (
 )
 from jaxnorm.spec.gemm import GemmCall
 from jaxnorm.spec.program import Bits, Matrix, Program
-from jaxnorm.spec.work import DotWork, Fp8Work, GatherWork, HeadWork, LossWork, NormWork, PartsWork, Work
+from jaxnorm.spec.work import (
+    DotWork,
+    Fp8Work,
+    GateWork,
+    GatherWork,
+    HeadWork,
+    LossWork,
+    NormWork,
+    PartsWork,
+    Work,
+)
 
 # A step of small work is as fast as the host can launch it, and the host takes longer over a custom call than
 # over one of XLA's own kernels. The time of one call on the device does not show that.
@@ -33,6 +43,9 @@ _FEW_LOGITS_TO_STORE = 6e6  # A gradient reads XLA's float32 logits once more, s
 _LONG_PASS = 2**26
 # A GEMM in parts copies its weight, and then the weight's gradient. Each part must fill the GPU.
 _WEIGHT_COPIES, _SMALL_PART = 2.5, 2**22
+# A float32 gradient for each example is written once and read twice, which takes as long as a GEMM on about
+# 1,200 tokens. It is at most twice as large as the GEMM's input if the tokens are no fewer than the columns.
+_TOKENS_PER_GATE = 2048
 # XLA's gather takes as long as multiplying its rows by about 380 columns, and a GEMM that gathers is up to
 # 14% slower. Fewer elements than these stay in L2, where XLA's copy costs little.
 _GATHER_COLUMNS, _SMALL_GATHER = 2560, 2**23
@@ -73,6 +86,10 @@ def why_slower(work: Work) -> str | None:
             return "gathering would slow the GEMMs by more than it takes XLA to copy the rows"
         case PartsWork(saved, weight, smallest) if saved < _WEIGHT_COPIES * weight or smallest < _SMALL_PART:
             return "it has too few rows to gain from running in parts"
+        case GateWork(tokens, width, smallest) if (
+            tokens < max(_TOKENS_PER_GATE, width) or smallest < _SMALL_PART
+        ):
+            return "a weight's gradient for each example would cost more than repeating the product"
         case HeadWork(tokens, _, vocabulary) if tokens * vocabulary < _FEW_LOGITS:
             return "it has so few logits that XLA is as fast"
         case HeadWork(_, width, vocabulary) if has_few_classes(width, vocabulary):

@@ -51,7 +51,7 @@ def find(body: Body, planner: GroupPlanner) -> Iterator[Join]:
             columns = Columns(type_of(whole).shape[: _row_axes(dot, side)])
             while (maker := body.maker_of(whole)) and _is_view(maker, columns):
                 whole = maker.invars[0]
-            pieces = _pieces(whole, columns, body) if columns.rows else []
+            pieces = pieces_of(whole, columns, body) if columns.rows else []
             if 1 < len(pieces) <= MOST_PARTS and whole not in seen:
                 seen.add(whole)
                 join = _with_readers(Join(columns, pieces, [whole], []), body)
@@ -73,7 +73,7 @@ def _is_view(eqn: JaxprEqn, columns: Columns) -> bool:
     return columns.is_regrouping(eqn) or (is_narrowing and columns.has_rows(eqn))
 
 
-def _pieces(var: Any, columns: Columns, body: Body) -> list[Var]:
+def pieces_of(var: Any, columns: Columns, body: Body) -> list[Var]:
     """The values whose columns, side by side, are those of `var`."""
     eqn, operands = body.maker_of(var), list[Any]()
     if eqn is None or not eqn.invars or not columns.has_rows(eqn):
@@ -86,7 +86,9 @@ def _pieces(var: Any, columns: Columns, body: Body) -> list[Var]:
         operands = _side_by_side(eqn, columns, body)
     if not operands or operands != variables(operands):
         return [var]
-    inner = (_pieces(piece, columns, body) if body.private_maker_of(piece) else [piece] for piece in operands)
+    inner = (
+        pieces_of(piece, columns, body) if body.private_maker_of(piece) else [piece] for piece in operands
+    )
     return [piece for own in inner for piece in own]
 
 

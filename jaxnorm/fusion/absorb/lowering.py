@@ -19,6 +19,7 @@ from jaxnorm.fusion import fp8, skipped
 from jaxnorm.fusion.absorb import (
     casts,
     dispatches,
+    gates,
     gathers,
     gemms,
     joins,
@@ -43,6 +44,7 @@ from jaxnorm.jax_internals import CUSTOM_CALLS, NAMES, annotation, is_plain_call
 # The GEMMs go first, since a kernel that is busy multiplying has memory bandwidth to spare.
 RAGGED_PASSES = (tables.absorb, ragged.absorb, gathers.absorb)
 PASSES = (
+    gates.absorb,
     joins.absorb,
     splits.absorb,
     sums.absorb,
