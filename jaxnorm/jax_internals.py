@@ -248,6 +248,12 @@ def recomputes_apart(eqn: JaxprEqn) -> bool:
     return eqn in CHECKPOINTS and "_prim" in eqn.params
 
 
+def behind_barrier(checkpoint: JaxprEqn) -> Sequence[bool]:
+    """For each operand of a classic checkpoint, whether JAX hides it from XLA while it lowers the call."""
+    flags = checkpoint.params["differentiated"] and checkpoint.params["prevent_cse"]
+    return flags if isinstance(flags, tuple) else [flags] * len(checkpoint.invars)
+
+
 def annotation(eqn: JaxprEqn) -> str | None:
     """The user's instruction to XLA about this equation, if it has one that the code around it lacks."""
     if getattr(eqn.ctx, "compute_type", None):  # After JAX 0.10, `compute_on` is a call.

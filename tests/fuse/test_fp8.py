@@ -13,7 +13,12 @@ from jax.sharding import PartitionSpec as P
 import jaxnorm
 import jaxnorm.flax.nnx
 from jaxnorm.backends.cuda import device
+from jaxnorm.core.calls import equations
+from jaxnorm.core.op import calls_op
+from jaxnorm.core.planning import Target
 from jaxnorm.fusion.trace import permissions
+from jaxnorm.jax_internals import SCANS, bodies
+from jaxnorm.ops.cast import Cast
 from tests.fuse.blocks import assert_close, block, gradient, norm, normal, scanned
 from tests.support.meshes import Run, make_mesh, placed
 
@@ -187,6 +192,46 @@ def test_the_backward_pass_keeps_less_than_without_fp8(narrow, tokens, dtype, co
     ours, plain = kept(in_fp8(mlp)), kept(jaxnorm.fuse(mlp, "cuda"))
     assert sum(array.size == 4096 * 7168 for array in ours) == copies
     assert sum(a.size * a.dtype.itemsize for a in ours) < sum(a.size * a.dtype.itemsize for a in plain)
+
+
+def in_chunks(layer, **options):
+    def model(weights, x):
+        def step(total, chunk):
+            y = layer(weights, chunk)
+            return total / 2 + y, y
+
+        return jax.lax.scan(step, jnp.zeros_like(x[0]), x, **options)
+
+    return model
+
+
+def weight_casts(eqns):
+    return sum(calls_op(eqn, Cast) and 384 not in eqn.invars[0].aval.shape for eqn in eqns)
+
+
+def accumulated(layer):
+    """The loop is around the derivative."""
+    return lambda weights, x: jax.lax.map(functools.partial(gradient(layer), weights), x)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda fuse: fuse(in_chunks(block, reverse=True)),
+        lambda fuse: gradient(fuse(in_chunks(jax.checkpoint(block)))),
+        lambda fuse: jaxnorm.fuse(accumulated(fuse(block)), "cuda"),
+    ],
+    ids=["forward", "checkpoint", "accumulated"],
+)
+def test_a_weight_that_a_loop_does_not_change_is_cast_before_it(narrow, transform):
+    if jax.config.values.get("jax_remat3"):
+        pytest.skip("such a checkpoint ends the region, so fuse does not see the loop")
+    args = block_arguments(tokens=(2, 384))
+    traced = jax.jit(transform(in_fp8)).trace(*args)
+    eqns = [eqn for eqn, _ in equations(traced.jaxpr.jaxpr, Target("cpu"))]
+    looped = [own for eqn in eqns if eqn in SCANS for own, _ in equations(bodies(eqn)[0], Target("cpu"))]
+    assert weight_casts(eqns) >= 3 and not weight_casts(looped)
+    assert_close(traced.lower().compile()(*args), jax.jit(transform(lambda fn: fn))(*args), ROUNDING)
 
 
 def test_a_float32_parameter_is_cast_in_one_pass(narrow):

@@ -22,6 +22,7 @@ from jaxnorm.fusion.absorb import (
     gates,
     gathers,
     gemms,
+    hoisted_casts,
     joins,
     loops,
     norms,
@@ -88,7 +89,16 @@ def absorbed(closed: Any, settings: Settings, target: Target) -> tuple[Body, lis
     eqns = [cutter.equation(unsealed(eqn)) for eqn in body.eqns]
     if target.devices == 1:
         eqns = list(map(loops.with_stacks_named, eqns))
-    return body.replace(eqns=eqns), planner.remarks
+
+    def absorb_inner(region: JaxprEqn) -> Body:
+        with region.ctx.manager:
+            inner, remarks = absorbed(region.params["call_jaxpr"], region.params["settings"], target)
+        planner.remarks += remarks
+        return inner
+
+    if target.devices == 1:
+        eqns = [hoisted_casts.hoisted(eqn, absorb_inner) for eqn in eqns]
+    return body.replace(eqns=eqns).inlined(lambda _: False), planner.remarks
 
 
 def _run(*arrays: jax.Array, call_jaxpr: Any, settings: Settings) -> list[jax.Array]:
