@@ -25,6 +25,7 @@ CAST_BYTES = WARP_ROWS * TILE * 2  # for a warp's part of a square that is cast 
 
 # Who holds an element of the accumulator. All other bits of its position choose a register.
 LANE_BITS = Bits(rows=0b000111, cols=0b110)
+QUAD_BITS = Bits(cols=0b110)  # A quad is the four lanes that share a row.
 WARP_BITS = Bits(rows=0b110000)
 REGISTER_BITS = ~(LANE_BITS | WARP_BITS)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cutlass import Int32, cute
 
@@ -45,6 +45,11 @@ def describe_arrays(
     return Arrays(operands, results)
 
 
+def _fours(units: Sequence[Bits]) -> list[list[Bits]]:
+    """The last unit is repeated to fill its four, and several lanes then store the same element."""
+    return [[units[min(i + j, len(units) - 1)] for j in range(4)] for i in range(0, len(units), 4)]
+
+
 class TileEpilogue:
     """Make it before the tile's main loop: that starts the first loads."""
 
@@ -69,20 +74,25 @@ class TileEpilogue:
         casts = CastStores(config, self._arrays.results, thread, tile)
         due = collections.defaultdict(list)
         for i, matrix in enumerate(config.program.results):
-            store: Callable[[Bits, Words], None]
+            units: Sequence[Any] = config.units(matrix.varies)
+            compute: Callable[[int, Any], Words] = interpreter.result
+            store: Callable[[Any, Words], None]
+            ends = [self._last_needed(matrix, unit) for unit in units]
             if i in config.queued_results:
                 store = functools.partial(queue.put, i)
             elif matrix.cast:
                 store = functools.partial(casts.put, i)
+            elif i in config.transposed_results:
+                store = GlobalTile(config, matrix, self._arrays.results[i], tile, thread).store_transposed
+                compute, units, ends = interpreter.own_result, _fours(units), [e[-1] for e in _fours(ends)]
             else:
-                array = GlobalTile(config, matrix, self._arrays.results[i], tile, thread)
-                store = array.store_transposed if i in config.transposed_results else array.store
-            for unit in config.units(matrix.varies):
-                due[self._last_needed(matrix, unit)].append((i, unit, store))
+                store = GlobalTile(config, matrix, self._arrays.results[i], tile, thread).store
+            for unit, end in zip(units, ends, strict=True):
+                due[end].append((i, unit, compute, store))
         for position in config.units(~Bits()):
             interpreter.accumulate(position)
-            for i, unit, store in due.pop(position, ()):
-                store(unit, interpreter.result(i, unit))
+            for i, unit, compute, store in due.pop(position, ()):
+                store(unit, compute(i, unit))
         assert not due
         self._loads.finish()
         casts.finish()

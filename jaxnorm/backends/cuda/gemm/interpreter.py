@@ -11,7 +11,14 @@ from collections.abc import Callable, Sequence
 from cutlass import Int32, cute
 
 from jaxnorm.backends.cuda import control
-from jaxnorm.backends.cuda.gemm.config import LANE_BITS, REGISTER_BITS, SLAB_ROWS, WARP_BITS, Config
+from jaxnorm.backends.cuda.gemm.config import (
+    LANE_BITS,
+    QUAD_BITS,
+    REGISTER_BITS,
+    SLAB_ROWS,
+    WARP_BITS,
+    Config,
+)
 from jaxnorm.backends.cuda.gemm.pairs import PAIR_BIT, with_pairs
 from jaxnorm.backends.cuda.gemm.transfer import Thread, Words
 from jaxnorm.backends.cuda.ptx import assembly, memory, pointwise
@@ -66,6 +73,24 @@ class Interpreter:
         source = step.args[0] if packing_rounds else number
         values = [self._value(source, unit | col) for col in _subsets(matrix.varies & PAIR_BIT)]
         return pointwise.pack(matrix.dtype, values, saturate=packing_rounds and step.op == "saturate")
+
+    def own_result(self, index: int, units: Sequence[Bits]) -> Words:
+        """Of four single elements of a result, the one at this lane's place in its quad."""
+        number = self._program.stored[index]
+        step, is_read = self._steps[number], any(number in other.args for other in self._steps)
+        if step.op != "reduce" or step.detail[1] & ~REGISTER_BITS != QUAD_BITS or is_read:
+            return [self._thread.own_of([self.result(index, unit)[0] for unit in units])]
+        # A lane passes on the totals that it will not store, so four reductions share three shuffles.
+        totals = [self._reduce_in_thread(number, unit & step.varies) for unit in units]
+        for bit in QUAD_BITS.singles():
+            is_first, pairs = self._thread.is_first_of(bit), zip(totals[::2], totals[1::2], strict=True)
+            totals = []
+            for first, second in pairs:
+                passed = assembly.shuffle(
+                    "bfly", control.select(is_first, second, first), _lane_distance(bit)
+                )
+                totals.append(self._combine(step, [control.select(is_first, first, second), passed]))
+        return pointwise.pack(self._program.results[index].dtype, totals)
 
     def _value(self, number: int, position: Bits) -> Scalar:
         wanted = number, position & self._steps[number].varies
@@ -156,9 +181,12 @@ class Interpreter:
         self._totals[key] = self._combine(step, values + [self._value(step.args[0], term) for term in terms])
         self._added.update((number, term) for term in terms)
 
-    def _reduce_in_warp(self, number: int, position: Bits) -> Scalar:
+    def _reduce_in_thread(self, number: int, position: Bits) -> Scalar:
         self._add(number, position, self._terms(number, position))
-        step, total = self._steps[number], self._totals[number, position]
+        return self._totals[number, position]
+
+    def _reduce_in_warp(self, number: int, position: Bits) -> Scalar:
+        step, total = self._steps[number], self._reduce_in_thread(number, position)
         for bit in (step.detail[1] & LANE_BITS).singles():
             total = self._combine(step, [total, assembly.shuffle("bfly", total, _lane_distance(bit))])
         return total

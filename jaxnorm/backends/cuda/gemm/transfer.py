@@ -5,6 +5,7 @@ A unit (see `Config.units`) is what one instruction moves for a thread. It is he
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import cutlass
@@ -15,6 +16,7 @@ from jaxnorm.backends.cuda.gemm import tma
 from jaxnorm.backends.cuda.gemm.config import (
     CONSUMER_WARPS,
     LANE_BITS,
+    QUAD_BITS,
     WARP_BITS,
     WARP_ROWS,
     Box,
@@ -48,6 +50,13 @@ class Thread:
         bits &= LANE_BITS | WARP_BITS
         return (self.row & bits.rows | self.col & bits.cols) == 0
 
+    def own_of(self, values: Sequence[Scalar]) -> Scalar:
+        """Of four values, the one at this lane's place in its quad."""
+        for bit in QUAD_BITS.singles():
+            pairs = zip(values[::2], values[1::2], strict=True)
+            values = [control.select(self.is_first_of(bit), *pair) for pair in pairs]
+        return values[0]
+
 
 def _unit_bytes(matrix: Matrix) -> int:
     return itemsize(matrix) * (2 if matrix.varies.cols & 1 else 1)
@@ -78,16 +87,15 @@ class GlobalTile:
         stores = (remaining > col) & self._thread.is_first_of(~self._matrix.varies)
         memory.store_global(address, col * itemsize(self._matrix), _unit_bytes(self._matrix), stores, words)
 
-    def store_transposed(self, unit: Bits, words: Words) -> None:
-        """As `store`, for one of `Config.transposed_results`. Its unit is a single element."""
+    def store_transposed(self, units: Sequence[Bits], words: Words) -> None:
+        """For one of `Config.transposed_results`. Each lane of a quad stores its own of four elements."""
         (_, cols, halves, rows), size = self._array.shape, itemsize(self._matrix)
-        col = self._col + compress(unit.cols, self._matrix.varies.cols)
-        offset = ((Int64(self._tile.batch) * cols + Int64(col)) * halves + unit.half) * rows + self._row
+        places = [(unit.rows, unit.half, compress(unit.cols, self._matrix.varies.cols)) for unit in units]
+        row, half, col = (self._thread.own_of(list(map(Int32, axis))) for axis in zip(*places, strict=True))
+        row, col = self._row + row, self._col + col
+        offset = ((Int64(self._tile.batch) * cols + Int64(col)) * halves + half) * rows + row
         address = Int64(self._array.iterator.toint() + offset * size)
-        stores = (
-            (col < cols) & (self._row + unit.rows < rows) & self._thread.is_first_of(~self._matrix.varies)
-        )
-        memory.store_global(address, unit.rows * size, size, stores, words)
+        memory.store_global(address, 0, size, (col < cols) & (row < rows), words)
 
     def _locate(self, unit: Bits, row: Int32 | None = None) -> tuple[Int64, Int32, int]:
         """The address of the thread's first column, the columns left from there, and the unit's column."""
