@@ -175,6 +175,31 @@ def test_the_first_nan_is_the_argmax(path, recompute):
     np.testing.assert_array_equal(predicted, 140)
 
 
+@pytest.mark.parametrize(
+    ("path", "vocabulary"),
+    [
+        *(("emulated", vocabulary) for vocabulary in (72, 192)),
+        # The kernel stores the statistics of the wider heads transposed.
+        *(pytest.param("gpu", vocabulary, marks=pytest.mark.gpu) for vocabulary in (72, 32832)),
+        pytest.param("small-gpu", 65664, marks=pytest.mark.gpu),
+    ],
+    indirect=["path"],
+)
+def test_the_first_of_equals_is_found_at_every_place(path, vocabulary):
+    """Token `i` has the logits of the weight's row `i`: a 1 in its own column, and in some later ones."""
+    tokens, rng = 72, np.random.default_rng(0)
+    firsts = rng.permutation(tokens) + vocabulary - tokens
+    ones = rng.random((tokens, vocabulary)) < 0.3
+    weight = np.where(np.arange(vocabulary) > firsts[:, None], ones, np.arange(vocabulary) == firsts[:, None])
+    loss = functools.partial(linear_cross_entropy, backend=BACKENDS[path], **ALL)
+    arrays = np.eye(tokens, dtype=jnp.bfloat16), weight.astype(jnp.bfloat16), np.zeros(tokens, np.int32)
+    _, lse, entropy, predicted = jax.jit(loss)(*arrays)
+    np.testing.assert_array_equal(predicted, firsts)
+    total = vocabulary + (np.e - 1) * weight.sum(-1)
+    np.testing.assert_allclose(lse, np.log(total), atol=1e-5)
+    np.testing.assert_allclose(entropy, np.log(total) - np.e * weight.sum(-1) / total, atol=1e-5)
+
+
 @pytest.mark.parametrize(("logits", "first"), [([np.inf, 1, np.nan, np.nan], 2), ([0, np.inf, np.inf, 1], 1)])
 def test_the_first_nan_is_the_argmax_across_devices(logits, first):
     def across(logit, column):
