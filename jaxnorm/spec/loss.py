@@ -38,7 +38,7 @@ class LossSpec:
 
 
 class LossInputs(NamedTuple):
-    """Arrays, or their types or gradients. The labels are int32, and each is valid or `NO_LABEL`.
+    """Arrays, or their types or gradients. The labels are int32, and any outside [0, V) means none.
 
     The leading axes that `vmap` gives the weight are those of the bias too, and the first of `x`.
     """
@@ -73,6 +73,10 @@ class LossOutputs(NamedTuple):
 
 def only(outputs: LossOutputs, names: Collection[str]) -> LossOutputs:
     return LossOutputs(**{name: getattr(outputs, name) for name in names})
+
+
+def is_valid_label(labels: Any, spec: LossSpec) -> Any:
+    return (labels >= 0) & (labels < spec.vocabulary)
 
 
 def accumulator_dtype(x_dtype: Any) -> Any:

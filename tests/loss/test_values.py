@@ -109,6 +109,16 @@ def test_no_tokens_and_one_token(run, tokens, vocabulary):
     check(run(problem, return_lse=True), problem, return_lse=True)
 
 
+@pytest.mark.parametrize("path", ["emulated", "small-emulated"], indirect=True)
+def test_a_label_in_the_padding_of_the_vocabulary_is_out_of_range(run):
+    problem = draw((4,), vocabulary=12)
+    found, clean = (
+        run(problem._replace(labels=np.int32([label, 0, 5, 11])), return_lse=True) for label in (13, -100)
+    )
+    assert np.isnan(found["losses"][0])
+    jax.tree.map(np.testing.assert_array_equal, found | {"losses": np.nan_to_num(found["losses"])}, clean)
+
+
 def test_narrow_labels_and_another_ignore_index():
     x, weight, *_ = draw((3,), vocabulary=300)
     labels = np.uint8([156, 0, 255])  # -100 wraps round to 156, and 300 to 44

@@ -10,7 +10,15 @@ from jax import lax
 
 from jaxnorm.backends.reference.gemm import product
 from jaxnorm.sharding import explicit_sharding, partitions, shard_counts
-from jaxnorm.spec.loss import NO_LABEL, LossInputs, LossOutputs, LossSpec, accumulator_dtype, stored_dtype
+from jaxnorm.spec.loss import (
+    NO_LABEL,
+    LossInputs,
+    LossOutputs,
+    LossSpec,
+    accumulator_dtype,
+    is_valid_label,
+    stored_dtype,
+)
 
 _CHUNKS = 16
 
@@ -54,7 +62,8 @@ def first_largest(z: jax.Array, columns: jax.Array, maxima: jax.Array) -> tuple[
 
 def forward(inputs: LossInputs, spec: LossSpec) -> LossOutputs:
     x, weight, bias, labels, scale = inputs
-    has_label = labels != NO_LABEL
+    has_label = is_valid_label(labels, spec)
+    labels = jnp.where(has_label, labels, NO_LABEL)
     # Even when it holds for no token, this mask makes XLA shard dx by tokens and not like an FSDP weight.
     is_skipped = labels < (0 if spec.skips_unlabelled else NO_LABEL)
     x = jnp.where(is_skipped[..., None], 0, x)

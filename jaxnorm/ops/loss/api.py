@@ -168,7 +168,10 @@ def _results(
     inputs = _sharded_alike(inputs, spec)
     is_ignored = _equals(inputs.labels, ignore_index)
     has_label = ~is_ignored & _lies_below(inputs.labels, spec.vocabulary * _axis_size(axes))
-    labels = jnp.where(has_label, inputs.labels.astype(jnp.int32), NO_LABEL)
+    labels = inputs.labels.astype(jnp.int32)
+    # The op takes any label outside the vocabulary for none. Replacing those would cost a tiny head a launch.
+    if (ignore_index is not None and ignore_index >= 0) or inputs.labels.dtype.itemsize > 4:
+        labels = jnp.where(has_label, labels, NO_LABEL)
     if not spec.skips_unlabelled:
         # A cotangent of zero does not stop a NaN in plain JAX, so such a token's x is replaced.
         is_spoiled = ~has_label & ~jnp.isfinite(inputs.x).all(-1)

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorm.backends.reference.loss import biased, logits, scaled
 from jaxnorm.ops.gemm.api import flex_gemm
-from jaxnorm.spec.loss import NO_LABEL, LossSpec, accumulator_dtype, stored_dtype
+from jaxnorm.spec.loss import LossSpec, accumulator_dtype, is_valid_label, stored_dtype
 
 Carry = TypeVar("Carry")
 
@@ -69,7 +69,7 @@ class HeadShard:
 
     @property
     def has_label(self) -> jax.Array:
-        return self.labels != NO_LABEL
+        return is_valid_label(self.labels, self.spec)
 
     @property
     def is_skipped(self) -> jax.Array:
@@ -80,7 +80,7 @@ class HeadShard:
     def label_columns(self) -> jax.Array:
         """Each token's label as one of this head's columns, or `width` if it is not one."""
         columns = self.labels - self.first_column
-        return jnp.where((columns >= 0) & (columns < self.width), columns, self.width)
+        return jnp.where(self.has_label & (columns >= 0) & (columns < self.width), columns, self.width)
 
     @property
     def stored_dtype(self) -> Any:
@@ -117,8 +117,9 @@ class HeadShard:
         return matrix.reshape(*self.labels.shape, self.width // group, group)
 
     def is_label(self) -> jax.Array:
+        """It may also hold in a column of padding."""
         if self.backend == "reference":
-            return self.label_columns[..., None] == self.columns
+            return (self.labels - self.first_column)[..., None] == self.columns
         # Spelled by groups of columns, so that a thread of the kernel holds few column numbers.
         group = math.gcd(self.width, 32)
         arange: Any = np.arange if self.is_small else jnp.arange  # a constant saves a launch
