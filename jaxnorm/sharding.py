@@ -4,6 +4,7 @@ import math
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -47,6 +48,16 @@ def with_partitions(array: jax.Array, wanted: tuple[Any, ...], mesh: Any = None)
     if partitions(array) == wanted and not sharding.spec.reduced:
         return array
     return jax.reshard(array, NamedSharding(mesh or sharding.mesh, PartitionSpec(*wanted)))
+
+
+def reshaped_by_rows(array: jax.Array, shape: tuple[Any, ...]) -> jax.Array:
+    """For an array that is sharded on its first axis at most. The result's first axis is sharded alike."""
+    return reshaped(array, shape, (mesh_axes(array)[0] or None,))
+
+
+def reshaped(array: jax.Array, shape: tuple[Any, ...], wanted: tuple[Any, ...]) -> jax.Array:
+    """With these partitions on an Explicit mesh, where JAX cannot always infer them."""
+    return jnp.reshape(array, shape, out_sharding=explicit_sharding(wanted, array))
 
 
 def varying_alike(arrays: Tree) -> Tree:

@@ -14,6 +14,7 @@ from jaxnorm.core.body import Body, size
 from jaxnorm.core.op import Broadcast, Op
 from jaxnorm.fusion.planner import GroupPlanner, Remark
 from jaxnorm.jax_internals import DOTS
+from jaxnorm.sharding import reshaped
 from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.work import Fp8Work
 
@@ -100,6 +101,7 @@ class Restore(Op):
     is_transposed: bool
     shape: tuple[int, ...]
     dtype: str
+    partitions: tuple[Any, ...]
 
     backend = "auto"
     why_no_kernel = "the GEMM that reads this FP8 array needs it in another form"
@@ -107,7 +109,7 @@ class Restore(Op):
     def reference(self, inputs: Sequence[jax.Array]) -> jax.Array:
         found = fp8.dequantize(inputs[0], inputs[1], self.spec).astype(self.dtype)
         found = found[:, : math.prod(self.shape) // found.shape[0]]
-        return (found.T if self.is_transposed else found).reshape(self.shape)
+        return reshaped(found.T if self.is_transposed else found, self.shape, self.partitions)
 
     def describe(self, types: Any) -> tuple[str, str]:
         return "dequantize", ""

@@ -475,6 +475,43 @@ def test_no_more_crosses_devices(narrow, any_size_pays, kind, tokens, weights):
     assert sum(ours.traffic.values()) <= sum(plain.traffic.values())
 
 
+def test_an_explicit_mesh_that_splits_only_tokens_casts_as_one_device_does(narrow):
+    """The model gathers gate and up itself, and leaves the gather of down to its product."""
+
+    def model(own, x):
+        return block(own | {name: jax.reshard(own[name], P()) for name in ("gate", "up")}, x)
+
+    mesh, (own, x) = make_mesh("explicit", (2, 1)), block_arguments(tokens=(4, 192))
+    expected = jax.jit(gradient(in_fp8(block)))(own, x)
+    own = dict(zip(own, placed(mesh, own.values(), [P(("a", "b"))] * 3 + [P()]), strict=True))
+    (x,) = placed(mesh, [x], [P(("a", "b"))])
+    with jax.set_mesh(mesh):
+        plain, ours = (Run(gradient(fn), own, x) for fn in (model, in_fp8(model)))
+        calls = jaxnorm.explain(gradient(in_fp8(model)), own, x)
+        kept = jax.tree.leaves(jax.eval_shape(lambda *args: jax.vjp(in_fp8(model), *args)[1], own, x))
+    assert {call.backend for call in calls} == {"cuda"}
+    assert [call.sizes for call in calls if call.shape == (768, 128)] == ["as it is and transposed"]  # dy
+    assert sum("to FP8" in call.sizes or "to_fp8" in call.sizes for call in calls) == 3
+    assert sum(array.dtype == jnp.float8_e4m3fn and 768 in array.shape for array in kept) == 2
+    assert_close(ours.results, expected, 0.01)
+    assert sum(ours.traffic.values()) <= sum(plain.traffic.values())
+
+
+@pytest.mark.parametrize(
+    ("shape", "specs"),
+    [((1, 1), [P("a"), P(None, "b"), P("a", "b")]), ((2, 2), [P("a"), P("b"), P("a")])],
+    ids=["one device", "weights over another axis"],
+)
+def test_a_layer_on_other_explicit_meshes(narrow, shape, specs):
+    mesh, args = make_mesh("explicit", shape), (drawn(256, 256), drawn(256, 128), drawn(256, 128))
+    expected, sharded = jax.jit(linear_passes)(*args), placed(mesh, args, specs)
+    with jax.set_mesh(mesh):
+        ours = Run(linear_passes, *sharded)
+    assert_close(ours.results[::2], expected[::2], 0.01)
+    assert_close(ours.results[1], expected[1], ROUNDING)  # XLA may compute this one, in 16 bits.
+    assert ours.traffic.get("all-reduce", 0) <= args[1].size // 2
+
+
 def test_explain_shows_16_bits_where_xla_shards_k(narrow, any_size_pays):
     args = placed(make_mesh("auto", (2, 1)), [drawn(128, 256), drawn(256, 128)], [P(None, "a"), P("a")])
     assert gemms(jaxnorm.fuse(jnp.matmul, fp8=True), *args) == [False]

@@ -1,10 +1,12 @@
-"""On one device, takes the casts to FP8 out of the GEMMs, so that each array is read once for all of them.
+"""Takes the casts to FP8 out of the GEMMs, so that each array is read once for all of them.
 
 The cast of what a GEMM makes then joins that GEMM's epilogue, and that of a norm's result joins the norm.
+On a mesh, this is only for the GEMMs of which it `splits_only_tokens`.
 """
 
 import functools
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,16 +16,18 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxnorm.core.body import Body, replacement, rewritten, type_of, variables
 from jaxnorm.core.op import calls_op, inputs_of
+from jaxnorm.core.planning import mesh_of
 from jaxnorm.fusion import fp8, storage
 from jaxnorm.fusion.absorb import norms
 from jaxnorm.fusion.planner import GroupPlanner
 from jaxnorm.jax_internals import CASTS, TRANSPOSES
 from jaxnorm.ops.cast import Cast
-from jaxnorm.ops.gemm.casting import cast_factor
+from jaxnorm.ops.gemm.casting import cast_factor, splits_only_tokens
 from jaxnorm.ops.gemm.op import Gemm, fused_gemm
 from jaxnorm.ops.gemm.terms import as_matrices
 from jaxnorm.ops.gemm.weight_gradient import WeightGradient
 from jaxnorm.ops.norm.casting import CastingNorm
+from jaxnorm.sharding import mesh_axes, partitions, reshaped, reshaped_by_rows, with_partitions
 from jaxnorm.spec.cast import BLOCKS, GROUPS
 from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.gemm import Factor, Term
@@ -35,7 +39,7 @@ class Form(NamedTuple):
 
 
 def absorb(body: Body, planner: GroupPlanner) -> Body:
-    if planner.target.devices > 1:
+    if not can_share(planner.target.devices, body.invars):
         return body
     for step in (_taken_out, _shared, _in_epilogues, _in_norms):
         if replacements := list(step(body, planner)):
@@ -43,11 +47,16 @@ def absorb(body: Body, planner: GroupPlanner) -> Body:
     return body
 
 
+def can_share(devices: int, atoms: Sequence[Any]) -> bool:
+    """Whether the types show how every array is sharded."""
+    return devices == 1 or mesh_of(list(map(type_of, atoms))).are_all_axes_explicit
+
+
 def _taken_out(body: Body, planner: GroupPlanner) -> Iterator[JaxprEqn]:
     answers: dict[Any, Any] = {}
     for eqn in body.eqns:
         is_gemm = calls_op(eqn, Gemm) and any(b.may_cast for _, b in inputs_of(eqn, eqn.invars).terms)
-        if is_gemm or calls_op(eqn, WeightGradient):
+        if (is_gemm or calls_op(eqn, WeightGradient)) and (planner.target.devices == 1 or _is_by_tokens(eqn)):
             if (key := _key(eqn)) not in answers:
                 answers[key] = planner.trace(
                     functools.partial(_with_casts, eqn), eqn.invars, eqn.outvars, eqn
@@ -56,21 +65,41 @@ def _taken_out(body: Body, planner: GroupPlanner) -> Iterator[JaxprEqn]:
                 yield replacement(answers[key], eqn.invars, eqn.outvars, eqn)
 
 
+def _is_by_tokens(call: JaxprEqn) -> bool:
+    """Whether each device has tokens of its own, and needs all of the weights."""
+    op, inputs = call.params["op"], inputs_of(call, list(map(type_of, call.invars)))
+    if isinstance(op, WeightGradient):
+        tokens = math.prod(inputs[0].shape[: op.token_axes])
+        is_whole = {*itertools.chain(*op.result_axes(*inputs))} <= {*mesh_axes(inputs[0])[0]}
+        return splits_only_tokens(tokens, *inputs) and is_whole and not op.out_sharding.spec.unreduced
+    (a, b), acc = inputs.terms[0], op.epilogue.jaxpr.in_avals[0]
+    tokens = math.prod(a.shape) // b.extent("k")
+    is_on_mesh = all(not own.sharding.mesh.empty for own in jax.tree.leaves(inputs.terms))
+    return is_on_mesh and splits_only_tokens(tokens, acc, *(term.a.values[0] for term in inputs.terms))
+
+
 def _with_casts(call: JaxprEqn, *arrays: jax.Array) -> list[jax.Array]:
-    """The GEMM of FP8 matrices, whose product takes its old shape in the epilogue."""
+    """The GEMM of FP8 matrices, whose product takes its old shape in the epilogue.
+
+    On a mesh the rows keep their axes, so that a table for each position serves all the examples.
+    """
     op, inputs = call.params["op"], inputs_of(call, arrays)
     if isinstance(op, WeightGradient):
         return [op.in_fp8(*inputs)]
 
     def in_fp8(term: Term) -> Term:
-        b = as_matrices(term.b)
+        a, b = term
+        if is_sharded := any(mesh_axes(a.values[0])):  # An FSDP weight is gathered as it is without FP8.
+            b = jax.tree.map(lambda weight: with_partitions(weight, (None,) * weight.ndim), b)
+        b = as_matrices(b)
         k = b.extent("k")
-        if b.may_cast:
-            return Term(cast_factor(term.a, k, GROUPS), cast_factor(b, k, BLOCKS))
-        return Term(Factor((term.a.values[0].reshape(-1, k),)), b)
+        rows = a.shape[: -len(a.axes("k"))] if is_sharded else (math.prod(a.shape) // k,)
+        a, b = (cast_factor(a, k, GROUPS), cast_factor(b, k, BLOCKS)) if b.may_cast else (Factor(a.values), b)
+        return Term(jax.tree.map(lambda array: reshaped_by_rows(array, (*rows, -1)), a), b)
 
     def epilogue(acc: jax.Array) -> list[jax.Array]:
-        return op.epilogue(acc.reshape(op.epilogue.inputs[0].shape), *inputs.captured)
+        like = op.epilogue.jaxpr.in_avals[0]
+        return op.epilogue(reshaped(acc, like.shape, partitions(like)), *inputs.captured)
 
     return fused_gemm(list(map(in_fp8, inputs.terms)), epilogue, op.backend, op.term_dtype)
 
@@ -96,7 +125,7 @@ def _in_forms(forms: Sequence[Form], matrix: tuple[int, int], dtype: str, x: jax
     found: dict[Form, Any] = {}
     specs = (dict.fromkeys(spec for spec, own in forms if own == side) for side in (False, True))
     for plain, transposed in itertools.zip_longest(*specs):
-        casts = Cast(plain, transposed, dtype, "auto").bare(x.reshape(matrix))
+        casts = Cast(plain, transposed, dtype, "auto").bare(reshaped_by_rows(x, matrix))
         found |= {Form(plain, False): casts.plain, Form(transposed, True): casts.transposed}
     return [array for form in forms for array in found[form]]
 
@@ -135,7 +164,7 @@ def _with_cast_results(
 
     def epilogue(acc: jax.Array) -> list[jax.Array]:
         results = op.epilogue(acc, *inputs.captured)
-        casts = [cast.bare(results[i].reshape(matrix)) for i, matrix, cast in steps]
+        casts = [cast.bare(reshaped_by_rows(results[i], matrix)) for i, matrix, cast in steps]
         return [*(results[i] for i in stored), *jax.tree.leaves(casts)]
 
     return fused_gemm(inputs.terms, epilogue, op.backend, op.term_dtype, inputs.groups)
@@ -146,7 +175,7 @@ def _in_norms(body: Body, planner: GroupPlanner) -> Iterator[JaxprEqn]:
     answers: dict[Any, Any] = {}
     for cast in (eqn for eqn in body.eqns if calls_op(eqn, Cast)):
         y = cast.invars[0]
-        while (view := body.private_maker_of(y)) and storage.is_view(view) and view not in TRANSPOSES:
+        while (view := body.private_maker_of(y)) and _moves_nothing(view):
             y = view.invars[0]
         norm = body.private_maker_of(y)
         if norm and norms.is_forward_norm(norm) and norms.is_plain(norm) and y is norm.outvars[0]:
@@ -175,9 +204,16 @@ def _forms(cast: JaxprEqn) -> list[Form]:
 
 def _source(atom: Any, body: Body) -> Any:
     """The earliest variable that holds the same numbers in the same order."""
-    while (eqn := body.maker_of(atom)) and storage.is_view(eqn) and eqn not in TRANSPOSES:
+    while (eqn := body.maker_of(atom)) and _moves_nothing(eqn):
         atom = eqn.invars[0]
     return atom
+
+
+def _moves_nothing(eqn: JaxprEqn) -> bool:
+    if not storage.is_view(eqn) or eqn in TRANSPOSES:
+        return False
+    axes = (mesh_axes(atom.aval) for atom in (eqn.invars[0], eqn.outvars[0]))
+    return all(before == after for before, after in itertools.zip_longest(*axes, fillvalue=()))
 
 
 def _parameter(var: Var, body: Body) -> Any:

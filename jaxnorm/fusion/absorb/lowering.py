@@ -96,7 +96,7 @@ def absorbed(closed: Any, settings: Settings, target: Target) -> tuple[Body, lis
         planner.remarks += remarks
         return inner
 
-    if target.devices == 1:
+    if casts.can_share(target.devices, body.invars):
         eqns = [hoisted_casts.hoisted(eqn, absorb_inner) for eqn in eqns]
     return body.replace(eqns=eqns).inlined(lambda _: False), planner.remarks
 

@@ -5,6 +5,7 @@ makes the two casts one.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Collection
 from typing import Any
@@ -22,7 +23,8 @@ from jaxnorm.fusion.planner import GroupPlanner
 from jaxnorm.fusion.region import Settings
 from jaxnorm.jax_internals import RESHAPES, SLICES
 from jaxnorm.ops.cast import Cast
-from jaxnorm.ops.gemm.casting import cast_op
+from jaxnorm.ops.gemm.casting import cast_op, splits_only_tokens
+from jaxnorm.sharding import mesh_axes, partitions, reshaped_by_rows, shard_counts
 from jaxnorm.spec.cast import BLOCKS, GROUPS
 from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.work import PartsWork
@@ -44,17 +46,22 @@ def with_fp8_factors(joint: Body, tangents: Collection[Var], settings: Settings)
     """`joint` holds both the forward and the linear part, whose variables are the `tangents`.
 
     A loop keeps none: it computes a GEMM's input again, and would have to stack each weight's copy. Nor does
-    a mesh, where each device casts its own shards.
+    a mesh on which each GEMM casts its own shards.
     """
-    if settings.is_looped or not any(map(fp8.is_permitted, joint.eqns)) or _may_be_sharded(joint):
+    if settings.is_looped or not any(map(fp8.is_permitted, joint.eqns)):
         return joint
-    planner = GroupPlanner(settings.backend, planning.likely_target())
+    devices = _possible_devices(joint)
+    planner = GroupPlanner(settings.backend, planning.likely_target()._replace(devices=devices))
     joint, eqns, restored = without_transposes(joint), list[JaxprEqn](), dict[Any, Var]()
     for eqn in joint.eqns:
         fixed = [side for side in (0, 1) if fp8.is_permitted(eqn) and eqn.invars[side] not in tangents]
         if len(fixed) == 1 and not fp8.why_in_16_bits(eqn, planner):
             (side,), operands = fixed, list(eqn.invars)
-            is_kept = not (_may_be_cut(eqn, side, joint, planner) or (side and _is_too_large(eqn, joint)))
+            is_kept = (
+                (devices == 1 or _is_by_tokens(eqn, side))
+                and not _may_be_cut(eqn, side, joint, planner)
+                and not (side and _is_too_large(eqn, joint))
+            )
             if is_kept and (form := _form(eqn, side)):
                 if (key := (operands[side], form)) not in restored:
                     restored[key] = Var(operands[side].aval)
@@ -66,14 +73,25 @@ def with_fp8_factors(joint: Body, tangents: Collection[Var], settings: Settings)
     return joint.replace(eqns=eqns).inlined(lambda _: False)
 
 
-def _may_be_sharded(body: Body) -> bool:
+def _possible_devices(body: Body) -> int:
     """With no mesh in sight, `jit` may still have been given shardings over the devices that there are."""
     types = [var.aval for var in body.invars if isinstance(var.aval, jax.core.ShapedArray)]
     mesh = planning.mesh_of(types)
     mesh = jax.sharding.get_abstract_mesh() if mesh.empty else mesh
     if mesh.empty:
-        return jax.device_count() > 1
-    return any(mesh.shape[axis] > 1 for axis in (*mesh.auto_axes, *mesh.explicit_axes))
+        return jax.device_count()
+    return math.prod(mesh.shape[axis] for axis in (*mesh.auto_axes, *mesh.explicit_axes))
+
+
+def _is_by_tokens(dot: JaxprEqn, side: int) -> bool:
+    """Whether the gradient's GEMM will read casts of its own. An FSDP weight must first be gathered again."""
+    x, weight, product = map(type_of, (*dot.invars, *dot.outvars))
+    contracted = dot.params["dimension_numbers"][0][0]
+    if 0 in contracted or weight.sharding.mesh.empty or weight.sharding.spec.reduced:
+        return False
+    tokens = size(dot.invars[0]) // size(dot.invars[0], contracted)
+    allowed = () if side else mesh_axes(x)[0]
+    return splits_only_tokens(tokens, x, product) and {*itertools.chain(*mesh_axes(weight))} <= {*allowed}
 
 
 def _form(dot: JaxprEqn, side: int) -> tuple[Fp8, tuple[int, int], bool] | None:
@@ -97,7 +115,8 @@ def _is_too_large(dot: JaxprEqn, body: Body) -> bool:
     weight, widths = dot.invars[1], dot.params["precision"].widths
     while (eqn := body.maker_of(weight)) and storage.is_view(eqn):
         weight = eqn.invars[0]
-    return not eqn and bool(widths) and _TOKENS_PER_OUTPUT * widths[2] > fp8.tokens(dot)
+    shards = shard_counts(type_of(dot.invars[0]))[0]
+    return not eqn and bool(widths) and _TOKENS_PER_OUTPUT * widths[2] * shards > fp8.tokens(dot)
 
 
 def _may_be_cut(dot: JaxprEqn, side: int, body: Body, planner: GroupPlanner) -> bool:
@@ -130,5 +149,5 @@ def _is_concatenation(atom: Any, body: Body) -> bool:
 
 
 def _through_fp8(spec: Fp8, matrix: tuple[int, int], is_transposed: bool, x: jax.Array) -> list[jax.Array]:
-    pair = cast_op(spec, not is_transposed, x.dtype).bare(x.reshape(matrix))[is_transposed]
-    return [fp8.Restore(spec, matrix, is_transposed, x.shape, x.dtype.name).bare(pair)]
+    pair = cast_op(spec, not is_transposed, x.dtype).bare(reshaped_by_rows(x, matrix))[is_transposed]
+    return [fp8.Restore(spec, matrix, is_transposed, x.shape, x.dtype.name, partitions(x)).bare(pair)]

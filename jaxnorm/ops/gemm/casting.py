@@ -1,20 +1,33 @@
 """Turns 16-bit factors into the FP8 ones that the kernel multiplies in their place.
 
-`a` gets a scale for each 128 of K, and `b` one for each block of 128 x 128. On one device `fuse` makes these
-casts calls of their own, which GEMMs can share. On a mesh each device casts its shards just before its GEMM,
-so the same 16-bit arrays cross the network as without FP8.
+`a` gets a scale for each 128 of K, and `b` one for each block of 128 x 128. On one device, and where a mesh
+`splits_only_tokens`, `fuse` makes these casts calls of their own, which GEMMs can share. Elsewhere each
+device casts its shards just before its GEMM. Either way, the same arrays cross the network as without FP8.
 """
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 
 from jaxnorm.backends.base import Type
 from jaxnorm.ops.cast import Cast
-from jaxnorm.spec.cast import BLOCKS, GROUPS
+from jaxnorm.sharding import mesh_axes, reshaped_by_rows, shard_counts
+from jaxnorm.spec.cast import BLOCKS, GROUPS, TILE
 from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.gemm import Factor, Term
+
+
+def splits_only_tokens(tokens: int, *types: Any) -> bool:
+    """Whether an Explicit mesh shards these arrays alike, on their first axis alone and in whole tiles."""
+    first = mesh_axes(types[0])[0]
+    return (
+        all(own.sharding.mesh.are_all_axes_explicit for own in types)
+        and all(mesh_axes(own) == [first, *[()] * (own.ndim - 1)] for own in types)
+        and (shards := shard_counts(types[0])[0]) > 1
+        and tokens % (shards * TILE) == 0
+    )
 
 
 def cast_op(spec: Fp8, k_major: bool, dtype: jax.typing.DTypeLike) -> Cast:
@@ -29,7 +42,7 @@ def cast_op(spec: Fp8, k_major: bool, dtype: jax.typing.DTypeLike) -> Cast:
 def cast_factor(factor: Factor, k: int, spec: Fp8) -> Factor:
     """Matrices of FP8 from arrays whose last axes, or else whose first, hold the `k` elements of K."""
     op, shape = cast_op(spec, factor.k_major, factor.dtype), (-1, k) if factor.k_major else (k, -1)
-    pairs = (op.bare(array.reshape(shape))[not factor.k_major] for array in factor.values)
+    pairs = (op.bare(reshaped_by_rows(array, shape))[not factor.k_major] for array in factor.values)
     values, scales = zip(*pairs, strict=True)
     return Factor(values, True, spec, scales, (None,) * len(values))
 

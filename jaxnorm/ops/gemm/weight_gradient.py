@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import jax
@@ -37,13 +38,26 @@ class WeightGradient(Op):
         return lax.dot_general(inputs[0], inputs[1], ((tokens, tokens), ((), ())), **options)
 
     def in_fp8(self, x: jax.Array, dy: jax.Array) -> jax.Array:
-        """On one device."""
+        """On one device, or on a mesh that `splits_only_tokens`."""
         tokens, shape = math.prod(x.shape[: self.token_axes]), self.result_shape(x, dy)
-        a, b = (cast_factor(Factor((y,), False), tokens, spec) for y, spec in ((x, GROUPS), (dy, BLOCKS)))
-        return fused_gemm([Term(a, b)], lambda acc: [acc.astype(self.dtype)], self.backend)[0].reshape(shape)
+        term = Term(*(cast_factor(Factor((y,), False), tokens, s) for y, s in ((x, GROUPS), (dy, BLOCKS))))
+
+        def product(own: Term) -> jax.Array:
+            return fused_gemm([own], lambda acc: [acc.astype(self.dtype)], self.backend)[0].reshape(shape)
+
+        if axes := mesh_axes(x)[0]:
+            specs: Any = {"mesh": self.out_sharding.mesh, "in_specs": jax.P(None, axes), "out_specs": jax.P()}
+            found = jax.shard_map(lambda own: lax.psum(product(own), axes), check_vma=False, **specs)(term)
+        else:
+            found = product(term)
+        return jax.reshard(found, self.out_sharding) if jax.typeof(x).sharding.mesh.explicit_axes else found
 
     def result_shape(self, x: Any, dy: Any) -> tuple[int, ...]:
         return (*x.shape[self.token_axes :], *dy.shape[self.token_axes :])
+
+    def result_axes(self, x: Any, dy: Any) -> list[tuple[Any, ...]]:
+        """The Explicit mesh axes that shard each axis of the result."""
+        return mesh_axes(jax.core.ShapedArray(self.result_shape(x, dy), x.dtype, sharding=self.out_sharding))
 
     def describe(self, types: Sequence[Any]) -> tuple[str, str]:
         name, sizes = self.describe_reference(types)
@@ -86,6 +100,9 @@ class _WeightGradientCall(KernelCall):
         used = sum(self.explicit.values(), ())
         if of_x[:count] != of_dy[:count] or len(set(used)) < len(used):
             raise Unsupported("its factors are sharded so that XLA must move one of them first")
+        # Devices that hold the same tokens each compute only their own part of the gradient.
+        for factor, wanted in zip((*inputs, *outputs), op.result_axes(x, dy), strict=True):
+            self.explicit[factor] = self.explicit[factor] or tuple(takewhile(lambda a: a not in used, wanted))
 
     def local(self, backend: Backend, shard: Shard) -> Launch:
         if shard.devices > 1:

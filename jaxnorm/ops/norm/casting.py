@@ -21,6 +21,7 @@ from jaxnorm.core.op import Broadcast, Op
 from jaxnorm.errors import Unsupported
 from jaxnorm.ops.cast import Cast
 from jaxnorm.ops.norm.op import Norm
+from jaxnorm.sharding import mesh_axes, reshaped_by_rows
 from jaxnorm.spec.cast import GROUPS, TILE, Casts
 from jaxnorm.spec.norm import ForwardInputs, ForwardOutputs, Normalisation, Rows
 
@@ -29,7 +30,7 @@ from jaxnorm.spec.norm import ForwardInputs, ForwardOutputs, Normalisation, Rows
 class CastingNorm(Op):
     """From `ForwardInputs` to the `ForwardOutputs` without `y`, and the `Casts` of `y` as a matrix.
 
-    It is for one device: its kernels take whole arrays.
+    It is for one device, or for an Explicit mesh that shards its first axis in whole tiles.
     """
 
     norm: Norm  # over the last axis, and with no `quantize`
@@ -38,7 +39,9 @@ class CastingNorm(Op):
 
     def reference(self, inputs: ForwardInputs[jax.Array]) -> tuple[ForwardOutputs[jax.Array], Casts]:
         outputs: Any = self.norm.reference(inputs)
-        return outputs._replace(y=None), cast(outputs.y.reshape(-1, inputs.x.shape[-1]), self.cast)
+        return outputs._replace(y=None), cast(
+            reshaped_by_rows(outputs.y, (-1, inputs.x.shape[-1])), self.cast
+        )
 
     def describe(self, types: ForwardInputs[Any]) -> tuple[str, str]:
         return self.norm.describe(types)[0], f"to FP8, {self.cast.describe(types.x)[1]}"
@@ -54,7 +57,7 @@ class CastingNorm(Op):
         dtypes = {x.dtype, spec.out_dtype, spec.residual_dtype if is_changed else x.dtype}
         if set(map(str, dtypes)) != {self.cast.dtype} or (is_changed and not spec.round_residual):
             raise Unsupported("the value to normalise is not stored in the dtype of the result")
-        return _Call(self, jax.tree.map(lambda t: Type(t.shape, t.dtype), types))
+        return _Call(self, jax.tree.map(lambda t: Type(t.shape, t.dtype), types), mesh_axes(x)[0])
 
     def batch(self, inputs: Any, mapped: Any, broadcast: Broadcast) -> None:
         return None
@@ -63,23 +66,23 @@ class CastingNorm(Op):
 class _Call(KernelCall):
     """The kernels get each array as a matrix."""
 
-    def __init__(self, op: CastingNorm, types: ForwardInputs[Type]) -> None:
-        self._op, self.key, self.whole, self.explicit = op, repr(op), {}, {}
-        self._results = jax.eval_shape(op.reference, types)
-        self._inputs, self._outputs = jax.tree.map(_as_matrix, (types, self._results[0]))
-        self.operands, self.results = (
-            [Buffer(t.shape, t.dtype, (None,) * t.ndim) for t in jax.tree.leaves(side)]
-            for side in (types, self._results)
-        )
+    def __init__(self, op: CastingNorm, types: ForwardInputs[Type], row_axes: tuple[Any, ...]) -> None:
+        self._op, self.key, self.whole, self.explicit = op, repr(op), {}, {"rows": row_axes}
+        outputs, casts = jax.eval_shape(op.reference, types)
+        self._trees = jax.tree.structure(types), jax.tree.structure((outputs, casts))
+        self.operands = _buffers(types, 0)
+        self.results = _buffers((outputs, casts.plain), 0) + _buffers(casts.transposed, 1)
 
     def local(self, backend: Backend, shard: Shard) -> Launch:
-        spec, casts, types, wanted = self._op.norm.spec, self._op.cast.spec, self._inputs, self._outputs
+        given, (shaped, cast_types) = map(jax.tree.unflatten, self._trees, (shard.operands, shard.results))
+        types, wanted = jax.tree.map(_as_matrix, (given, shaped))
+        spec, casts = self._op.norm.spec, self._op.cast.spec
         cast_kernel = backend.normalised_cast(types.x, casts, spec)
         if casts.spans_rows:
             statistic = Type((types.x.shape[0], 1), np.float32)
             wanted = wanted._replace(mean=statistic if spec.center else None, rstd=statistic)
         else:
-            values, scales = self._results[1].plain
+            values, scales = cast_types.plain
             wanted = wanted._replace(values=values, scales=scales)
         # With `quantize` in both cases, the kernel adds up a row in one order. So the two runs of a
         # checkpoint get the same bits, although only the second needs the transposed cast.
@@ -93,11 +96,21 @@ class _Call(KernelCall):
             if casts.spans_rows:
                 x = inputs.x if outputs.new_residual is None else outputs.new_residual
                 results = cast_kernel(x, Normalisation(outputs.mean, outputs.rstd, *inputs.parameters))
-            pairs = zip(outputs, self._results[0], strict=True)
+            pairs = zip(outputs, shaped, strict=True)
             kept = [array.reshape(like.shape) for array, like in pairs if like is not None]
             return [*kept, *jax.tree.leaves(results)]
 
         return launch
+
+
+def _buffers(types: Any, axis: int) -> list[Buffer]:
+    """The rows are along this axis of each array, except of one that they all share."""
+    return [
+        Buffer(
+            t.shape, t.dtype, tuple("rows" if i == axis and n > 1 else None for i, n in enumerate(t.shape))
+        )
+        for t in jax.tree.leaves(types)
+    ]
 
 
 def _as_matrix(array: Type) -> Type:
