@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 import jaxnorm
 from tests.fuse.blocks import assert_same, fuse, gradient, normal
 from tests.fuse.test_layouts import assert_as_accurate
+from tests.support.meshes import make_mesh, placed
 
 
 def arrays(batch=2):
@@ -121,3 +122,16 @@ def test_devices_that_share_a_gate_keep_the_product(emulated):
     with jax.set_mesh(mesh):
         args = {name: jax.device_put(a, P("data") if a.ndim == 3 else P()) for name, a in arrays().items()}
         assert products(fuse(jax.checkpoint(GATED["one gate for all"])), args) == 2
+
+
+@pytest.mark.parametrize(
+    "specs",
+    [[P("a"), P("a"), P("a")], [P("a", "b"), P(), P()], [P("a"), P(None, "b"), P("a", None, "b")]],
+    ids=["FSDP", "tokens", "columns"],
+)
+def test_an_explicit_mesh_of_one_device(emulated, specs):
+    layer, mesh = jax.checkpoint(lambda args: args[2] * (args[0] @ args[1])), make_mesh("explicit", (1, 1))
+    args = placed(mesh, [normal(0, 2, 24, 40), normal(1, 40, 16, scale=0.1), normal(2, 2, 1, 16)], specs)
+    with jax.set_mesh(mesh):
+        assert products(fuse(layer), args) == 1
+        assert_same(gradient, layer, args)

@@ -4,14 +4,14 @@ A diffusion transformer's block ends in `gate * (x @ w + bias)`, with one gate f
 has one for all. Under a checkpoint, the backward pass repeats that whole GEMM only for the gate's gradient,
 which is the sum of `dy * (x @ w + bias)` over the tokens.
 
-Each example's `g = x.T @ dy` takes the arithmetic of the weight's gradient, and gives both gradients. The
-weight's is the sum of `g * gate` over the examples, and the gate's is that of `g * w` over K, plus the bias's
-term. `g` stays in float32, so neither is rounded more often than before.
+Let `g = x.T @ dy` for each example. Together these cost as much as the weight's gradient, and they give both
+gradients. The weight's is the sum of `g * gate` over the examples. The gate's is the sum of `g * w` over K,
+plus that of `dy * bias` over the tokens. `g` stays in float32, so nothing is rounded more often than before.
 """
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +29,7 @@ from jaxnorm.fusion.absorb.joins import pieces_of
 from jaxnorm.fusion.fp8 import is_permitted
 from jaxnorm.fusion.planner import GroupPlanner
 from jaxnorm.jax_internals import CASTS, SUMS
+from jaxnorm.sharding import partitions, with_partitions
 from jaxnorm.spec.work import GateWork
 
 
@@ -130,18 +131,34 @@ def _without_product(gated: Gated, body: Body, planner: GroupPlanner) -> Iterato
     # Devices that share the tokens would have to sum `g`, which is larger than the weight's gradient.
     if not all(is_replicated(atom, planner) for atom in (x, weight, dy, gate, *biases, *dweight.outvars)):
         return
+    if any(type_of(var).sharding.spec.unreduced for var in (*dweight.outvars, *dgate.outvars)):
+        return
     tokens, width = dgate.params["axes"], type_of(dy).shape[-1]
     pieces = pieces_of(x, Columns(type_of(dy).shape[:-1]), body)
     pieces = pieces if len(pieces) <= MOST_PARTS else [x]
     smallest = min(map(size, pieces)) // size(dy, tokens) * width
     if planner.why_slower(GateWork(size(dy, tokens), width, smallest)):
         return
-    closed = traced(functools.partial(_for_each_example, tokens), [dy, *pieces], dweight)
+    closed = traced(lambda *arrays: _for_each_example(tokens, *_unsharded(arrays)), [dy, *pieces], dweight)
     parts = [Var(aval) for aval in closed.out_avals]
     yield replacement(closed, [dy, *pieces], parts, dweight)
-    yield rewritten(functools.partial(_weight_gradient, gated), [gate, *parts], dweight.outvars, dweight)
-    operands = [weight, dy, *biases, *parts]
-    yield rewritten(functools.partial(_gate_gradient, gated), operands, dgate.outvars, dgate)
+    yield _in_place_of(dweight, functools.partial(_weight_gradient, gated), [gate, *parts])
+    yield _in_place_of(dgate, functools.partial(_gate_gradient, gated), [weight, dy, *biases, *parts])
+
+
+def _unsharded(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Their types may name mesh axes of size 1, which move nothing but which JAX refuses to sum over."""
+    return [with_partitions(array, (None,) * array.ndim) for array in arrays]
+
+
+def _in_place_of(eqn: JaxprEqn, function: Callable[..., jax.Array], operands: Sequence[Any]) -> JaxprEqn:
+    like = type_of(eqn.outvars[0])
+
+    def with_its_type(*arrays: jax.Array) -> list[jax.Array]:
+        result = function(*_unsharded(arrays)).reshape(like.shape).astype(like.dtype)
+        return [with_partitions(result, partitions(like), like.sharding.mesh)]
+
+    return rewritten(with_its_type, operands, eqn.outvars, eqn)
 
 
 def _for_each_example(tokens: Sequence[int], dy: jax.Array, *pieces: jax.Array) -> list[jax.Array]:
@@ -151,18 +168,18 @@ def _for_each_example(tokens: Sequence[int], dy: jax.Array, *pieces: jax.Array) 
     return [lax.dot_general(x, dy, axes, lax.Precision.DEFAULT, jnp.float32) for x in matrices]
 
 
-def _weight_gradient(gated: Gated, gate: jax.Array, *parts: jax.Array) -> list[jax.Array]:
+def _weight_gradient(gated: Gated, gate: jax.Array, *parts: jax.Array) -> jax.Array:
     result, examples = type_of(gated.dweight.outvars[0]), parts[0].ndim - 2
     gate = gate.reshape(*gate.shape[:examples], 1, -1).astype(jnp.float32)
     matrix = jnp.concatenate([(g * gate).sum(range(examples)).astype(result.dtype) for g in parts])
-    return [(matrix.T if gated.is_transposed else matrix).reshape(result.shape)]
+    return matrix.T if gated.is_transposed else matrix
 
 
-def _gate_gradient(gated: Gated, weight: jax.Array, dy: jax.Array, *rest: jax.Array) -> list[jax.Array]:
+def _gate_gradient(gated: Gated, weight: jax.Array, dy: jax.Array, *rest: jax.Array) -> jax.Array:
     biases, parts = rest[: len(gated.biases)], rest[len(gated.biases) :]
     factors, tokens = Factors.of(gated.product, ()), gated.dgate.params["axes"]
     matrix = weight.transpose(*factors.b_contracted, *factors.cols).reshape(-1, dy.shape[-1])
     terms = [(dy.astype(jnp.float32) * bias.astype(jnp.float32)).sum(tokens) for bias in biases]
     for g, own in zip(parts, lax.split(matrix, [g.shape[-2] for g in parts]), strict=True):
         terms.append((g * lax.broadcast(own.astype(jnp.float32), g.shape[:-2])).sum(-2))
-    return [functools.reduce(jnp.add, terms).astype(type_of(gated.dgate.outvars[0]).dtype)]
+    return functools.reduce(jnp.add, terms)
