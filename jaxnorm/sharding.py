@@ -60,6 +60,12 @@ def reshaped(array: jax.Array, shape: tuple[Any, ...], wanted: tuple[Any, ...]) 
     return jnp.reshape(array, shape, out_sharding=explicit_sharding(wanted, array))
 
 
+def squeezed(array: jax.Array, axes: list[int]) -> jax.Array:
+    """A mesh axis of size 1 may shard these axes, and the gradient of `lax.squeeze` would not put it back."""
+    kept = tuple(None if axis in axes else entry for axis, entry in enumerate(partitions(array)))
+    return lax.squeeze(array if kept == partitions(array) else with_partitions(array, kept), axes)
+
+
 def varying_alike(arrays: Tree) -> Tree:
     """Inside `shard_map`, gives all arrays the same varying axes. It transposes to a weight's one `psum`."""
 

@@ -21,8 +21,11 @@ from tests.fuse.blocks import (
     gradient,
     kept_shapes,
     kernels,
+    norm,
+    normal,
     scanned,
 )
+from tests.support.meshes import make_mesh, placed
 
 policies = jax.checkpoint_policies
 NESTINGS = {
@@ -252,3 +255,30 @@ def test_reduced_weights_get_unreduced_gradients(emulated, recwarn, fn):
         assert_close(jax.jit(step)(*jax.device_put(args, (P(), P("data")))), expected)
     has_warned = any("needs JAX 0.12.1" in str(warning.message) for warning in recwarn)
     assert bool(emulated) == (not has_warned) == (jax.__version_info__ >= (0, 12, 1))
+
+
+def test_a_gradient_outside_jit_on_an_explicit_mesh_that_is_not_set(emulated):
+    """The derivative of `tanh` has a constant, whose type is on that mesh."""
+
+    def layer(x, weight):
+        return jnp.tanh(x @ weight)
+
+    p, x = arguments()
+    args = placed(make_mesh("explicit", (2, 1)), [x, p["gate"]], [P("a"), P()])
+    assert_close(gradient(fuse(layer))(*args), gradient(layer)(*args))
+
+
+def scaled_heads(x, table):
+    heads = (x @ jnp.eye(16, dtype=x.dtype)).reshape(2, 32, 2, 8)
+    return heads.transpose(0, 2, 1, 3) * table
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape", "spec"),
+    [(norm, (2, 1, 16), P("a", "b")), (scaled_heads, (2, 1, 1, 8), P("a", None, "b"))],
+)
+def test_a_weight_with_an_axis_of_one_element_that_is_sharded(emulated, fn, shape, spec):
+    mesh = make_mesh("explicit", (2, 1))
+    args = placed(mesh, [normal(0, 2, 32, 16), normal(1, *shape)], [P("a", "b"), spec])
+    with jax.set_mesh(mesh):
+        assert_same(gradient, fn, *args)

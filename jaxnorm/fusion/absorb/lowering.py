@@ -103,7 +103,21 @@ def absorbed(closed: Any, settings: Settings, target: Target) -> tuple[Body, lis
 
 def _run(*arrays: jax.Array, call_jaxpr: Any, settings: Settings) -> list[jax.Array]:
     """Outside `jit` the equations run one by one, as the user's would."""
-    return jaxpr_as_fun(absorbed(call_jaxpr, settings, planning.likely_target())[0].closed())(*arrays)
+    body = absorbed(call_jaxpr, settings, planning.likely_target())[0]
+    if jax.sharding.get_abstract_mesh().empty and any(map(_enters_mesh, body.eqns)):
+        with jax.disable_jit(False):  # With no `set_mesh`, only the other arrays of a `jit` name the devices.
+            return jax.jit(jaxpr_as_fun(body.closed()), keep_unused=True)(*arrays)
+    return jaxpr_as_fun(body.closed())(*arrays)
+
+
+def _enters_mesh(eqn: JaxprEqn) -> bool:
+    """Whether it makes an array on an Explicit mesh from none that is there, as for a constant."""
+
+    def is_on_mesh(atoms: Sequence[Any]) -> bool:
+        types = (var.aval for var in variables(atoms) if isinstance(var.aval, jax.core.ShapedArray))
+        return bool(planning.mesh_of(list(types)).explicit_axes)
+
+    return is_on_mesh(eqn.outvars) and not is_on_mesh(eqn.invars)
 
 
 def _lower(

@@ -17,7 +17,7 @@ from jaxnorm.fusion.trace.recognise.search import (
     is_cast,
 )
 from jaxnorm.jax_internals import BROADCASTS, RESHAPES, TRANSPOSES, VARYING_CASTS, Kind
-from jaxnorm.sharding import partitions, with_partitions
+from jaxnorm.sharding import partitions, squeezed, with_partitions
 
 # For each dimension, an axis of the source. None marks a dimension along which the array does not vary.
 Axes = tuple[int | None, ...]
@@ -80,7 +80,7 @@ def is_placed(operand: Operand) -> bool:
 def to_source(array: jax.Array, axes: Axes, rank: int) -> jax.Array:
     """An operand's value, arranged to broadcast against a source of this rank."""
     order = named(axes)
-    array = lax.squeeze(jnp.asarray(array), [d for d, axis in enumerate(axes) if axis is None])
+    array = squeezed(jnp.asarray(array), [d for d, axis in enumerate(axes) if axis is None])
     array = lax.transpose(array, sorted(range(len(order)), key=order.__getitem__))
     return lax.expand_dims(array, [axis for axis in range(rank) if axis not in order])
 
@@ -89,7 +89,7 @@ def from_source(array: jax.Array, axes: Axes, aval: Any) -> jax.Array:
     """The inverse of `to_source`, with the type that the user's code gave this value."""
     order = named(axes)
     if axes != own_axes(array.shape):
-        array = lax.squeeze(array, [axis for axis in range(array.ndim) if axis not in order])
+        array = squeezed(array, [axis for axis in range(array.ndim) if axis not in order])
         array = lax.transpose(array, [sorted(order).index(axis) for axis in order])
         array = lax.expand_dims(array, [d for d, axis in enumerate(axes) if axis is None])
     array = jnp.broadcast_to(array.astype(aval.dtype), aval.shape)

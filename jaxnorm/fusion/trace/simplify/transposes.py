@@ -23,6 +23,7 @@ from jaxnorm.fusion import storage
 from jaxnorm.fusion.absorb.factors import Factors, is_plain_gemm, is_thin
 from jaxnorm.fusion.absorb.norms import is_forward_norm, is_plain
 from jaxnorm.jax_internals import BROADCASTS, COPIES, REDUCTIONS, TRANSPOSES, bind
+from jaxnorm.sharding import squeezed
 
 Order = tuple[int, ...]
 
@@ -129,7 +130,8 @@ def _source(atom: Atom, order: Order, reader: JaxprEqn, body: Body, pending: dic
         """Most tables move only axes of size 1, which takes no transpose."""
         long = [axis for axis, extent in zip(axes, x.shape, strict=True) if extent != 1]
         places = [order[axis] for axis in long]
-        x = lax.transpose(x.squeeze(), np.argsort(places).tolist())
+        x = squeezed(x, [axis for axis, extent in enumerate(x.shape) if extent == 1])
+        x = lax.transpose(x, np.argsort(places).tolist())
         return lax.broadcast_in_dim(x, _as_stored(shape, order), sorted(places), out_sharding=sharding)
 
     return source, table
