@@ -69,7 +69,7 @@ def why_in_16_bits(dot: JaxprEqn, planner: GroupPlanner) -> str | None:
 
 
 def tokens(dot: JaxprEqn) -> int:
-    """Those of the layer that a permitted product belongs to, until it is `settled`."""
+    """The number of tokens in a permitted product's layer. It can be read only before `settled` has run."""
     (k, n, _), ((contracted, _), _) = dot.params["precision"].widths, dot.params["dimension_numbers"]
     return size(dot.outvars[0]) * size(dot.invars[0], contracted) // (k * n)
 

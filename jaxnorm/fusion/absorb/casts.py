@@ -1,7 +1,7 @@
 """Takes the casts to FP8 out of the GEMMs, so that each array is read once for all of them.
 
 The cast of what a GEMM makes then joins that GEMM's epilogue, and that of a norm's result joins the norm.
-On a mesh, this is only for the GEMMs of which it `splits_only_tokens`.
+On a mesh, this applies only to the GEMMs in which nothing but the tokens is sharded.
 """
 
 import functools

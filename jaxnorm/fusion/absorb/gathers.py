@@ -62,6 +62,7 @@ def _mask_of(rows: Var, body: Body) -> list[JaxprEqn]:
 
 
 def _pays(rows: Var, body: Body, planner: GroupPlanner) -> bool:
+    """Whether every reader is a ragged GEMM with the rows as just one factor, and gathering is faster."""
     columns = 0
     if rows in body.results or type_of(rows).ndim != 2:
         return False

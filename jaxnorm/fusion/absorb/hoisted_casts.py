@@ -30,7 +30,10 @@ Absorb = Callable[[JaxprEqn], Body]  # from a region to the equations that run i
 
 
 def hoisted(scan: JaxprEqn, absorb: Absorb) -> JaxprEqn:
-    """Any other equation stays as it is. No transform may follow, since the loop's regions are lowered."""
+    """The `scan` with its constants' casts moved before it. Any other equation is returned as it is.
+
+    No transform may follow, since this lowers the loop's regions.
+    """
     if scan not in SCANS or annotation(scan) or not _may_have_constant_factor(scan):
         return scan
     body = _opened(Body.of(body_of(scan)), absorb)
@@ -47,7 +50,7 @@ def _may_have_constant_factor(scan: JaxprEqn) -> bool:
 
 
 def _opened(body: Body, absorb: Absorb) -> Body:
-    """With its regions and checkpoints written out, which shows the casts."""
+    """The body with its regions and checkpoints written out in place, so that their casts can be seen."""
     eqns = []
     for eqn in body.eqns:
         if eqn.primitive is region_p:

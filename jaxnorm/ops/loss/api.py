@@ -169,7 +169,8 @@ def _results(
     is_ignored = _equals(inputs.labels, ignore_index)
     has_label = ~is_ignored & _lies_below(inputs.labels, spec.vocabulary * _axis_size(axes))
     labels = inputs.labels.astype(jnp.int32)
-    # The op takes any label outside the vocabulary for none. Replacing those would cost a tiny head a launch.
+    # The op ignores any label outside the vocabulary, and replacing those would cost a tiny head a launch.
+    # It cannot tell an ignored label inside the vocabulary, or a 64-bit one that has wrapped round into it.
     if (ignore_index is not None and ignore_index >= 0) or inputs.labels.dtype.itemsize > 4:
         labels = jnp.where(has_label, labels, NO_LABEL)
     if not spec.skips_unlabelled:

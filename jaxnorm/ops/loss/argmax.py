@@ -12,7 +12,7 @@ from jax import lax
 from jaxnorm.backends.reference.loss import first_largest
 from jaxnorm.ops.loss.head import KERNEL_COLUMNS, HeadShard
 
-_GROUP = 64  # columns, which divide every tile of the kernel
+_GROUP = 64  # columns. The width of every tile of the kernel is a multiple of this.
 _THREADS = 4  # Each holds two neighbours out of every eight columns of a row.
 
 

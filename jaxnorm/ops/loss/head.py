@@ -117,7 +117,7 @@ class HeadShard:
         return matrix.reshape(*self.labels.shape, self.width // group, group)
 
     def is_label(self) -> jax.Array:
-        """It may also hold in a column of padding."""
+        """True in each token's label column. A label beyond the vocabulary may match a column of padding."""
         if self.backend == "reference":
             return (self.labels - self.first_column)[..., None] == self.columns
         # Spelled by groups of columns, so that a thread of the kernel holds few column numbers.
