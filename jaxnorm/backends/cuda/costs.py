@@ -55,8 +55,9 @@ _FIXED_LOGITS = 2**27  # for sorting the labels, and for the host's wait
 _LOGITS_PER_ELEMENT = 12  # of x, which is gathered and scaled
 
 # FP8 saves time in proportion to M K N, and its casts take time in proportion to M K + M N + K N. The two
-# would be equal at a ratio of about 440, but a short K also leaves the FP8 kernel's epilogue exposed.
-_FP8_RATIO = 900
+# would be equal at a ratio of about 440. Qwen3-0.6B's layers gain 9% from the GEMMs above this ratio, and
+# less than 1% more from those below it.
+_FP8_RATIO = 700
 
 # With few rows the kernel streams `b` more slowly than estimated, so it must promise a clear gain.
 _FEW_ROWS, _FEW_ROWS_MARGIN = 128, 1.15
