@@ -8,6 +8,8 @@ from pathlib import Path
 
 # The GPU is shared with PyTorch, and with the processes that compile kernels.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# XLA's baseline for training is no faster with its Triton GEMMs, and tuning them takes most of a run.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false")
 
 import jax
 
