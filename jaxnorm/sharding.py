@@ -50,6 +50,11 @@ def with_partitions(array: jax.Array, wanted: tuple[Any, ...], mesh: Any = None)
     return jax.reshard(array, NamedSharding(mesh or sharding.mesh, PartitionSpec(*wanted)))
 
 
+def replicated(array: jax.Array) -> jax.Array:
+    """The whole array on every device of its Explicit mesh."""
+    return with_partitions(array, (None,) * array.ndim)
+
+
 def reshaped_by_rows(array: jax.Array, shape: tuple[Any, ...]) -> jax.Array:
     """For an array that is sharded on its first axis at most. The result's first axis is sharded alike."""
     return reshaped(array, shape, (mesh_axes(array)[0] or None,))

@@ -6,7 +6,7 @@ import jax
 from jax import lax
 
 from jaxnorm.ops import checks
-from jaxnorm.sharding import partitions, varying_alike, with_partitions
+from jaxnorm.sharding import partitions, replicated, varying_alike, with_partitions
 
 
 def array(name: str, value: Any, shape: tuple[Any, ...] | None = None) -> jax.Array:
@@ -45,5 +45,5 @@ def placed(activations: Any, parameters: Any) -> tuple[Any, Any]:
 def broadcastable(parameter: jax.Array, like: jax.Array) -> jax.Array:
     """A gain or a bias in float32 and with the rank of `like`, gathered if the two are split differently."""
     if partitions(parameter) != partitions(like)[-parameter.ndim :]:
-        parameter = with_partitions(parameter, (None,) * parameter.ndim)
+        parameter = replicated(parameter)
     return lax.broadcast_to_rank(parameter.astype("float32"), like.ndim)

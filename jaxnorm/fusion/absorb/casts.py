@@ -27,7 +27,7 @@ from jaxnorm.ops.gemm.op import Gemm, fused_gemm
 from jaxnorm.ops.gemm.terms import as_matrices
 from jaxnorm.ops.gemm.weight_gradient import WeightGradient
 from jaxnorm.ops.norm.casting import CastingNorm
-from jaxnorm.sharding import mesh_axes, partitions, reshaped, reshaped_by_rows, with_partitions
+from jaxnorm.sharding import mesh_axes, partitions, replicated, reshaped, reshaped_by_rows
 from jaxnorm.spec.cast import BLOCKS, GROUPS
 from jaxnorm.spec.fp8 import Fp8
 from jaxnorm.spec.gemm import Factor, Term
@@ -90,7 +90,7 @@ def _with_casts(call: JaxprEqn, *arrays: jax.Array) -> list[jax.Array]:
     def in_fp8(term: Term) -> Term:
         a, b = term
         if is_sharded := any(mesh_axes(a.values[0])):  # An FSDP weight is gathered as it is without FP8.
-            b = jax.tree.map(lambda weight: with_partitions(weight, (None,) * weight.ndim), b)
+            b = jax.tree.map(replicated, b)
         b = as_matrices(b)
         k = b.extent("k")
         rows = a.shape[: -len(a.axes("k"))] if is_sharded else (math.prod(a.shape) // k,)

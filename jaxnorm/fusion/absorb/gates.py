@@ -29,7 +29,7 @@ from jaxnorm.fusion.absorb.joins import pieces_of
 from jaxnorm.fusion.fp8 import is_permitted
 from jaxnorm.fusion.planner import GroupPlanner
 from jaxnorm.jax_internals import CASTS, SUMS
-from jaxnorm.sharding import partitions, with_partitions
+from jaxnorm.sharding import partitions, replicated, with_partitions
 from jaxnorm.spec.work import GateWork
 
 
@@ -48,7 +48,8 @@ def absorb(body: Body, planner: GroupPlanner) -> Body:
     backend = planner.backend
     if (choice.automatic_backend(planner.target.platform) if backend == "auto" else backend) != "cuda":
         return body
-    found = filter(None, (_gated(eqn, body) for eqn in body.eqns if _is_layer(eqn)))
+    spellings = functools.cache(lambda: decisions.first_spellings(decisions.steps_of(body.eqns)))
+    found = filter(None, (_gated(eqn, body, spellings) for eqn in body.eqns if _is_layer(eqn)))
     replacements = [eqn for gated in found for eqn in _without_product(gated, body, planner)]
     return body.pruned(replacements) if replacements else body
 
@@ -65,7 +66,7 @@ def _is_16_bit_gemm(eqn: JaxprEqn) -> bool:
     return is_plain_gemm(eqn) and fits_kernel(eqn) and not is_permitted(eqn)
 
 
-def _gated(product: JaxprEqn, body: Body) -> Gated | None:
+def _gated(product: JaxprEqn, body: Body, spellings: Callable[[], dict[Any, Any]]) -> Gated | None:
     """The gradients around a product, if nothing but a gate's gradient needs it."""
     value, biases = product.outvars[0], list[Any]()
     while (step := _only_reader(value, body)) and (step in SUMS or _keeps_values(step)):
@@ -85,7 +86,7 @@ def _gated(product: JaxprEqn, body: Body) -> Gated | None:
         return size(atom) == 1 or size(atom, tokens) == 1
 
     # The backward pass may reshape or concatenate its way to x once more, under another name.
-    firsts, rows = decisions.first_spellings(decisions.steps_of(body.eqns)), tuple(range(len(shape) - 1))
+    firsts, rows = spellings(), tuple(range(len(shape) - 1))
     for dweight, side in itertools.product(filter(_is_16_bit_gemm, body.eqns), (0, 1)):
         own, contracted = dweight.invars[side], dweight.params["dimension_numbers"][0]
         if firsts.get(own, own) is firsts.get(x, x) and contracted == (rows, rows):
@@ -148,7 +149,7 @@ def _without_product(gated: Gated, body: Body, planner: GroupPlanner) -> Iterato
 
 def _unsharded(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """Their types may name mesh axes of size 1, which move nothing but which JAX refuses to sum over."""
-    return [with_partitions(array, (None,) * array.ndim) for array in arrays]
+    return list(map(replicated, arrays))
 
 
 def _in_place_of(eqn: JaxprEqn, function: Callable[..., jax.Array], operands: Sequence[Any]) -> JaxprEqn:

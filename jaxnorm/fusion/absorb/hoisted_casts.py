@@ -29,11 +29,14 @@ from jaxnorm.ops.cast import Cast
 Absorb = Callable[[JaxprEqn], Body]  # from a region to the equations that run in its place
 
 
-def hoisted(scan: JaxprEqn, absorb: Absorb) -> JaxprEqn:
-    """The `scan` with its constants' casts moved before it. Any other equation is returned as it is.
+def hoisted(body: Body, absorb: Absorb) -> Body:
+    """No transform may follow, since this lowers the regions of the loops that it changes."""
+    eqns = [_hoisted_from(eqn, absorb) for eqn in body.eqns]
+    return body if eqns == body.eqns else body.replace(eqns=eqns).inlined(lambda _: False)
 
-    No transform may follow, since this lowers the loop's regions.
-    """
+
+def _hoisted_from(scan: JaxprEqn, absorb: Absorb) -> JaxprEqn:
+    """The `scan` with its constants' casts moved before it. Any other equation is returned as it is."""
     if scan not in SCANS or annotation(scan) or not _may_have_constant_factor(scan):
         return scan
     body = _opened(Body.of(body_of(scan)), absorb)

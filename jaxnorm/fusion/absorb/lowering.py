@@ -96,9 +96,10 @@ def absorbed(closed: Any, settings: Settings, target: Target) -> tuple[Body, lis
         planner.remarks += remarks
         return inner
 
+    body = body.replace(eqns=eqns)
     if casts.can_share(target.devices, body.invars):
-        eqns = [hoisted_casts.hoisted(eqn, absorb_inner) for eqn in eqns]
-    return body.replace(eqns=eqns).inlined(lambda _: False), planner.remarks
+        body = hoisted_casts.hoisted(body, absorb_inner)
+    return body, planner.remarks
 
 
 def _run(*arrays: jax.Array, call_jaxpr: Any, settings: Settings) -> list[jax.Array]:
