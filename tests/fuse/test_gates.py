@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxnorm
@@ -82,9 +81,9 @@ def test_near_misses_keep_their_product(emulated, name):
 
 
 def under_shard_map(fn):
-    mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
-    specs = {name: P("data") if array.ndim == 3 else P() for name, array in arrays().items()}
-    return jax.shard_map(fn, mesh=mesh, in_specs=(specs,), out_specs=P("data"))
+    mesh = make_mesh("auto", (2, 1))
+    specs = {name: P("a") if array.ndim == 3 else P() for name, array in arrays().items()}
+    return jax.shard_map(fn, mesh=mesh, in_specs=(specs,), out_specs=P("a"))
 
 
 def in_a_scan(fn):
@@ -118,9 +117,9 @@ def test_auto_needs_many_tokens_for_each_gate(emulated, batch, tokens, width, is
 
 def test_devices_that_share_a_gate_keep_the_product(emulated):
     """They would have to sum the weight's gradient in float32."""
-    mesh = jax.make_mesh((2,), ("data",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    mesh = make_mesh("explicit", (2, 1))
     with jax.set_mesh(mesh):
-        args = {name: jax.device_put(a, P("data") if a.ndim == 3 else P()) for name, a in arrays().items()}
+        args = {name: jax.device_put(a, P("a") if a.ndim == 3 else P()) for name, a in arrays().items()}
         assert products(fuse(jax.checkpoint(GATED["one gate for all"])), args) == 2
 
 
